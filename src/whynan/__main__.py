@@ -1,0 +1,5 @@
+import sys
+
+from whynan.cli.main import main
+
+sys.exit(main())

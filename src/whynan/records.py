@@ -1,0 +1,203 @@
+"""What a diagnosis found, as plain frozen records. `report.json` is a `Report`, field for field.
+
+Every field is a promise: add new ones with a default, and never rename or remove one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Place:
+    """A span of source. `column` and `end_column` count characters of `source`, which is the whole first line."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    column: int = 0
+    end_column: int = 0
+    expression: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Birth(Place):
+    """The innermost line of the user's own code where the bad value was made."""
+
+    module: str | None = None
+    module_type: str | None = None
+    op: str | None = None
+    dtype: str | None = None
+    # The autograd node that was running, for a birth in backward.
+    node: str | None = None
+    # The innermost library line below the user's line.
+    library: Place | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stop(Place):
+    """One line that a value passed through, and what was seen there."""
+
+    seen: str = ""
+    module: str | None = None
+    op: str | None = None
+    # "origin" made the value what it is, "setting" chose a guilty option, "passage" only handed it on.
+    role: str = "passage"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Symptom:
+    """How the fault showed itself."""
+
+    # loss, gradient, parameter, optimizer-state, buffer, setting, scaler, output, crash or collate
+    kind: str = ""
+    text: str = ""
+    step: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    position: int
+    dataset_index: int | str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BatchField:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    # None when nothing is finite.
+    finite_range: tuple[float, float] | None = None
+    non_finite: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch:
+    """The batch as the model saw it."""
+
+    size: int | None = None
+    fields: tuple[BatchField, ...] = ()
+    loader: Place | None = None
+    default_batch_size: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """The cheap figures of one update. None was not measured; the others may be NaN or infinite."""
+
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    loss_scale: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Edit:
+    """Replace the text `old`, which starts on `line` of `file`, with `new`."""
+
+    file: str
+    line: int
+    old: str
+    new: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fix:
+    summary: str
+    # True only when it was run on the failing step and everything stayed finite.
+    verified: bool = False
+    # "works", "no help" or "not tried"
+    outcome: str = "not tried"
+    # "cures" or "hides" for a fix that works
+    effect: str | None = None
+    remark: str = ""
+    code: str = ""
+    edit: Edit | None = None
+    loss: float | None = None
+    # Relative distances from the run that `compared_with` names.
+    loss_change: float | None = None
+    gradient_change: float | None = None
+    compared_with: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experiment:
+    """One more run of the guilty operator, with one thing changed."""
+
+    name: str
+    outcome: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KernelEvidence:
+    # "kernel", "maths" or "unknown"
+    verdict: str = "unknown"
+    # The evidence that decided, as a sentence.
+    reason: str = ""
+    experiments: tuple[Experiment, ...] = ()
+    memory_faults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pattern:
+    """Where the bad elements of one tensor lie. Each grid is small and holds the share of bad elements per cell."""
+
+    words: str = ""
+    shape: tuple[int, ...] = ()
+    bad: int = 0
+    # Over the last two axes.
+    plane: tuple[tuple[float, ...], ...] = ()
+    # Over the first two axes: a row per sample, a column per channel.
+    by_sample: tuple[tuple[float, ...], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Peak:
+    """The largest finite magnitude that a module's operators made in half precision."""
+
+    module: str
+    dtype: str
+    largest: float
+    limit: float
+    overflowed: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    format: int = FORMAT
+    step: int = 0
+    rank: int = 0
+    phase: str = "unknown"
+    cause: str = "unknown"
+    # The cause in a few words, such as "0 / 0", and again as a sentence with its numbers.
+    summary: str = ""
+    detail: str = ""
+    birth: Birth = field(default_factory=Birth)
+    symptom: Symptom = field(default_factory=Symptom)
+    notes: tuple[str, ...] = ()
+    # What whynan could not see.
+    unseen: tuple[str, ...] = ()
+    # Upstream of the birth, nearest first.
+    trail: tuple[Stop, ...] = ()
+    # Downstream of the birth, ending at the symptom.
+    spread: tuple[Stop, ...] = ()
+    loss_term: Place | None = None
+    samples: tuple[Sample, ...] = ()
+    batch: Batch | None = None
+    changes: tuple[str, ...] = ()
+    history: tuple[Reading, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    kernel: KernelEvidence | None = None
+    pattern: Pattern | None = None
+    peaks: tuple[Peak, ...] = ()
+    # "exact", "inexact", "unchecked" (nothing finite to compare), "vanished" or "none"
+    replay: str = "none"
+    # "intact", "restored", "overwritten" or "unknown"
+    weights: str = "unknown"
+    # How often this cause was seen in a run that went on.
+    occurrences: int = 1
+    environment: dict[str, str] = field(default_factory=dict)
