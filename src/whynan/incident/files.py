@@ -1,0 +1,92 @@
+"""The files of an incident: their names, writing them whole or not at all, and reading those of a stranger."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from whynan.errors import UsageError
+
+REPORT = "report.json"
+MANIFEST = "manifest.json"
+TAPE = "tape.json"
+TENSORS = "tape.safetensors"
+WEIGHTS = "weights.safetensors"
+PREVIEWS = "previews.json"
+PAGE = "report.html"
+RERUN = "rerun.json"
+SUMMARY = "summary.md"
+SCRIPT = "reproduce.py"
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+class IncidentError(UsageError):
+    """An incident that cannot be used: missing, unfinished, damaged, oversized or too new."""
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether `name` can only mean a file directly inside a folder, on any system."""
+    return _PLAIN_NAME.fullmatch(name) is not None
+
+
+def describe_size(count: int) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f}".removesuffix(".0") + f" {name}"
+    return f"{count} bytes"
+
+
+def printable(text: object, limit: int = 200) -> str:
+    """A stranger's text as one short line that cannot drive a terminal."""
+    whole = str(text)
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
+    return line + "..." if len(whole) > limit else line
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, and move it into place only if the block succeeds."""
+    scratch = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        yield scratch
+        # Without this a power cut can leave the new name on an empty file, and a full network disk goes unnoticed.
+        with scratch.open("r+b") as written:
+            os.fsync(written.fileno())
+        os.replace(scratch, path)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def size_of(folder: Path, name: str, limit: int | None = None) -> int:
+    """The size of a file of the incident. Links, pipes and devices are refused: they lead outside or never end."""
+    try:
+        status = (folder / name).lstat()
+    except FileNotFoundError:
+        raise IncidentError(f"{name} is missing from {folder}") from None
+    except OSError as error:
+        raise IncidentError(f"cannot read {folder / name}: {error.strerror}") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise IncidentError(f"{folder / name} is a link or a special file; an incident holds only plain files")
+    if limit is not None and status.st_size > limit:
+        raise IncidentError(
+            f"{folder / name} is too large: {describe_size(status.st_size)}, over the limit of {describe_size(limit)}"
+        )
+    return status.st_size
+
+
+def read_bytes(folder: Path, name: str, limit: int) -> bytes:
+    size_of(folder, name, limit)
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise IncidentError(f"cannot read {folder / name}: {error.strerror}") from None

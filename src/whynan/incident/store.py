@@ -1,0 +1,142 @@
+"""Create, fill, find and read incident folders.
+
+A folder is in one of three states, and a kill at any moment leaves one of them:
+
+- empty: created, with no verdict yet. Readers pass over it.
+- unfinished: report.json is whole and can be shown, but other files may be missing.
+- complete: manifest.json lists every file.
+
+Readers raise `IncidentError`. Writers let `OSError` through and leave no half-written file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from whynan.incident import archive, files, manifest, retention, strict_json
+from whynan.incident.files import MANIFEST, MIB, REPORT
+from whynan.incident.files import IncidentError as IncidentError
+from whynan.records import Report
+
+MAX_REPORT_BYTES = 16 * MIB
+
+
+def create(out: Path) -> Path:
+    """Make a new incident folder under `out`, and prune old ones. The path is absolute, so it survives a chdir."""
+    out = out.absolute()
+    try:
+        out.mkdir(parents=True)
+    except FileExistsError:
+        pass
+    else:
+        # Only in a folder of our own making: `--out .` must not hide a whole project from git.
+        with files.staged(out / ".gitignore") as scratch:
+            scratch.write_bytes(b"# Made by whynan. Incidents hold weights and training data.\n*\n")
+    # Before the new folder, so that a full disk gets its space back first.
+    with suppress(OSError):
+        retention.prune(out, keep_count=retention.KEEP_COUNT - 1, keep_bytes=retention.KEEP_BYTES)
+    moment = datetime.now(UTC)
+    while True:
+        folder = out / retention.name_at(moment)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            moment += timedelta(microseconds=1)
+        else:
+            return folder
+
+
+@contextmanager
+def writing(folder: Path, name: str) -> Iterator[Path]:
+    """Yield a scratch path that becomes the file `name` if the block succeeds. A complete incident stays complete."""
+    if not files.is_plain_name(name) or name == MANIFEST:
+        raise ValueError(f"{name!r} cannot name a file of an incident")
+    entries = None
+    with files.staged(folder / name) as scratch:
+        yield scratch
+        if manifest.exists(folder):
+            entries = manifest.read(folder) | {name: manifest.entry_of_file(scratch)}
+            # A kill from here on must leave an unfinished incident, not one that looks edited.
+            (folder / MANIFEST).unlink()
+    if entries is not None:
+        manifest.write(folder, entries)
+
+
+def write_file(folder: Path, name: str, data: bytes) -> None:
+    with writing(folder, name) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_report(folder: Path, report: Report) -> None:
+    write_file(folder, REPORT, strict_json.encode(report))
+
+
+def mark_complete(folder: Path) -> None:
+    """List every file with its size and checksum. This is the last write, and may be repeated."""
+    paths = [path for path in folder.iterdir() if files.is_plain_name(path.name) and path.name != MANIFEST]
+    manifest.write(folder, {path.name: manifest.entry_of_file(path) for path in paths if path.is_file()})
+
+
+def is_complete(folder: Path) -> bool:
+    return manifest.exists(folder)
+
+
+def has_file(folder: Path, name: str) -> bool:
+    """Whether the incident was written with `name`. If it has since been deleted, reading it says so."""
+    return name in manifest.read(folder) if is_complete(folder) else os.path.lexists(folder / name)
+
+
+def checked_path(folder: Path, name: str, limit: int | None = None) -> Path:
+    """The path of a plain file of at most `limit` bytes, which in a complete incident matches the manifest."""
+    if not files.is_plain_name(name):
+        raise IncidentError(f"{name!r} cannot name a file of an incident")
+    if is_complete(folder):
+        manifest.check(folder, name, limit)
+    else:
+        files.size_of(folder, name, limit)
+    return folder / name
+
+
+def read_file(folder: Path, name: str, limit: int = 64 * MIB) -> bytes:
+    checked_path(folder, name, limit)
+    return files.read_bytes(folder, name, limit)
+
+
+def read_report(folder: Path) -> Report:
+    return strict_json.decode(read_file(folder, REPORT, MAX_REPORT_BYTES), Report, folder / REPORT)
+
+
+def locate(path: Path | None, out: Path) -> Path:
+    """The incident that `path` means: a folder, its report.json, an archive, or the newest in an out folder."""
+    place = out if path is None else path
+    try:
+        if place.is_dir():
+            return place if os.path.lexists(place / REPORT) else _newest(place)
+        if place.is_file():
+            return place.parent if place.name == REPORT else _unpacked(place)
+    except OSError as error:
+        raise IncidentError(f"cannot read {place}: {error.strerror}") from None
+    if path is None:
+        raise IncidentError(f"there is no incident in {out}; name an incident folder or archive")
+    raise IncidentError(f"there is no incident folder or archive at {path}")
+
+
+def _newest(out: Path) -> Path:
+    folders = [path for path in out.iterdir() if not path.is_symlink() and os.path.lexists(path / REPORT)]
+    if not folders:
+        raise IncidentError(f"there is no incident in {out}; name an incident folder or archive")
+    return max(folders, key=lambda folder: (retention.is_our_name(folder.name), folder.name))
+
+
+def _unpacked(source: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="whynan-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    archive.unpack(source, folder)
+    return folder

@@ -1,0 +1,1 @@
+"""The failing step as an operator tape that runs on another machine."""
