@@ -1,0 +1,60 @@
+"""Draw a pattern as a small map for the terminal."""
+
+from __future__ import annotations
+
+import math
+from itertools import zip_longest
+from statistics import fmean
+
+from whynan.records import Pattern
+
+MOST_LINES = 8
+# Enough for one cell in each column of a grid that `describe` made; a stored report may have been edited.
+_MOST_CELLS = 32
+_SHADES = "·░▒█"
+_ASCII_SHADES = ".:+#"
+
+Grid = tuple[tuple[float, ...], ...]
+
+
+def draw(pattern: Pattern, ascii_only: bool = False) -> list[str]:
+    """At most 8 lines, with the legend at their right. No lines when the words already say it all."""
+    shape = pattern.shape
+    if pattern.bad <= 1 or not shape:
+        return []
+    shades = _ASCII_SHADES if ascii_only else _SHADES
+    views = []
+    if len(shape) == 1:
+        views.append((pattern.plane, f"{shape[0]:,} elements across"))
+    elif len(shape) > 2 or not pattern.by_sample:
+        views.append((pattern.plane, f"{_count(shape[-2], 'row')} down, {_count(shape[-1], 'column')} across"))
+    if len(shape) >= 2:
+        across = {2: "column", 3: "row"}.get(len(shape), "channel")
+        views.append((pattern.by_sample, f"{_count(shape[0], 'sample')} down, {_count(shape[1], across)} across"))
+    for grid, axes in views:
+        lines = _shade(_shorten(grid), shades)
+        if len(set("".join(lines))) > 1:
+            legend = (axes, f"{shades[0]} none bad, {shades[-1]} densest")
+            width = max(map(len, lines))
+            return [f"{line:{width}}  {label}".rstrip() for line, label in zip_longest(lines, legend, fillvalue="")]
+    return []
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _shorten(grid: Grid) -> list[list[float]]:
+    lines = min(len(grid), MOST_LINES)
+    bands = (grid[line * len(grid) // lines : (line + 1) * len(grid) // lines] for line in range(lines))
+    return [
+        [fmean(min(1.0, share) if share > 0 else 0.0 for share in cells) for cells in zip(*band, strict=False)]
+        for band in bands
+    ]
+
+
+def _shade(grid: list[list[float]], shades: str) -> list[str]:
+    """Shade against the densest cell, so that one bad sample in a large batch still shows its shape."""
+    densest = max((share for row in grid for share in row), default=0.0) or 1.0
+    levels = len(shades) - 1
+    return ["".join(shades[math.ceil(share / densest * levels)] for share in row[:_MOST_CELLS]) for row in grid]
