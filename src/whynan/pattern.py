@@ -117,7 +117,7 @@ def _fold(table: Mask) -> Mask:
 
 def _clause(hit: Mask, axis: _Axis) -> str:
     words = _which(hit, axis)
-    return words if words.startswith("every") or words.endswith(")") else f"{words} only"
+    return words if words.startswith(("every", "only")) else f"{words} only"
 
 
 def _which(hit: Mask, axis: _Axis) -> str:
@@ -137,11 +137,11 @@ def _which(hit: Mask, axis: _Axis) -> str:
     if count <= _MOST_LISTED:
         return f"{axis.many} {_listed(hit)}{axis.suffix}"
     if hit.size - count <= _MOST_LISTED:
-        return f"every {axis.one}{axis.suffix} but {_listed(~hit)}"
+        return f"every {axis.one}{axis.suffix} but {axis.one if count == hit.size - 1 else axis.many} {_listed(~hit)}"
     stride, uneven = divmod(last - first, count - 1)
     if not uneven and hit[first : last + 1 : stride].all():
         return f"{axis.many} {first} to {last}{axis.suffix} in steps of {stride}"
-    return f"{count:,} of {hit.size:,} {axis.many}{axis.suffix} (from {first} to {last})"
+    return f"only {count:,} of {hit.size:,} {axis.many}{axis.suffix} (from {first} to {last})"
 
 
 def _span(hit: Mask) -> tuple[int, int]:
