@@ -1,0 +1,143 @@
+"""`whynan replay`: reproduce an incident without the user's code or data."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from whynan import config, environment
+from whynan.errors import UsageError
+from whynan.incident import store, strict_json
+from whynan.incident.files import GIB, printable
+
+if TYPE_CHECKING:
+    import torch
+
+    from whynan.portable.replay import Observation, Operator, Outcome, Run
+
+_SCOPES = {
+    "step": "The step, up to its symptom",
+    "birth": "The step, up to the birth",
+    "operator": "The birth's operator alone, on its recorded operands",
+}
+_VERDICTS = {
+    "step": "the fault {}",
+    "birth": "the birth {}; the rest of the step was not run",
+    "operator": "the birth's operator {} on its recorded operands; the rest of the step was not run",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("incident", nargs="?", type=Path, help="a folder or an archive (default: the newest incident)")
+    parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
+    parser.add_argument("--device", help="run on this device instead of the recorded one, such as cpu or cuda:0")
+    parser.add_argument(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="hold every floating-point tensor in this type",
+    )
+    parser.add_argument(
+        "--max-memory", type=float, metavar="GIB", help="refuse a tape that needs more memory than this (default: 4)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.max_memory is not None and not 0 < options.max_memory < math.inf:
+        raise UsageError("--max-memory takes a positive number of GiB")
+    folder = store.locate(options.incident, config.load().out)
+    report = store.read_report(folder)
+
+    # Only now, so that a mistyped path or a damaged report is refused without the wait for torch.
+    from whynan.portable import codec, memory, reader, replay
+
+    outcome = replay.replay(
+        reader.read(folder),
+        device=None if options.device is None else _device(options.device),
+        dtype=codec.DTYPES.get(options.dtype),
+        memory_limit=memory.LIMIT_BYTES if options.max_memory is None else int(options.max_memory * GIB),
+    )
+    # After the replay, since a card is described only once it is in use.
+    differences = environment.differences(report.environment, environment.collect()) if report.environment else None
+
+    if options.json:
+        first = next((run.first_disagreement for run in outcome.runs if run.first_disagreement), None)
+        rows = [{"key": key, "recorded": there, "here": here} for key, there, here in differences or ()]
+        document = asdict(outcome) | {"first_disagreement": first, "environment_differences": rows}
+        print(json.dumps(strict_json.plain(document), indent=1, allow_nan=False))
+    else:
+        text = "\n".join(_lines(outcome, options.dtype, differences))
+        encoding = sys.stdout.encoding or "ascii"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0 if outcome.reproduced else 1
+
+
+def _device(name: str) -> torch.device:
+    import torch
+
+    from whynan.portable.retarget import is_present
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"{name!r} is not a device; try cpu or cuda:0") from None
+    if not is_present(device):
+        raise UsageError(f"this machine has no device {name} to replay on")
+    return device
+
+
+def _lines(outcome: Outcome, dtype: str | None, differences: list[tuple[str, str, str]] | None) -> Iterator[str]:
+    if outcome.scope is None:
+        yield "whynan: the fault does not reproduce here: the tape could not be run to its end"
+    else:
+        verb = "reproduces" if outcome.reproduced else "does not reproduce"
+        yield "whynan: " + _VERDICTS[outcome.scope].format(f"{verb} here" + (f" in {dtype}" if dtype else ""))
+    for run in outcome.runs:
+        yield ""
+        yield from _run_lines(run)
+    if notes := dict.fromkeys((*outcome.notes, *(note for run in outcome.runs for note in run.notes))):
+        yield ""
+        yield from notes
+    if outcome.reproduced:
+        return
+    yield ""
+    if differences is None:
+        yield "The incident does not record its environment."
+    elif not differences:
+        yield "The two environments agree in everything that was recorded."
+    else:
+        yield "How the environments differ (recorded -> here)"
+        rows = [[printable(cell, 80) for cell in row] for row in differences]
+        width = max(len(key) for key, _, _ in rows)
+        yield from (f"  {key:{width}}  {there} -> {here}" for key, there, here in rows)
+
+
+def _run_lines(run: Run) -> Iterator[str]:
+    yield f"{_SCOPES[run.scope]}: {run.operators} operator{'s' * (run.operators != 1)} on {', '.join(run.devices)}"
+    if first := run.first_disagreement:
+        yield f"  first disagreement  {_name(first)}, operator {first.index + 1} of {run.operators}"
+        yield f"                      recorded: {first.recorded}"
+        yield f"                      here:     {first.here}"
+    elif run.operators and run.stopped_at is None:
+        yield "  no output's range differs from the recording"
+    if run.birth:
+        yield f"  birth               {_observed(run.birth)}"
+    if run.symptom:
+        yield f"  symptom             {_observed(run.symptom)}"
+    if run.stopped_at:
+        yield f"  could not run       {_name(run.stopped_at)}: {run.stopped_at.error}"
+
+
+def _name(operator: Operator) -> str:
+    return f"{operator.op} ({operator.label})" if operator.label else operator.op
+
+
+def _observed(seen: Observation) -> str:
+    source = _name(seen.after) if seen.after else "the stored input"
+    value = "NaN" if math.isnan(seen.value) else f"{seen.value:.6g}"
+    return f"{source} gives {value}" + (f" at {list(seen.element)}" if seen.element else "")

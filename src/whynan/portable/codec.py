@@ -1,0 +1,297 @@
+"""tape.json: its records, and the translation of steps to and from them.
+
+Decoding trusts nothing. It raises ValueError with the end of a sentence that says what is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from whynan.incident.files import MIB, printable
+from whynan.portable import policy
+from whynan.portable.steps import FlatTape, Step, Summary, Target, View
+from whynan.portable.views import byte_span, inputs_of, is_empty, timed_views
+
+MAX_TAPE_BYTES = 128 * MIB
+MAX_STEPS = 200_000
+MAX_AXES = 64
+MAX_NESTING = 4
+MAX_RNG_BYTES = 16_384
+_MAX_INDEX = 2**62
+
+# "step" runs to the symptom, "birth" stops at the birth, "operator" is the birth's operator on recorded operands.
+Scope = Literal["step", "birth", "operator"]
+
+# Names are looked up here and never on the torch module. An entry that this torch lacks is left out.
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    )
+    if hasattr(torch, name)
+}
+_CONSTANTS: dict[str, Mapping[str, object]] = {
+    "dtype": DTYPES,
+    "layout": {"strided": torch.strided},
+    "memory_format": {
+        "contiguous_format": torch.contiguous_format,
+        "preserve_format": torch.preserve_format,
+        "channels_last": torch.channels_last,
+        "channels_last_3d": torch.channels_last_3d,
+    },
+}
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|xla|mtia)(:[0-9]{1,2})?")
+
+
+class UnknownOperator(ValueError):
+    """The tape may be sound, but it was recorded with an operator that this torch lacks."""
+
+
+@dataclass(frozen=True, slots=True)
+class ViewRecord:
+    storage: int
+    dtype: str
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    device: str
+    conjugate: bool = False
+    negative: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[ViewRecord]
+    summaries: list[tuple[float, float] | None]
+    # The name of an entry in the safetensors file.
+    rng_state: str | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TargetRecord:
+    step: int
+    view: ViewRecord
+    element: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PartRecord:
+    scope: Scope
+    # The safetensors entry that holds each storage's first bytes.
+    storages: dict[int, str]
+    steps: list[StepRecord]
+    birth: TargetRecord | None
+    symptom: TargetRecord
+
+
+@dataclass(frozen=True, slots=True)
+class TapeRecord:
+    format: int
+    # Widest first. Each runs on its own.
+    parts: list[PartRecord]
+    # What was not stored and why, as sentences.
+    left_out: list[str]
+
+
+def short_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def encode_part(scope: Scope, tape: FlatTape) -> tuple[PartRecord, dict[str, torch.Tensor]]:
+    """The record of a tape, and the bytes that it names."""
+    storages = {storage: f"{scope}.storage.{storage}" for storage in tape.storages}
+    blobs = {name: tape.storages[storage] for storage, name in storages.items()}
+    steps = []
+    for index, step in enumerate(tape.steps):
+        rng_name = None
+        if step.rng_state is not None:
+            rng_name = f"{scope}.rng.{index}"
+            blobs[rng_name] = step.rng_state
+        if reason := policy.refusal(step.op):
+            raise ValueError(f"{step.op} at {step.label or f'operator {index}'} {reason}")
+        steps.append(
+            StepRecord(
+                op=str(step.op),
+                args=_encode_value(step.args),
+                kwargs={name: _encode_value(value) for name, value in step.kwargs.items()},
+                outputs=[_encode_view(view) for view in step.outputs],
+                summaries=[None if ends is None else (float(ends.low), float(ends.high)) for ends in step.summaries],
+                rng_state=rng_name,
+                label=step.label,
+            )
+        )
+    birth = None if tape.birth is None else _encode_target(tape.birth)
+    return PartRecord(scope, storages, steps, birth, _encode_target(tape.symptom)), blobs
+
+
+def _encode_view(view: View) -> ViewRecord:
+    layout = tuple(view.size), tuple(view.stride), view.offset
+    return ViewRecord(view.storage, short_name(view.dtype), *layout, str(view.device), view.conjugate, view.negative)
+
+
+def _encode_target(target: Target) -> TargetRecord:
+    return TargetRecord(target.step, _encode_view(target.view), tuple(target.element))
+
+
+def _encode_value(value: object) -> Any:
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        # Tagged, since strict JSON turns these into strings, and an argument may really be the string "NaN".
+        return value if math.isfinite(value) else {"float": value}
+    if isinstance(value, list | tuple):
+        return [_encode_value(item) for item in value]
+    if isinstance(value, View):
+        return {"tensor": _encode_view(value)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, torch.Generator):
+        # The replay loads the step's `rng_state` into the default generator.
+        return None
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {type(value).__name__: short_name(value)}
+    raise ValueError(f"an argument of type {type(value).__name__} cannot be stored")
+
+
+def decode_part(record: PartRecord, blobs: Mapping[str, torch.Tensor]) -> FlatTape:
+    """A tape that holds only allowed operators, and whose every view lies inside memory that exists by then."""
+    if len(record.steps) > MAX_STEPS:
+        raise ValueError(f"it has {len(record.steps)} operators, over the limit of {MAX_STEPS}")
+    steps = [_decode_step(step, blobs) for step in record.steps]
+    storages = {storage: _blob(name, blobs) for storage, name in record.storages.items()}
+    birth = None if record.birth is None else _decode_target(record.birth, len(steps))
+    tape = FlatTape(steps, storages, birth, _decode_target(record.symptom, len(steps)))
+    _check_storages(tape)
+    return tape
+
+
+def _blob(name: str, blobs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    if name not in blobs:
+        raise ValueError(f"the tensor {name!r} is missing")
+    return blobs[name]
+
+
+def _decode_step(record: StepRecord, blobs: Mapping[str, torch.Tensor]) -> Step:
+    op = policy.find(record.op)
+    if op is None and record.op.startswith("aten."):
+        raise UnknownOperator(f"torch {torch.__version__} has no operator {printable(record.op)}")
+    if op is None:
+        raise ValueError(f"{record.op} is not one of torch's own aten operators")
+    if reason := policy.refusal(op):
+        raise ValueError(f"{op} {reason}")
+    policy.bind(op, record.args, record.kwargs)
+    if len(record.summaries) != len(record.outputs):
+        raise ValueError(f"{op} does not have one summary for each output")
+    rng_state = None if record.rng_state is None else _blob(record.rng_state, blobs)
+    if rng_state is not None and len(rng_state) > MAX_RNG_BYTES:
+        raise ValueError(f"the generator state of {op} is too large")
+    return Step(
+        op=op,
+        args=tuple(_decode_value(value) for value in record.args),
+        kwargs={name: _decode_value(value) for name, value in record.kwargs.items()},
+        outputs=tuple(_decode_view(view) for view in record.outputs),
+        summaries=tuple(None if summary is None else Summary(*summary) for summary in record.summaries),
+        rng_state=rng_state,
+        label=printable(record.label),
+    )
+
+
+def _decode_value(value: object, depth: int = 0) -> object:
+    if depth > MAX_NESTING:
+        raise ValueError("an argument is nested too deeply")
+    match value:
+        case None | int() | float() | str():
+            return value
+        case list():
+            return [_decode_value(item, depth + 1) for item in value]
+        case {"tensor": view}:
+            return _decode_view(view if isinstance(view, ViewRecord) else _convert(view, ViewRecord))
+        case {"float": number}:
+            return _convert(number, float)
+        case {"complex": parts}:
+            return complex(*_convert(parts, tuple[float, float]))
+        case {"device": str(name)}:
+            return _decode_device(name)
+        case dict() if len(value) == 1:
+            ((kind, name),) = value.items()
+            return _decode_constant(kind, name)
+    raise ValueError("an argument is of no known kind")
+
+
+def _convert(value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"an argument is malformed: {error}") from None
+
+
+def _decode_constant(kind: str, name: object) -> Any:
+    if not isinstance(name, str) or name not in _CONSTANTS.get(kind, {}):
+        raise ValueError(f"the {kind} {name} is not supported")
+    return _CONSTANTS[kind][name]
+
+
+def _decode_device(name: str) -> torch.device:
+    try:
+        if _DEVICE.fullmatch(name):
+            return torch.device(name)
+    except RuntimeError:
+        pass
+    raise ValueError(f"the device {name} is not supported")
+
+
+def _decode_view(record: ViewRecord) -> View:
+    if len(record.size) != len(record.stride) or len(record.size) > MAX_AXES:
+        raise ValueError(f"a view of storage {record.storage} has unusable axes")
+    numbers = (record.offset, *record.size, *record.stride, math.prod(record.size))
+    if not all(0 <= number < _MAX_INDEX for number in numbers):
+        raise ValueError(f"a view of storage {record.storage} has a negative or enormous size, stride or offset")
+    dtype, device = _decode_constant("dtype", record.dtype), _decode_device(record.device)
+    layout = record.size, record.stride, record.offset
+    return View(record.storage, dtype, *layout, device, record.conjugate, record.negative)
+
+
+def _decode_target(record: TargetRecord, step_count: int) -> Target:
+    view = _decode_view(record.view)
+    if not -1 <= record.step < step_count:
+        raise ValueError(f"the bad value is said to follow operator {record.step} of {step_count}")
+    inside = all(0 <= index < length for index, length in zip(record.element, view.size, strict=False))
+    if not inside or len(record.element) != len(view.size):
+        raise ValueError("the bad element lies outside its tensor")
+    return Target(record.step, view, record.element)
+
+
+def _check_storages(tape: FlatTape) -> None:
+    devices: dict[int, torch.device] = {}
+    for _, view in timed_views(tape):
+        if is_empty(view):
+            continue
+        if devices.setdefault(view.storage, view.device) != view.device:
+            raise ValueError(f"storage {view.storage} is on two devices")
+        if view.storage in tape.storages and byte_span(view)[1] > len(tape.storages[view.storage]):
+            raise ValueError(f"a view reaches outside storage {view.storage}")
+
+    made = dict.fromkeys(tape.storages, -1)
+    reads = [(target.step, target.view) for target in (tape.birth, tape.symptom) if target is not None]
+    for index, step in enumerate(tape.steps):
+        reads += [(index - 1, view) for view in inputs_of(step)]
+        for view in step.outputs:
+            made.setdefault(view.storage, index)
+    for after, view in reads:
+        if not is_empty(view) and made.get(view.storage, math.inf) > after:
+            raise ValueError(f"storage {view.storage} is read before anything stores or writes it")

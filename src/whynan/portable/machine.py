@@ -1,0 +1,131 @@
+"""Run a decoded tape one operator at a time."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from whynan.portable import memory, policy
+from whynan.portable.steps import FlatTape, Step, Summary, Target, View
+from whynan.portable.views import as_real, is_empty, leaves, map_leaves, storage_spans, tensor_at
+from whynan.torch_compat import OpOverload, schema_of
+
+
+def call(op: OpOverload, arguments: Mapping[str, Any], memory_limit: int) -> Any:
+    """Run an allowed operator on a stranger's arguments."""
+    policy.check_pooling_indices(op, arguments)
+    # Grad mode is on, with nothing that requires a gradient: oneDNN's LSTM keeps its workspace only then.
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        memory.check_predicted(op, arguments, memory_limit)
+        args, kwargs = policy.unbind(op, arguments)
+        return op(*args, **kwargs)
+
+
+@contextmanager
+def borrowed_generator(device: torch.device, state: torch.Tensor | None) -> Iterator[None]:
+    """Load `state` into the device's default generator, and put back what was there."""
+    backend: Any = torch if device.type == "cpu" else getattr(torch, device.type)
+    where = () if device.type == "cpu" else (device,)
+    before = backend.get_rng_state(*where)
+    try:
+        if state is not None:
+            backend.set_rng_state(state.clone(), *where)
+        yield
+    finally:
+        backend.set_rng_state(before, *where)
+
+
+class Machine:
+    """The storages of one run. Each is allocated at its first use and freed after its last."""
+
+    def __init__(self, tape: FlatTape, memory_limit: int) -> None:
+        memory.check_declared(tape, memory_limit)
+        self._tape = tape
+        self._memory_limit = memory_limit
+        self._sizes = {storage: end for storage, (_, end) in storage_spans(tape).items()}
+        self._live: dict[int, torch.Tensor] = {}
+        self._last_used: defaultdict[int, list[int]] = defaultdict(list)
+        for storage, (_, last) in memory.lifetimes(tape).items():
+            self._last_used[last].append(storage)
+
+    def tensor(self, view: View) -> torch.Tensor:
+        if is_empty(view):
+            return torch.empty(view.size, dtype=view.dtype, device=view.device)
+        if view.storage not in self._live:
+            size, stored = self._sizes[view.storage], self._tape.storages.get(view.storage)
+            self._live[view.storage] = (
+                torch.zeros(size, dtype=torch.uint8, device=view.device)
+                if stored is None
+                else stored[:size].to(view.device, copy=True)
+            )
+        return tensor_at(view, self._live[view.storage])
+
+    def value_at(self, target: Target) -> float:
+        """The element's value; of a complex one, a part that is not finite if there is one."""
+        parts = [float(part) for part in as_real(self.tensor(target.view)[target.element]).flatten()]
+        return min(parts, key=math.isfinite)
+
+    def arguments(self, step: Step) -> dict[str, Any]:
+        """The step's arguments by name, with tensors in place of views."""
+        arguments: dict[str, Any] = map_leaves(policy.bind(step.op, step.args, step.kwargs), View, self.tensor)
+        if "pin_memory" in arguments:
+            arguments["pin_memory"] = False
+        if step.outputs and not any(True for _ in leaves(arguments, torch.Tensor)):
+            # A factory without these would use this process's defaults rather than those of the recording.
+            options = {"dtype": step.outputs[0].dtype, "device": step.outputs[0].device}
+            names = [argument.name for argument in schema_of(step.op).arguments]
+            arguments |= {name: options[name] for name in names if name in options and arguments.get(name) is None}
+        return arguments
+
+    def run(self, index: int) -> list[tuple[int, ...]]:
+        """Run one step. Returns the shapes that this machine gave its outputs."""
+        for storage in self._last_used.pop(index - 1, ()):
+            self._live.pop(storage, None)
+        step = self._tape.steps[index]
+        shapes = [view.size for view in step.outputs]
+        if policy.returns_garbage(step.op):
+            for view, summary in zip(step.outputs, step.summaries, strict=True):
+                tensor = self.tensor(view)
+                _land(tensor.new_full((), garbage_like(view, summary)).expand(view.size), tensor)
+            return shapes
+
+        arguments = self.arguments(step)
+        if step.outputs and (step.rng_state is not None or torch.Tag.nondeterministic_seeded in step.op.tags):
+            with borrowed_generator(step.outputs[0].device, step.rng_state):
+                returned = call(step.op, arguments, self._memory_limit)
+        else:
+            returned = call(step.op, arguments, self._memory_limit)
+
+        results = list(leaves(returned, torch.Tensor))
+        if len(results) > len(step.outputs) and "output_mask" in arguments:
+            # Some back ends return gradients that were not asked for.
+            results = [result for result, wanted in zip(returned, arguments["output_mask"], strict=True) if wanted]
+        # Outputs beyond the results are mutated arguments, which the kernel has already written.
+        for position, (result, view) in enumerate(zip(results, step.outputs, strict=False)):
+            shapes[position] = tuple(result.shape)
+            if shapes[position] == view.size:
+                _land(result, self.tensor(view))
+        return shapes
+
+
+def garbage_like(view: View, recorded: Summary | None) -> float:
+    """What stands in for uninitialised memory: the non-finite value that it held, or else zero."""
+    if recorded is None or not (view.dtype.is_floating_point or view.dtype.is_complex):
+        return 0
+    return next((bound for bound in (recorded.high, recorded.low) if not math.isfinite(bound)), 0)
+
+
+def _land(result: torch.Tensor, destination: torch.Tensor) -> None:
+    """Put a result in its recorded layout, which later views rely on whatever strides this kernel chose."""
+    if result.data_ptr() == destination.data_ptr() and result.stride() == destination.stride():
+        return
+    # copy_ refuses a destination in which several elements share an address.
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in destination.stride())
+    destination[once].copy_(result[once])

@@ -1,0 +1,94 @@
+"""Three bounds on what a tape may allocate: what it declares, what each operator would make, and the process."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from whynan.incident.files import GIB, IncidentError, describe_size
+from whynan.portable import policy
+from whynan.portable.steps import FlatTape
+from whynan.portable.views import dense_bytes, leaves, map_leaves, storage_spans, timed_views
+from whynan.torch_compat import OpOverload, schema_of
+
+LIMIT_BYTES = 4 * GIB
+
+# For thread stacks, the allocator's own arenas and modules that torch imports late.
+_PROCESS_SLACK = 2 * GIB
+_META = torch.device("meta")
+
+
+def lifetimes(tape: FlatTape) -> dict[int, tuple[int, int]]:
+    """The first and the last step at which each storage is used."""
+    spans: dict[int, tuple[int, int]] = {}
+    for index, view in timed_views(tape):
+        first, last = spans.get(view.storage, (index, index))
+        spans[view.storage] = min(first, index), max(last, index)
+    return spans
+
+
+def check_declared(tape: FlatTape, limit: int) -> None:
+    """Refuse a tape whose live storages, or a dense copy of any one view, would pass the limit."""
+    changes: Counter[int] = Counter()
+    used = lifetimes(tape)
+    for storage, (_, size) in storage_spans(tape).items():
+        first, last = used[storage]
+        changes[first] += size
+        changes[last + 1] -= size
+    peak = max(accumulate(changes[index] for index in sorted(changes)), default=0)
+    _check(max(peak, *(dense_bytes(view) for _, view in timed_views(tape))), limit, "this tape")
+
+
+def check_predicted(op: OpOverload, arguments: Mapping[str, Any], limit: int) -> None:
+    """Refuse an operator that would make more than the limit, whatever outputs the tape declares for it."""
+    shapes = map_leaves(dict(arguments), torch.Tensor, lambda tensor: torch.empty_like(tensor, device=_META))
+    if any(argument.name == "device" for argument in schema_of(op).arguments):
+        shapes["device"] = _META
+    elif not any(True for _ in leaves(shapes, torch.Tensor)):
+        return
+    args, kwargs = policy.unbind(op, shapes)
+    try:
+        results = list(leaves(op(*args, **kwargs), torch.Tensor))
+    except Exception:  # No meta kernel, or a size that depends on the data: `capped` is the bound for those.
+        return
+    size = sum(max(result.nbytes, result.untyped_storage().nbytes()) for result in results)
+    _check(size, limit, str(op))
+
+
+def _check(size: int, limit: int, subject: str) -> None:
+    if size > limit:
+        raise IncidentError(
+            f"{subject} needs {describe_size(size)} of memory, over the limit of {describe_size(limit)}; "
+            "`whynan replay --max-memory` raises the limit"
+        )
+
+
+@contextmanager
+def capped(limit: int) -> Iterator[None]:
+    """On Linux, make an allocation fail once the process has grown by twice the limit, and some slack.
+
+    Twice, because each result exists for a moment both where the kernel put it and in its recorded layout.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    with suppress(OSError, ValueError, OverflowError):
+        if used := re.search(rb"VmData:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            ceiling = int(used[1]) * 1024 + 2 * limit + _PROCESS_SLACK
+            if before[0] == resource.RLIM_INFINITY or ceiling < before[0]:
+                resource.setrlimit(resource.RLIMIT_DATA, (ceiling, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

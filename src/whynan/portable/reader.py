@@ -1,0 +1,48 @@
+"""Open a stranger's tape, or refuse it before anything runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from whynan.incident import store, strict_json
+from whynan.incident.files import GIB, TAPE, TENSORS, IncidentError, printable
+from whynan.portable import blobs, codec
+from whynan.portable.steps import FlatTape
+
+MAX_TENSOR_BYTES = GIB
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTape:
+    # Widest first.
+    parts: dict[codec.Scope, FlatTape]
+    # What the writer left out, and why.
+    left_out: tuple[str, ...]
+    # The parts that need an operator which this torch lacks.
+    unavailable: tuple[str, ...]
+
+
+def read(folder: Path) -> StoredTape:
+    if not store.is_complete(folder):
+        raise IncidentError(f"{folder} is unfinished, so it cannot be replayed; `whynan show` prints its verdict")
+    if not store.has_file(folder, TAPE):
+        raise IncidentError(f"{folder} holds no operator tape, so there is nothing to replay")
+    record = strict_json.decode(store.read_file(folder, TAPE, codec.MAX_TAPE_BYTES), codec.TapeRecord, folder / TAPE)
+    try:
+        named = blobs.load(store.read_file(folder, TENSORS, MAX_TENSOR_BYTES))
+    except ValueError as error:
+        raise IncidentError(f"{folder / TENSORS} is damaged: {printable(error)}") from None
+
+    parts, unavailable = {}, []
+    for part in record.parts:
+        try:
+            parts[part.scope] = codec.decode_part(part, named)
+        except codec.UnknownOperator as error:
+            unavailable.append(str(error))
+        except ValueError as error:
+            raise IncidentError(f"{folder / TAPE} is refused: {printable(error)}") from None
+    left_out = tuple(printable(reason, 500) for reason in record.left_out[:10])
+    if not parts and not unavailable:
+        raise IncidentError(" ".join((f"{folder} holds nothing to replay.", *left_out)))
+    return StoredTape(parts, left_out, tuple(dict.fromkeys(unavailable)))

@@ -1,0 +1,202 @@
+"""Replay a stored tape, and say whether the fault came back and where this machine first departs from the record."""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from whynan.errors import UsageError
+from whynan.incident.files import printable
+from whynan.portable import memory, policy, retarget
+from whynan.portable.codec import Scope
+from whynan.portable.machine import Machine, garbage_like
+from whynan.portable.reader import StoredTape
+from whynan.portable.steps import FlatTape, Step, Summary, Target, View
+from whynan.portable.views import inputs_of, summary_of
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    # Its place on the tape, from 0.
+    index: int
+    op: str
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Disagreement(Operator):
+    recorded: str
+    here: str
+
+
+@dataclass(frozen=True, slots=True)
+class Failure(Operator):
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """What this machine has in an element that was not finite in the recording."""
+
+    # None for an element of a stored input.
+    after: Operator | None
+    element: tuple[int, ...]
+    value: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    scope: Scope
+    reproduced: bool
+    operators: int
+    devices: tuple[str, ...]
+    # Each is None if the tape has none, or stopped before it.
+    birth: Observation | None
+    symptom: Observation | None
+    first_disagreement: Disagreement | None
+    stopped_at: Failure | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    reproduced: bool
+    # The scope of the run that decided: the widest that this machine could run. None if there was none.
+    scope: Scope | None
+    runs: tuple[Run, ...]
+    notes: tuple[str, ...]
+
+
+def replay(
+    stored: StoredTape,
+    *,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    memory_limit: int = memory.LIMIT_BYTES,
+) -> Outcome:
+    """Run the widest part. Unless that reproduces, run the narrower too: it tells the operator from its operands."""
+    runs = []
+    for scope, tape in stored.parts.items():
+        runs.append(_run(scope, tape, device, dtype, memory_limit))
+        if runs[-1].reproduced:
+            break
+    deciding = next((run for run in runs if run.stopped_at is None), None)
+    notes = (*stored.left_out, *(f"Part of the tape was not run: {reason}." for reason in stored.unavailable))
+    if deciding is None:
+        return Outcome(False, None, tuple(runs), notes)
+    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes)
+
+
+def _run(scope: Scope, recorded: FlatTape, device: torch.device | None, dtype: torch.dtype | None, limit: int) -> Run:
+    tape = retarget.on_device(recorded, device)
+    if dtype is not None:
+        tape = retarget.in_dtype(tape, dtype)
+    machine = Machine(tape, limit)
+    devices = retarget.devices_of(tape)
+    targets = [target for target in (tape.birth, tape.symptom) if target is not None]
+    seen: dict[Target, Observation] = {}
+    comparison = _Comparison()
+    stopped_at = None
+
+    # Accelerator drivers map far more address space than they use, so the cap is for the CPU only.
+    with memory.capped(limit) if all(place.type == "cpu" for place in devices) else nullcontext():
+        for index in range(-1, len(tape.steps)):
+            operator = Operator(index, str(tape.steps[index].op), tape.steps[index].label) if index >= 0 else None
+            try:
+                if operator is not None:
+                    shapes = machine.run(index)
+                    comparison.add(operator, recorded.steps[index], tape.steps[index], shapes, machine)
+                for target in targets:
+                    if target.step == index:
+                        seen[target] = Observation(operator, target.element, machine.value_at(target))
+            except UsageError:
+                raise
+            except Exception as error:  # Kernels raise many types, and a stranger chose their arguments.
+                name, label = (operator.op, operator.label) if operator else ("the stored input", "")
+                stopped_at = Failure(index, name, label, printable(str(error).partition("\n")[0] or repr(error)))
+                break
+
+    came_back = all(target in seen and not math.isfinite(seen[target].value) for target in targets)
+    return Run(
+        scope=scope,
+        reproduced=came_back and stopped_at is None,
+        operators=len(tape.steps),
+        devices=tuple(sorted(map(str, devices))),
+        birth=seen.get(tape.birth) if tape.birth else None,
+        symptom=seen.get(tape.symptom) if scope == "step" else None,
+        first_disagreement=comparison.first,
+        stopped_at=stopped_at,
+        notes=tuple(_caveats(recorded, tape, asked_for_device=device is not None)),
+    )
+
+
+def _caveats(recorded: FlatTape, tape: FlatTape, *, asked_for_device: bool) -> list[str]:
+    notes = []
+    if not asked_for_device:
+        for absent in sorted(retarget.devices_of(recorded) - retarget.devices_of(tape), key=str):
+            notes.append(f"This machine has no {absent}, so {retarget.place_for(absent)} was used.")
+    pairs = zip(recorded.steps, tape.steps, strict=True)
+    if any(before.rng_state is not None and after.rng_state is None for before, after in pairs):
+        notes.append("The random numbers differ: this device cannot load the recorded generator state.")
+    for step in tape.steps:
+        fills = map(garbage_like, step.outputs, step.summaries)
+        if policy.returns_garbage(step.op) and not all(map(math.isfinite, fills)):
+            notes.append("Uninitialised memory that held NaN or Inf in the recording was filled with the same.")
+            break
+    return notes
+
+
+class _Comparison:
+    """Finds the first output whose range is not the recorded one, to within rounding."""
+
+    def __init__(self) -> None:
+        self.first: Disagreement | None = None
+        # The coarsest rounding that each storage has been through, on either machine. A float32 loss computed from
+        # float16 activations is only as repeatable as float16.
+        self._epsilon: dict[int, float] = {}
+
+    def add(
+        self, operator: Operator, recorded: Step, step: Step, shapes: list[tuple[int, ...]], machine: Machine
+    ) -> None:
+        if self.first is not None or policy.returns_garbage(step.op):
+            return
+        views = (*inputs_of(recorded), *recorded.outputs, *step.outputs)
+        epsilon = max((self._epsilon_of(view) for view in views), default=0.0)
+        self._epsilon |= {view.storage: epsilon for view in step.outputs}
+        for view, shape, expected in zip(step.outputs, shapes, step.summaries, strict=True):
+            if shape != view.size:
+                words = f"shape {list(view.size)}", f"shape {list(shape)}"
+            elif expected and (found := summary_of(machine.tensor(view))) and not _agree(expected, found, epsilon):
+                words = _describe(expected), _describe(found)
+            else:
+                continue
+            self.first = Disagreement(operator.index, operator.op, operator.label, *words)
+            return
+
+    def _epsilon_of(self, view: View) -> float:
+        own = torch.finfo(view.dtype).eps if view.dtype.is_floating_point or view.dtype.is_complex else 0.0
+        return max(own, self._epsilon.get(view.storage, 0.0))
+
+
+def _holds_nan(summary: Summary) -> bool:
+    return math.isnan(summary.low) or math.isnan(summary.high)
+
+
+def _agree(a: Summary, b: Summary, epsilon: float) -> bool:
+    """Whether both ends match in about half of the dtype's digits, which leaves room for another order of summation."""
+    if _holds_nan(a) or _holds_nan(b):
+        return _holds_nan(a) and _holds_nan(b)
+    scale = max((abs(end) for end in (a.low, a.high, b.low, b.high) if math.isfinite(end)), default=0.0)
+    slack = math.sqrt(epsilon) * scale + epsilon
+    return all(x == y or abs(x - y) <= slack for x, y in ((a.low, b.low), (a.high, b.high)))
+
+
+def _describe(summary: Summary) -> str:
+    if _holds_nan(summary):
+        return "NaN"
+    return (
+        f"{summary.low:.9g}" if summary.low == summary.high else f"values from {summary.low:.9g} to {summary.high:.9g}"
+    )

@@ -1,0 +1,88 @@
+"""The same tape for another device or another floating-point type."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from whynan.errors import UsageError
+from whynan.portable.codec import short_name
+from whynan.portable.steps import FlatTape, View
+from whynan.portable.views import is_empty, map_leaves, map_views, timed_views, typed
+
+CPU = torch.device("cpu")
+
+_COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
+
+
+def is_present(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    backend = getattr(torch, device.type, None) if device.type in ("cuda", "mps", "xpu") else None
+    return backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
+
+
+def devices_of(tape: FlatTape) -> set[torch.device]:
+    return {view.device for _, view in timed_views(tape)}
+
+
+def place_for(recorded: torch.device) -> torch.device:
+    """The recorded device, else the first of its kind, else the CPU."""
+    return next(device for device in (recorded, torch.device(recorded.type, 0), CPU) if is_present(device))
+
+
+def on_device(tape: FlatTape, wanted: torch.device | None) -> FlatTape:
+    """Move to `wanted`, or with None to the nearest that this machine has."""
+    # What an accelerated step kept on the CPU, such as sequence lengths, its kernels expect there.
+    accelerated = any(device.type != "cpu" for device in devices_of(tape))
+
+    def moved(device: torch.device) -> torch.device:
+        return place_for(device) if wanted is None or (accelerated and device.type == "cpu") else wanted
+
+    steps = [
+        replace(
+            step,
+            args=map_leaves(step.args, torch.device, moved),
+            kwargs=map_leaves(step.kwargs, torch.device, moved),
+            # One kind of device cannot load the generator state of another.
+            rng_state=step.rng_state if all(moved(v.device).type == v.device.type for v in step.outputs) else None,
+        )
+        for step in tape.steps
+    ]
+    return map_views(replace(tape, steps=steps), lambda view: replace(view, device=moved(view.device)))
+
+
+def in_dtype(tape: FlatTape, wanted: torch.dtype) -> FlatTape:
+    """Every floating-point tensor, and every cast to one, in `wanted`."""
+
+    def changed(dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_complex and wanted not in _COMPLEX:
+            raise UsageError(f"this tape has complex tensors, which have no {short_name(wanted)} form")
+        return _COMPLEX[wanted] if dtype.is_complex else wanted if dtype.is_floating_point else dtype
+
+    kinds: defaultdict[int, set[torch.dtype]] = defaultdict(set)
+    for _, view in timed_views(tape):
+        if not is_empty(view):
+            kinds[view.storage].add(view.dtype.to_real())
+    storages = dict(tape.storages)
+    for storage, dtypes in kinds.items():
+        if not any(dtype.is_floating_point for dtype in dtypes):
+            continue
+        if len(dtypes) > 1:
+            names = " and ".join(sorted(map(short_name, dtypes)))
+            raise UsageError(f"this tape reads the same bytes as {names}, so it cannot change its dtype")
+        if storage in storages:
+            storages[storage] = typed(storages[storage].clone(), *dtypes).to(wanted).view(torch.uint8)
+
+    def retyped(view: View) -> View:
+        return replace(view, dtype=changed(view.dtype))
+
+    steps = [
+        replace(
+            step, args=map_leaves(step.args, torch.dtype, changed), kwargs=map_leaves(step.kwargs, torch.dtype, changed)
+        )
+        for step in tape.steps
+    ]
+    return map_views(replace(tape, steps=steps, storages=storages), retyped)

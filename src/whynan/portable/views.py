@@ -1,0 +1,127 @@
+"""Arithmetic on views, and the way between a view and a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from whynan.portable.private_names import negative_view
+from whynan.portable.steps import FlatTape, Step, Summary, View
+
+Leaf = TypeVar("Leaf")
+
+
+def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
+    """Every `kind` in nested lists, tuples and dicts, in order."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, kind)
+
+
+def map_leaves(value: Any, kind: type[Leaf], change: Callable[[Leaf], object]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_leaves(item, kind, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(item, kind, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def inputs_of(step: Step) -> list[View]:
+    return list(leaves((step.args, step.kwargs), View))
+
+
+def timed_views(tape: FlatTape) -> Iterator[tuple[int, View]]:
+    """Every view on the tape, with the step at which it is used."""
+    for index, step in enumerate(tape.steps):
+        for view in (*inputs_of(step), *step.outputs):
+            yield index, view
+    for target in (tape.birth, tape.symptom):
+        if target is not None:
+            yield target.step, target.view
+
+
+def map_views(tape: FlatTape, change: Callable[[View], View]) -> FlatTape:
+    steps = [
+        replace(
+            step,
+            args=map_leaves(step.args, View, change),
+            kwargs=map_leaves(step.kwargs, View, change),
+            outputs=tuple(change(view) for view in step.outputs),
+        )
+        for step in tape.steps
+    ]
+    birth = tape.birth and replace(tape.birth, view=change(tape.birth.view))
+    return replace(tape, steps=steps, birth=birth, symptom=replace(tape.symptom, view=change(tape.symptom.view)))
+
+
+def is_empty(view: View) -> bool:
+    return 0 in view.size
+
+
+def dense_bytes(view: View) -> int:
+    """The size of a contiguous copy, which for an expanded view is far more than its storage."""
+    return math.prod(view.size) * view.dtype.itemsize
+
+
+def byte_span(view: View) -> tuple[int, int]:
+    """The first byte that a non-empty view touches, and one past its last."""
+    last = view.offset + sum((length - 1) * stride for length, stride in zip(view.size, view.stride, strict=True))
+    return view.offset * view.dtype.itemsize, (last + 1) * view.dtype.itemsize
+
+
+def storage_spans(tape: FlatTape) -> dict[int, tuple[int, int]]:
+    """For each storage, the range of bytes that the tape touches."""
+    spans: dict[int, tuple[int, int]] = {}
+    for _, view in timed_views(tape):
+        if not is_empty(view):
+            start, end = byte_span(view)
+            known_start, known_end = spans.get(view.storage, (start, end))
+            spans[view.storage] = min(start, known_start), max(end, known_end)
+    return spans
+
+
+def view_of(tensor: torch.Tensor, storage: int) -> View:
+    layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return View(storage, tensor.dtype, *layout, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole storage behind `tensor` as uint8, not copied."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def typed(raw: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+
+
+def tensor_at(view: View, raw: torch.Tensor) -> torch.Tensor:
+    # as_strided checks the bounds once more, where set_ would quietly grow the storage.
+    elements = typed(raw, view.dtype)
+    tensor = elements.as_strided(view.size, view.stride, int(elements.storage_offset()) + view.offset)
+    tensor = tensor.conj() if view.conjugate else tensor
+    return negative_view(tensor) if view.negative else tensor
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """The values in a dtype that has every comparison. A complex number becomes its two parts, on a last axis."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype.itemsize == 1 or tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.float()
+    return tensor
+
+
+def summary_of(tensor: torch.Tensor) -> Summary | None:
+    if tensor.numel() == 0:
+        return None
+    low, high = torch.aminmax(as_real(tensor))
+    return Summary(float(low), float(high))

@@ -1,0 +1,74 @@
+"""Store as much of a flat tape as can be replayed and fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from whynan.incident import store, strict_json
+from whynan.incident.files import MIB, TAPE, TENSORS, describe_size, printable
+from whynan.portable import blobs, codec, narrowing
+from whynan.portable.steps import FlatTape
+from whynan.records import FORMAT
+
+LIMIT_BYTES = 256 * MIB
+
+_SUBJECTS = {
+    "step": "The whole step",
+    "birth": "The path up to the birth",
+    "operator": "The birth's operator with its operands",
+}
+
+
+def write(folder: Path, tape: FlatTape, limit_bytes: int = LIMIT_BYTES) -> tuple[str, ...]:
+    """Write tape.json and at most `limit_bytes` of tensors. Returns what was left out and why, as the file does.
+
+    Only a failure to write raises. The birth's operator is stored on its own as well as within the step, since it
+    can still be run where the step cannot.
+    """
+    parts = _Parts(limit_bytes)
+    birth = tape.birth
+    # First, so that it has first claim on the room.
+    if birth is not None and birth.step >= 0 and tape.birth_operands is not None:
+        parts.add("operator", lambda: narrowing.birth_operator(tape, birth))
+    if not parts.add("step", lambda: tape) and birth is not None:
+        parts.add("birth", lambda: narrowing.up_to_birth(tape, birth))
+
+    # The tensors go first: a tape.json that exists has everything that it names.
+    with store.writing(folder, TENSORS) as scratch:
+        blobs.save(scratch, parts.blobs)
+    record = codec.TapeRecord(FORMAT, parts.records[::-1], parts.left_out)
+    store.write_file(folder, TAPE, strict_json.encode(record, indent=None))
+    return tuple(parts.left_out)
+
+
+@dataclass
+class _Parts:
+    limit_bytes: int
+    records: list[codec.PartRecord] = field(default_factory=list)
+    blobs: dict[str, torch.Tensor] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+    def add(self, scope: codec.Scope, make: Callable[[], FlatTape]) -> bool:
+        try:
+            record, named = codec.encode_part(scope, narrowing.cropped(make()))
+            size = sum(len(blob) for blob in (self.blobs | named).values())
+            if size > self.limit_bytes:
+                raise ValueError(
+                    f"it would take the tensors to {describe_size(size)}, "
+                    f"over the limit of {describe_size(self.limit_bytes)}"
+                )
+            # Whatever the reader would refuse is found now, while a narrower part can still take its place.
+            codec.decode_part(record, named)
+            if len(strict_json.encode(record, indent=None)) > codec.MAX_TAPE_BYTES - MIB:
+                raise ValueError(f"its operators take more than {describe_size(codec.MAX_TAPE_BYTES)} to describe")
+            on_host = {name: blob.cpu() for name, blob in named.items()}
+        except Exception as error:  # A tape can hold anything that torch can, and the verdict matters more than it.
+            self.left_out.append(f"{_SUBJECTS[scope]} was not stored: {printable(error, 400)}.")
+            return False
+        self.records.append(record)
+        self.blobs |= on_host
+        return True
