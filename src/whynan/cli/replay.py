@@ -56,8 +56,11 @@ def run(options: argparse.Namespace) -> int:
     # Only now, so that a mistyped path or a damaged report is refused without the wait for torch.
     from whynan.portable import codec, memory, reader, replay
 
+    stored = reader.read(folder)
+    if not stored.parts and not stored.unavailable:
+        raise UsageError(" ".join((f"{folder} holds nothing to replay.", *stored.left_out)))
     outcome = replay.replay(
-        reader.read(folder),
+        stored,
         device=None if options.device is None else _device(options.device),
         dtype=codec.DTYPES.get(options.dtype),
         memory_limit=memory.LIMIT_BYTES if options.max_memory is None else int(options.max_memory * GIB),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -72,12 +72,13 @@ def _check(size: int, limit: int, subject: str) -> None:
 
 
 @contextmanager
-def capped(limit: int) -> Iterator[None]:
+def capped(limit: int, devices: Iterable[torch.device]) -> Iterator[None]:
     """On Linux, make an allocation fail once the process has grown by twice the limit, and some slack.
 
     Twice, because each result exists for a moment both where the kernel put it and in its recorded layout.
     """
-    if sys.platform != "linux":
+    # Accelerator drivers map far more address space than they use, so the cap is for the CPU only.
+    if sys.platform != "linux" or any(device.type != "cpu" for device in devices):
         yield
         return
     import resource

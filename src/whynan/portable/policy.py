@@ -42,6 +42,7 @@ _FAMILIES = {
 }
 
 _UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
+_WITH_WORKSPACE = re.compile(r"(ctc_loss|_rnn|rnn_layer|attention|attention_forward|cudnn_batch_norm)$")
 
 
 def base_name(op: OpOverload) -> str:
@@ -80,6 +81,11 @@ def written_arguments(op: OpOverload) -> list[str]:
 
 def returns_garbage(op: OpOverload) -> bool:
     return _UNINITIALISED.fullmatch(base_name(op)) is not None
+
+
+def returns_workspace(op: OpOverload) -> bool:
+    """Whether outputs after the first are notes for the backward pass, padded with uninitialised memory."""
+    return _WITH_WORKSPACE.search(base_name(op)) is not None
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

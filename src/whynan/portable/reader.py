@@ -43,6 +43,4 @@ def read(folder: Path) -> StoredTape:
         except ValueError as error:
             raise IncidentError(f"{folder / TAPE} is refused: {printable(error)}") from None
     left_out = tuple(printable(reason, 500) for reason in record.left_out[:10])
-    if not parts and not unavailable:
-        raise IncidentError(" ".join((f"{folder} holds nothing to replay.", *left_out)))
     return StoredTape(parts, left_out, tuple(dict.fromkeys(unavailable)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -101,8 +100,7 @@ def _run(scope: Scope, recorded: FlatTape, device: torch.device | None, dtype: t
     comparison = _Comparison()
     stopped_at = None
 
-    # Accelerator drivers map far more address space than they use, so the cap is for the CPU only.
-    with memory.capped(limit) if all(place.type == "cpu" for place in devices) else nullcontext():
+    with memory.capped(limit, devices):
         for index in range(-1, len(tape.steps)):
             operator = Operator(index, str(tape.steps[index].op), tape.steps[index].label) if index >= 0 else None
             try:
@@ -157,16 +155,24 @@ class _Comparison:
         # The coarsest rounding that each storage has been through, on either machine. A float32 loss computed from
         # float16 activations is only as repeatable as float16.
         self._epsilon: dict[int, float] = {}
+        # The shape of each storage that began as garbage. Until it is filled, its pieces may still hold some.
+        self._began_as_garbage: dict[int, tuple[int, ...]] = {}
 
     def add(
         self, operator: Operator, recorded: Step, step: Step, shapes: list[tuple[int, ...]], machine: Machine
     ) -> None:
-        if self.first is not None or policy.returns_garbage(step.op):
+        if self.first is not None:
+            return
+        if policy.returns_garbage(step.op):
+            self._began_as_garbage |= {view.storage: view.size for view in step.outputs}
             return
         views = (*inputs_of(recorded), *recorded.outputs, *step.outputs)
         epsilon = max((self._epsilon_of(view) for view in views), default=0.0)
         self._epsilon |= {view.storage: epsilon for view in step.outputs}
-        for view, shape, expected in zip(step.outputs, shapes, step.summaries, strict=True):
+        outputs = list(zip(step.outputs, shapes, step.summaries, strict=True))
+        for view, shape, expected in outputs[:1] if policy.returns_workspace(step.op) else outputs:
+            if self._began_as_garbage.get(view.storage, view.size) != view.size:
+                continue
             if shape != view.size:
                 words = f"shape {list(view.size)}", f"shape {list(shape)}"
             elif expected and (found := summary_of(machine.tensor(view))) and not _agree(expected, found, epsilon):

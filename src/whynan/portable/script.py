@@ -1,0 +1,160 @@
+"""A stand-alone script that shows the birth's operator failing.
+
+An incident may be a stranger's, and the script will be run. So no text of the incident is copied into it: names come
+from this torch's own operator and schema, and values are printed from numbers and tensors. The one string that can
+appear, an operator's mode, is written as a literal.
+"""
+
+from __future__ import annotations
+
+import base64
+import keyword
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from whynan.incident.files import describe_size
+from whynan.portable import failing_call, memory, policy
+from whynan.portable.failing_call import Call, NoScript
+from whynan.portable.reader import StoredTape
+from whynan.portable.retarget import devices_of, place_for
+from whynan.portable.shrink import shrink
+from whynan.portable.views import bytes_of, leaves, map_leaves
+
+MAX_LISTED_ELEMENTS = 256
+MAX_EMBEDDED_BYTES = 256 * 1024
+
+_TAKEN_NAMES = frozenset({"self", "input", "torch", "result", "nan", "inf", "b64decode", "print", "complex"})
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    text: str
+    # Whether the operator failed on this machine. If not, the operands are the recorded ones.
+    fails_here: bool
+
+
+def build(stored: StoredTape) -> Script:
+    """Raises `NoScript` with the reason when there can be none."""
+    if "operator" not in stored.parts:
+        raise NoScript("the incident does not hold an operator that made the value")
+    tape = stored.parts["operator"]
+    with memory.capped(memory.LIMIT_BYTES, map(place_for, devices_of(tape))), _kernels_muted():
+        shrunk = shrink(*failing_call.from_tape(tape))
+    return Script(source(shrunk.call, shrunk.value), fails_here=not math.isfinite(shrunk.value))
+
+
+@contextmanager
+def _kernels_muted() -> Iterator[None]:
+    """Kernels called through torch.ops warn straight to descriptor 2, about trial shapes that the user never had."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def source(call: Call, value: float) -> str:
+    writer = _Writer()
+    definitions, passed = [], {}
+    for name, argument in call.arguments.items():
+        passed[name] = writer.literal(argument)
+        if any(True for _ in leaves(argument, torch.Tensor)):
+            definitions.append(f"{_variable(name)} = {passed[name]}")
+            passed[name] = _variable(name)
+    args, kwargs = policy.unbind(call.op, passed)
+    args += [
+        f"**{{{name!r}: {text}}}" if keyword.iskeyword(name) else f"{name}={text}" for name, text in kwargs.items()
+    ]
+    invocation = f"torch.ops.{call.op}({', '.join(args)})"
+
+    holder, path = call.slot
+    result = (_variable(holder) if holder else invocation) + "".join(f"[{index}]" for index in path)
+    if math.isfinite(value):
+        heading = f"# {call.op} failed on these operands in training, but not when this script was made"
+    else:
+        heading = f"# {call.op} gives {'NaN' if math.isnan(value) else value}"
+    lines = [
+        f"{heading} (torch {torch.__version__}).",
+        *sorted(writer.imports),
+        "import torch",
+        "",
+        *([f"torch.manual_seed({failing_call.SEED})"] if call.is_random else []),
+        *definitions,
+        *([invocation] if holder else []),
+        f"result = {result}",
+        "print(result)",
+        'assert result.isfinite().all(), "the result is not finite"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _variable(name: str) -> str:
+    if name == "self":
+        return "operand"
+    return f"{name}_" if name in _TAKEN_NAMES or keyword.iskeyword(name) else name
+
+
+class _Writer:
+    """Python source for values, and the imports that it needs."""
+
+    def __init__(self) -> None:
+        self.imports: set[str] = set()
+        self._embedded = 0
+
+    def literal(self, value: object) -> str:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self.literal, value))}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"{'-' * (value < 0)}torch.{abs(value)}"
+        if isinstance(value, complex):
+            return f"complex({self.literal(value.real)}, {self.literal(value.imag)})"
+        if isinstance(value, torch.device):
+            return f'torch.device("{value}")'
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return str(value)
+        if value is None or isinstance(value, int | float | str):
+            return ascii(value)
+        raise NoScript(f"an argument of type {type(value).__name__} cannot be written as source")
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        shape, flat = list(tensor.shape), tensor.cpu().flatten()
+        options = f"dtype={tensor.dtype}" + ("" if tensor.device.type == "cpu" else f', device="{tensor.device}"')
+        if len(flat) == 0:
+            return f"torch.empty({shape}, {options})"
+        # Compared as bytes, so that NaN equals NaN and 0.0 is not -0.0.
+        raw = bytes_of(flat.clone()).reshape(len(flat), -1)
+        if len(flat) > 4 and bool((raw == raw[0]).all()):
+            return f"torch.full({shape}, {self.literal(_shortest(flat[0].item(), tensor.dtype))}, {options})"
+        if len(flat) <= MAX_LISTED_ELEMENTS:
+            numbers = map_leaves(tensor.tolist(), float, lambda number: _shortest(number, tensor.dtype))
+            return f"torch.tensor({self.literal(numbers)}, {options})"
+
+        self._embedded += raw.numel()
+        if self._embedded > MAX_EMBEDDED_BYTES:
+            raise NoScript(f"the operands did not shrink below {describe_size(MAX_EMBEDDED_BYTES)}")
+        self.imports.add("from base64 import b64decode")
+        data = f'bytearray(b64decode("{base64.b64encode(raw.numpy().tobytes()).decode()}"))'
+        move = "" if tensor.device.type == "cpu" else f'.to("{tensor.device}")'
+        return f"torch.frombuffer({data}, dtype={tensor.dtype}).reshape({shape}){move}"
+
+
+def _shortest(number: complex, dtype: torch.dtype) -> complex:
+    """The number with the fewest digits that is the same in `dtype`: 0.1 rather than 0.10000000149011612."""
+    if not isinstance(number, float) or not math.isfinite(number):
+        return number
+    candidates = (float(f"{number:.{digits}g}") for digits in range(1, 18))
+    largest = torch.finfo(dtype).max
+    return next(
+        (short for short in candidates if abs(short) <= largest and torch.tensor(short, dtype=dtype).item() == number),
+        number,
+    )

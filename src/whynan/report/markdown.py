@@ -1,0 +1,189 @@
+"""A report as Markdown, to paste into a bug report.
+
+Any string in a report may be a stranger's, so each goes through `_prose`, `_code` or `_fenced` and stays text: no
+link, image, HTML, heading or mention comes out of it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from whynan.records import Batch, Birth, Fix, KernelEvidence, Place, Report, Stop
+
+_MAX_CHARACTERS = 2000
+_MAX_ITEMS = 30
+
+_PHASES = {"forward": "the forward pass", "backward": "the backward pass"}
+_REPLAYS = {
+    "exact": "The replay of the step was exact.",
+    "inexact": "The replay of the step was not exact.",
+    "unchecked": "The replay of the step could not be checked.",
+    "vanished": "The bad value did not come back when the step was replayed.",
+}
+_WEIGHTS = {
+    "intact": "The weights are intact.",
+    "restored": "The weights were restored.",
+    "overwritten": "The weights were overwritten.",
+}
+
+# A span that the sentence itself marks as code, or a word that a forge would make a link or a mention of even when
+# it is escaped.
+_CODE_IN_PROSE = re.compile(r"(?<!`)`([^`]+)`(?!`)|(?<![^\s`])([^\s`]*(?:@|://|www\.|#\d)[^\s`]*)", re.IGNORECASE)
+# Markup anywhere, then what is markup only at the start of a line, then underscores other than inside a word.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|^[-+=]|(?<![^\W_])_|_(?![^\W_])")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
+
+
+def render(report: Report) -> str:
+    return "\n\n".join(block for block in _blocks(report) if block) + "\n"
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    phase = "" if report.phase == "unknown" else f" in {_PHASES.get(report.phase) or 'phase ' + _code(report.phase)}"
+    yield f"## whynan: fault at step {report.step}{phase}: {_prose(report.summary or report.cause)}"
+    yield from _birth(report.birth)
+    yield _prose(report.detail)
+    yield _bullets(_facts(report))
+    yield _section("Notes", map(_prose, report.notes))
+    yield _section("Where the value came from", map(_stop, report.trail))
+    yield _section("Where it went", map(_stop, report.spread))
+    yield _section("What changed", map(_prose, report.changes))
+    if report.batch:
+        yield _section("The batch", _batch(report.batch))
+    if report.kernel:
+        yield _section("Kernel or maths", _kernel(report.kernel))
+    yield _section("Fixes", map(_fix, report.fixes))
+    yield _section("Not seen", map(_prose, report.unseen))
+    if report.environment:
+        yield "### Environment"
+        yield _fenced(f"{key}: {value}" for key, value in report.environment.items())
+
+
+def _birth(birth: Birth) -> Iterator[str]:
+    where = [_place(birth)] if birth.file else []
+    if birth.module is not None:
+        owner = f"in {_code(birth.module)}" if birth.module else "in the root module"
+        where.append(owner + (f" ({_code(birth.module_type)})" if birth.module_type else ""))
+    if where:
+        yield f"Born at {' '.join(where)}:" if birth.file else f"Born {where[0]}."
+    if birth.source.strip():
+        source = birth.source.replace("\t", " ").rstrip()
+        indent = len(source) - len(source.lstrip())
+        start, end = max(birth.column, indent), min(birth.end_column, len(source))
+        carets = [" " * (start - indent) + "^" * (end - start)] if start < end else []
+        yield _fenced([source[indent:], *carets])
+
+
+def _facts(report: Report) -> Iterator[str]:
+    birth = report.birth
+    yield f"Cause: {_code(report.cause)}"
+    if birth.op:
+        yield f"Operator: {_code(birth.op)}" + (f" in {_code(birth.dtype)}" if birth.dtype else "")
+    if birth.node:
+        yield f"Autograd node: {_code(birth.node)}"
+    if birth.library:
+        yield f"Library line: {_place(birth.library)}"
+    if report.symptom.text:
+        yield f"Symptom, at step {report.symptom.step}: {_prose(report.symptom.text)}"
+    if report.loss_term:
+        yield f"Loss term: {_place(report.loss_term)} {_code(report.loss_term.expression)}"
+    if report.samples:
+        samples = [
+            f"{sample.position}"
+            + ("" if sample.dataset_index is None else f" (dataset item {_code(str(sample.dataset_index))})")
+            for sample in report.samples
+        ]
+        yield f"Samples of the batch: {', '.join(_first_few(samples))}"
+    if report.pattern and report.pattern.words:
+        pattern = report.pattern
+        yield f"Bad elements: {pattern.bad} in {_code(str(list(pattern.shape)))}; {_prose(pattern.words)}"
+    if report.rank:
+        yield f"Rank: {report.rank}"
+    if report.occurrences > 1:
+        yield f"Seen {report.occurrences} times"
+    yield from filter(None, (_REPLAYS.get(report.replay), _WEIGHTS.get(report.weights)))
+
+
+def _place(place: Place) -> str:
+    return _code(f"{place.file}:{place.line}")
+
+
+def _stop(stop: Stop) -> str:
+    head = " ".join(filter(None, (_place(stop), _code(stop.expression or stop.source))))
+    return f"{head}: {_prose(stop.seen)}" if stop.seen else head
+
+
+def _batch(batch: Batch) -> Iterator[str]:
+    if batch.size is not None:
+        yield f"Size {batch.size}" + (", the loader's default" if batch.default_batch_size else "")
+    for field in batch.fields:
+        words = [_code(f"{field.dtype} {list(field.shape)}")]
+        if field.finite_range:
+            words.append("from {:.4g} to {:.4g}".format(*field.finite_range))
+        if field.non_finite:
+            words.append(f"{field.non_finite} not finite")
+        yield f"{_code(field.name)}: {', '.join(words)}"
+
+
+def _kernel(evidence: KernelEvidence) -> Iterator[str]:
+    yield f"Verdict: {_prose(evidence.verdict)}. {_prose(evidence.reason)}"
+    yield from map(_prose, evidence.memory_faults)
+    yield from (f"{_prose(experiment.name)}: {_prose(experiment.outcome)}" for experiment in evidence.experiments)
+
+
+def _fix(fix: Fix) -> str:
+    text = f"{_prose(fix.outcome)}: {_prose(fix.summary)}"
+    if fix.code and fix.code not in fix.summary:
+        text += f" {_code(fix.code)}"
+    return f"{text} ({_prose(fix.remark)})" if fix.remark else text
+
+
+def _section(title: str, items: Iterable[str]) -> str:
+    body = _bullets(items)
+    return body and f"### {title}\n\n{body}"
+
+
+def _bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in _first_few([item for item in items if item]))
+
+
+def _first_few(items: list[str]) -> list[str]:
+    more = len(items) - _MAX_ITEMS
+    return [*items[:_MAX_ITEMS], f"and {more} more"] if more > 0 else items
+
+
+def _one_line(text: str) -> str:
+    line = "".join(char if char.isprintable() else " " for char in text[:_MAX_CHARACTERS])
+    return line + "..." if len(text) > _MAX_CHARACTERS else line
+
+
+def _fence_for(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    line = _one_line(text).strip()
+    fence, padding = _fence_for(line, 1), " " * ("`" in line)
+    return line and f"{fence}{padding}{line}{padding}{fence}"
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    body = "\n".join(map(_one_line, lines))
+    fence = _fence_for(body, 3)
+    return f"{fence}text\n{body}\n{fence}"
+
+
+def _prose(text: str) -> str:
+    line = _one_line(text).strip()
+    written, position = "", 0
+    for span in _CODE_IN_PROSE.finditer(line):
+        written += _escaped(line[position : span.start()])
+        # Backticks that touch would be read as one longer fence.
+        written += " " * written.endswith("`") + _code(span[1] or span[2])
+        position = span.end()
+    return _LIST_NUMBER.sub(r"\1\\\2", (written + _escaped(line[position:])).strip())
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", text)
