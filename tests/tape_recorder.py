@@ -1,0 +1,122 @@
+"""Record real operators into a FlatTape, and store it as an incident."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from whynan import environment, portable
+from whynan.cli.main import main
+from whynan.incident import store
+from whynan.portable import policy
+from whynan.portable.steps import FlatTape, Step, Target
+from whynan.portable.views import as_real, bytes_of, leaves, map_leaves, summary_of, view_of
+from whynan.records import Report
+from whynan.torch_compat import TorchDispatchMode
+
+
+class Recorder(TorchDispatchMode):
+    """Takes the first operator with a non-finite output as the birth, unless `birth_op` names another."""
+
+    def __init__(self, birth_op: str | None = None) -> None:
+        super().__init__()
+        self.birth_op = birth_op
+        self.steps, self.storages, self.birth, self.birth_operands = [], {}, None, None
+        self.numbers = {}
+        # Keeps every storage alive, so that no address is used twice.
+        self.kept = []
+
+    def view(self, tensor: torch.Tensor, *, read: bool):
+        self.kept.append(tensor)
+        address = tensor.untyped_storage().data_ptr()
+        if address not in self.numbers:
+            self.numbers[address] = len(self.numbers)
+            if read:
+                self.storages[self.numbers[address]] = bytes_of(tensor).clone()
+        return view_of(tensor, self.numbers[address])
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or op.namespace == "profiler" or policy.refusal(op) == "makes no tensor":
+            return op(*args, **kwargs)
+        viewed = map_leaves((args, kwargs), torch.Tensor, lambda tensor: self.view(tensor, read=True))
+        before = map_leaves((args, kwargs), torch.Tensor, torch.clone)
+        rng_state = None
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            rng_state = (kwargs.get("generator") or torch.default_generator).get_state()
+        returned = op(*args, **kwargs)
+
+        outputs = list(leaves(returned, torch.Tensor))
+        named = policy.bind(op, args, kwargs)
+        hidden = ["running_mean", "running_var"] if op is torch.ops.aten.native_batch_norm.default else []
+        mutated = leaves([named.get(name) for name in policy.written_arguments(op) + hidden], torch.Tensor)
+        outputs += [tensor for tensor in mutated if not any(tensor is output for output in outputs)]
+        views = tuple(self.view(tensor, read=False) for tensor in outputs)
+        summaries = tuple(summary_of(tensor) for tensor in outputs)
+        self.steps.append(Step(op, *viewed, views, summaries, rng_state, f"model.py:{len(self.steps) + 1} net"))
+
+        wanted = self.birth_op in str(op) if self.birth_op else not policy.returns_garbage(op)
+        for tensor, view in zip(outputs, views, strict=True):
+            if wanted and self.birth is None and (element := first_bad(tensor)) is not None:
+                self.birth, self.birth_operands = Target(len(self.steps) - 1, view, element), before
+        return returned
+
+
+def first_bad(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The first NaN, or else the first infinity."""
+    for bad in (as_real(tensor).isnan(), as_real(tensor).isinf()):
+        if bad.any():
+            return tuple(bad.nonzero()[0].tolist())[: tensor.dim()]
+    return None
+
+
+def record(compute: Callable[[], torch.Tensor], birth_op: str | None = None) -> FlatTape:
+    """`compute` returns the tensor that shows the symptom."""
+    with Recorder(birth_op) as recorder:
+        result = compute()
+    result = result.detach()
+    symptom = Target(len(recorder.steps) - 1, recorder.view(result, read=True), first_bad(result))
+    return FlatTape(recorder.steps, recorder.storages, recorder.birth, symptom, recorder.birth_operands)
+
+
+def incident(out: Path, tape: FlatTape, report: Report | None = None, **options) -> Path:
+    folder = store.create(out)
+    store.write_report(folder, report or Report(environment=environment.collect()))
+    portable.write(folder, tape, **options)
+    store.mark_complete(folder)
+    return folder
+
+
+def zero_by_zero() -> FlatTape:
+    """Standardise four rows, of which the third is all zeros."""
+    rows = torch.arange(24.0).reshape(4, 6).sin()
+    rows[2] = 0
+    return record(lambda: ((rows - rows.mean(1, keepdim=True)) / rows.std(1, keepdim=True)).square().sum())
+
+
+def edit_tape(folder: Path, change: Callable[[dict], object]) -> None:
+    """Edit tape.json and renew the manifest, as anyone who means it can."""
+    document = json.loads((folder / "tape.json").read_bytes())
+    change(document)
+    store.write_file(folder, "tape.json", json.dumps(document).encode())
+
+
+def replayed(capsys, *arguments: object) -> dict:
+    """The JSON of `whynan replay`, checked against its exit status."""
+    status = main(["replay", *map(str, arguments), "--json"])
+    printed = capsys.readouterr()
+    assert status in (0, 1), printed.err
+    outcome = json.loads(printed.out)
+    assert outcome["reproduced"] is (status == 0)
+    return outcome
+
+
+def refusal(capsys, *arguments: object) -> str:
+    assert main([*map(str, arguments)]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.count("\n") == 1
+    return printed.err
