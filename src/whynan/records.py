@@ -173,6 +173,8 @@ class Report:
     rank: int = 0
     phase: str = "unknown"
     cause: str = "unknown"
+    # What was born: "NaN", "Inf" or "non-finite".
+    value: str = "non-finite"
     # The cause in a few words, such as "0 / 0", and again as a sentence with its numbers.
     summary: str = ""
     detail: str = ""

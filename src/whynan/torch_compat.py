@@ -2,13 +2,300 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Operators
 
 OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
 
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def qualified_name(op: Any) -> str:
+    """Such as "aten::add", for an overload or a packet."""
+    return str(op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name)
+
+
+foreach_norm: Any = torch._foreach_norm
+flatten_dense: Callable[[list[torch.Tensor]], torch.Tensor] = _C._nn.flatten_dense_tensors
+
+# Tensors
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+is_functorch_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage, while that storage lives."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, the stored values of a sparse tensor, or else the tensor."""
+    if tensor.layout is not torch.strided:
+        return tensor._values() if tensor.is_sparse else tensor.values()
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor") or hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def has_own_dispatch(kind: type) -> bool:
+    return bool(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__)  # type: ignore[attr-defined]
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for zeros, which has no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+# Modes
+
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+_functorch_active = _C._are_functorch_transforms_active
+_jit_tracing = _C._is_tracing
+_TRACING_MODES = [getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+
+
+def is_being_traced() -> bool:
+    """Whether tensors are stand-ins just now: under torch.func, export, fake mode or the JIT's tracer."""
+    return bool(
+        _functorch_active()
+        or _jit_tracing()
+        or (dispatch_mode_count() and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES))
+    )
+
+
+def remove_function_mode(mode: Any) -> int:
+    """Take `mode` off this thread's stack. Returns how many modes stood above it, or -1 if it was not there."""
+    above = []
+    found = False
+    while not found and function_mode_count():
+        top = pop_function_mode()
+        found = top is mode
+        if not found:
+            above.append(top)
+    for other in reversed(above):
+        push_function_mode(other)
+    return len(above) if found else -1
+
+
+def insert_function_mode(mode: Any, below: int) -> None:
+    """Put `mode` under `below` others, each of which will pop whatever is on top when it exits."""
+    above = [pop_function_mode() for _ in range(min(below, function_mode_count()))]
+    for other in (mode, *reversed(above)):
+        push_function_mode(other)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Run whynan's own tensor work unseen by any mode, the user's or its own."""
+    with without_function_modes(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def is_dispatch_mode_active(mode: Any) -> bool:
+    return any(active is mode for active in torch.utils._python_dispatch._get_current_dispatch_mode_stack())
+
+
+push_dispatch_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+
+
+def pop_dispatch_mode() -> None:
+    _C._pop_torch_dispatch_stack(None)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode for code that is never compiled, which spares it the import of the compiler."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+with_function_modes: Callable[[], Any] = _C._EnableTorchFunction
+
+
+def is_composite(op: Any) -> bool:
+    """Whether `op` is a composite, which reaches a dispatch mode whole only when autograd is excluded."""
+    return isinstance(op, OpOverload) and bool(
+        _C._dispatch_has_kernel(op.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+        and not _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+    )
+
+
+# Autograd
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Any] = _C._current_autograd_node
+# `Function.apply` calls up to this class, so a hook here also catches aliases of `apply` taken earlier.
+FunctionBase = torch.autograd.function._SingleLevelFunction
+native_apply = _C._FunctionBase.__dict__["apply"]
+ENGINE_ENTRY = "_engine_run_backward"
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# Modules, optimizers and scalers
+
+MODULE_CAST = "_apply"
+FUNCTIONAL_CALL = (torch.nn.utils.stateless, "_functional_call")
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def table_holding(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which `module` keeps the attribute `name`."""
+    attributes = module.__dict__
+    return next((attributes[table] for table in _TABLES if name in attributes.get(table, ())), attributes)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks) or len(_optimizer_module._global_optimizer_pre_hooks) > 1
+
+
+_optimizer_module: Any = sys.modules["torch.optim.optimizer"]
+register_step_pre_hook = _optimizer_module.register_optimizer_step_pre_hook
+register_step_post_hook = _optimizer_module.register_optimizer_step_post_hook
+
+
+def scale_tensor(scaler: Any) -> torch.Tensor | None:
+    return scaler._scale  # type: ignore[no-any-return]
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether ranks may take different numbers of steps."""
+    return bool(ddp._join_config.enable)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# The prefixes that wrappers add to module names, by the wrapper's class.
+WRAPPER_CHILDREN = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "_FabricModule": "_forward_module",
+}
+
+# Data loaders
+
+LoaderIterator = dataloader._BaseDataLoaderIter
+WorkerLoaderIterator = dataloader._MultiProcessingDataLoaderIter
+MapFetcher = fetch._MapDatasetFetcher
+NEXT_INDEX = "_next_index"
+
+
+def delivered_task(iterator: Any) -> int | None:
+    """The number of the batch that a loader with workers has just handed over, if it keeps their order."""
+    return iterator._rcvd_idx - 1 if getattr(iterator, "_in_order", True) else None
+
+
+def next_task(iterator: Any) -> int:
+    return int(iterator._send_idx)
+
+
+def is_batching(loader: Any) -> bool:
+    return bool(loader._auto_collation)
+
+
+# The compiler
+
+DYNAMO_FRAMES = "torch._dynamo.eval_frame"
+
+
+def compile_context_class() -> Any:
+    return sys.modules[DYNAMO_FRAMES]._TorchDynamoContext
+
+
+def is_compiling_context(context: Any) -> bool:
+    return isinstance(context, sys.modules[DYNAMO_FRAMES].OptimizeContext)
+
+
+def claim_compiled_wrapper(wrapper: Any) -> None:
+    """Let the compiler unwrap `wrapper` as it would the compiled function inside."""
+    if hasattr(wrapper, "_torchdynamo_wrapper_id"):
+        wrapper._torchdynamo_wrapper_id = id(wrapper)
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
+
+
+def hide_from_compiler(hook: Function, traced_instead: Any = None, callees_too: bool = False) -> Function:
+    """Keep the compiler from compiling `hook`'s frames, and have it trace `traced_instead` where it inlines one."""
+    if traced_instead is not None:
+        hook._torchdynamo_inline = getattr(traced_instead, "_torchdynamo_inline", traced_instead)  # type: ignore[attr-defined]
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+        frames.set_code_exec_strategy(hook.__code__, strategy)
+    else:
+        frames.skip_code(hook.__code__)
+    return hook
+
+
+@contextlib.contextmanager
+def compiler_off() -> Iterator[None]:
+    """Run compiled callables eagerly, even when called from inside one."""
+    if DYNAMO_FRAMES not in sys.modules:
+        yield
+        return
+    set_callback = _C._dynamo.eval_frame.set_eval_frame
+    callback = set_callback(None)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        set_callback(callback)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def wait_for_collective(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(tensor)

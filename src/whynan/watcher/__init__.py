@@ -1,0 +1,1 @@
+"""The part that runs on every step: a coarse tape of the step, and cheap checks at each update."""

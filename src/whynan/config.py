@@ -1,0 +1,121 @@
+"""Settings. Flags beat `WHYNAN_*` variables, which beat `[tool.whynan]` in the nearest pyproject.toml."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from whynan.errors import UsageError
+
+POLICIES = ("stop", "skip", "continue", "pdb")
+
+
+class Settings(NamedTuple):
+    out: Path = Path(".whynan")
+    on_fault: str = "stop"
+    light: bool = False
+    fix_seconds: float = 90.0
+    max_skips: int = 20
+    save_state: bool = False
+
+    def as_variables(self) -> dict[str, str]:
+        """The environment that hands these settings to a child process."""
+        return {_variable(name): str(value) for name, value in self._asdict().items()}
+
+
+def load(**flags: Any) -> Settings:
+    """Settings from all three sources. A flag that is None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    values = _from_variables(os.environ) | {name: _parse(name, value, name) for name, value in given.items()}
+    if len(values) < len(Settings._fields):
+        values = _from_project(Path.cwd()) | values
+    settings = Settings(**values)
+    # Absolute, because the script may change directory.
+    return settings._replace(out=settings.out.absolute())
+
+
+def _variable(name: str) -> str:
+    return f"WHYNAN_{name.upper()}"
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    found = {name: environment.get(_variable(name), "") for name in Settings._fields}
+    return {name: _parse(name, text, _variable(name)) for name, text in found.items() if text}
+
+
+def _from_project(folder: Path) -> dict[str, Any]:
+    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    path = next((candidate for candidate in candidates if os.path.isfile(candidate)), None)
+    if path is None:
+        return {}
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return {}
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    # A broken file that is not addressed to whynan must not stop a run.
+    if "whynan" not in text:
+        return {}
+    import tomllib
+
+    try:
+        tools = tomllib.loads(text).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    table = tools.get("whynan", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise UsageError(f"tool.whynan in {path} must be a table")
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in Settings._fields:
+            known = ", ".join(field.replace("_", "-") for field in Settings._fields)
+            raise UsageError(f"[tool.whynan] in {path} has an unknown key {key!r}; the keys are {known}")
+        values[name] = _parse(name, value, f"{key} in {path}")
+    if "out" in values:
+        values["out"] = path.parent / values["out"]
+    return values
+
+
+def _parse(name: str, value: Any, source: str) -> Any:
+    convert, expected = _PARSERS[name]
+    try:
+        return convert(value)
+    except (ValueError, TypeError, KeyError):
+        raise UsageError(f"{source} must be {expected}, not {value!r}") from None
+
+
+def _switch(value: Any) -> bool:
+    words = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+    return words[str(value).strip().lower()]
+
+
+def _policy(value: Any) -> str:
+    return POLICIES[POLICIES.index(str(value).strip().lower())]
+
+
+def _seconds(value: Any) -> float:
+    number = float(str(value))
+    if not 0 <= number < math.inf:
+        raise ValueError
+    return number
+
+
+def _count(value: Any) -> int:
+    number = int(str(value))
+    if number < 1:
+        raise ValueError
+    return number
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "out": (lambda value: Path(os.path.expanduser(value)), "a folder"),
+    "on_fault": (_policy, f"one of {', '.join(POLICIES)}"),
+    "light": (_switch, "true or false"),
+    "fix_seconds": (_seconds, "a number of seconds, 0 or more"),
+    "max_skips": (_count, "a whole number, 1 or more"),
+    "save_state": (_switch, "true or false"),
+}

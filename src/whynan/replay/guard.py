@@ -1,0 +1,146 @@
+"""The dispatch mode that every replay runs under. It can undo each write to memory that was there before."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.replay.operators import Traits, flatten, traits_of, written_arguments
+from whynan.watcher.snapshots import write_quietly
+from whynan.watcher.tape import has_storage
+
+
+class EndOfReplay(BaseException):
+    """Not an Exception, so that the script's own handlers let it through."""
+
+
+class NeedsOtherRanks(Exception):
+    """A collective, in a replay that this rank is making alone."""
+
+
+class Guard(torch_compat.EagerDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allows_collectives = False
+        self.poisons_empty = False
+        self.deadline = float("inf")
+        # Tensors that left a module some other way than its result are found by their autograd node's number.
+        self.wanted_nodes: dict[int, list[Tensor]] = {}
+        self.where: Any = None
+        self._made: dict[int, weakref.ref[Any]] = {}
+        self._saved: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+        self._lock = threading.RLock()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(torch_compat.has_own_dispatch(kind) for kind in types):
+            return NotImplemented  # The subclass makes plain operators of it, and those come back here.
+        traits = traits_of(func)
+        if traits.is_composite:
+            with self:
+                return func.decompose(*args, **kwargs)
+        if traits.is_collective and not self.allows_collectives:
+            raise NeedsOtherRanks(traits.name)
+        with self._lock, torch_compat.without_function_modes():
+            if traits.is_view:
+                result = func(*args, **kwargs)
+            else:
+                if time.monotonic() > self.deadline:
+                    raise TimeoutError
+                written = written_arguments(traits, args, kwargs, Tensor)
+                for tensor in written:
+                    self._save(tensor)
+                result = self.run(func, traits, args, kwargs, written)
+            if self.wanted_nodes and (catch := self.wanted_nodes.get(torch_compat.next_node_number() - 1)) is not None:
+                catch.extend(flatten(result, Tensor))
+            return result
+
+    def run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        result = func(*args, **kwargs)
+        if traits.is_collective:
+            _wait_for(result)
+        if not written and traits.name not in ("lift_fresh", "unsafe_view"):
+            for tensor in flatten(result, Tensor):
+                if has_storage(tensor):
+                    self._made[torch_compat.storage_id(tensor)] = weakref.ref(tensor.untyped_storage())
+                    if self.poisons_empty and traits.is_empty and tensor.is_floating_point():
+                        tensor.fill_(torch.nan)
+        return result
+
+    def _save(self, tensor: Tensor) -> None:
+        if not has_storage(tensor):
+            return
+        storage = torch_compat.storage_id(tensor)
+        if (made := self._made.get(storage)) is not None and made() is not None:
+            return
+        key = storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if key not in self._saved and is_backed(tensor):
+            self._saved[key] = tensor.detach(), tensor.detach().to("cpu", copy=True)
+
+    def first_bytes(self, storage: Any) -> Tensor:
+        """What a storage held before the replay wrote to it. Call it before `restore`."""
+        copy = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to("cpu", copy=True)
+        for tensor, values in reversed(self._saved.values()):
+            if tensor.untyped_storage() is storage:
+                place = values.new_empty(0).set_(copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+                write_quietly(place, values)
+        return copy
+
+    def restore(self) -> None:
+        while self._saved:
+            _, (tensor, values) = self._saved.popitem()
+            if is_backed(tensor):
+                write_quietly(tensor, values)
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """Modes are per thread, and `nn.DataParallel` runs its replicas on threads of their own."""
+        if torch_compat.is_dispatch_mode_active(self):
+            yield
+            return
+        torch_compat.push_dispatch_mode(self)
+        try:
+            yield
+        finally:
+            torch_compat.pop_dispatch_mode()
+
+    # The player tells the mode of these. Only the tracer cares.
+
+    def note_held(self, tensor: Tensor, held: Any) -> None:
+        pass
+
+    def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]]) -> None:
+        pass
+
+    def note_module_output(self, result: Any) -> None:
+        pass
+
+    def note_readout(self, tensor: Tensor) -> None:
+        pass
+
+    def note_outside_write(self, tensor: Tensor) -> None:
+        pass
+
+    def apply_function(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return original(*args, **kwargs)
+
+
+def is_backed(tensor: Tensor) -> bool:
+    """False once FSDP has freed the memory under a tensor, when touching it would crash."""
+    return tensor.layout is not torch.strided or tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
+
+
+def _wait_for(result: Any) -> None:
+    for item in result if isinstance(result, tuple) else (result,):
+        if isinstance(item, torch.ScriptObject):
+            item.wait()
+        elif isinstance(item, Tensor):
+            torch_compat.wait_for_collective(item)

@@ -1,0 +1,120 @@
+"""Say where in the program the operator that is running now belongs."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.replay.trace import Op, Where
+from whynan.sites import IS_USER_FILE, Site, is_own
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = tuple(
+    os.path.join(_TORCH_FOLDER, *parts.split("/"))
+    for parts in ("_ops.py", "_tensor.py", "overrides.py", "_dynamo", "_compile.py", "utils/_", "nn/modules/module.py")
+)
+_CHECKPOINT_FILE = os.path.join(_TORCH_FOLDER, "utils", "checkpoint.py")
+
+
+class Locator(threading.local):
+    """Per thread: the modules that have been entered, and the autograd nodes made so far."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.shared = shared
+        self.modules: list[torch.nn.Module] = []
+        self.node_numbers: list[int] = []
+        self.node_makers: list[Op] = []
+        self._previous: tuple[Op, list[Tensor]] | None = None
+
+    def locate(self) -> Where:
+        shared = self.shared
+        stack, library, stopped_at = _walk(sys._getframe(1), shared.root)
+        node = torch_compat.current_node()
+        module = self.modules[-1] if self.modules else None
+        if node is None or stopped_at == "checkpoint":
+            if threading.get_ident() != shared.thread:
+                stack += shared.main_stack()
+            phase = "forward" if node is not None else shared.base.phase
+            return shared.base._replace(stack=(*stack, *shared.base.stack), library=library, module=module, phase=phase)
+        maker = self._maker_of(node)
+        if maker is None:
+            return shared.base._replace(stack=(*stack, *shared.base.stack), phase="backward", node=node.name())
+        # Lines of the user's own here are a custom backward or a hook, and say more than the forward line does.
+        origin = maker.where
+        return origin._replace(
+            stack=(*stack, *origin.stack),
+            library=library if stack else origin.library,
+            phase="backward",
+            node=node.name(),
+            maker=origin.maker or maker,
+            step=shared.base.step,
+            entry=shared.base.entry,
+        )
+
+    def _maker_of(self, node: Any) -> Op | None:
+        if node in self.shared.foreign_nodes:
+            return self.shared.foreign_nodes[node]
+        number = torch_compat.node_number(node)
+        # A node is made just before its operator runs, except `CopySlices`, which is made just after.
+        position = bisect.bisect_right(self.node_numbers, number) - ("CopySlices" in node.name())
+        is_from_replay = bool(self.node_numbers) and number >= self.shared.first_node
+        return self.node_makers[position] if is_from_replay and 0 <= position < len(self.node_makers) else None
+
+    def note(self, op: Op, results: list[Tensor]) -> None:
+        self.node_numbers.append(torch_compat.next_node_number())
+        self.node_makers.append(op)
+        if threading.get_ident() != self.shared.thread:
+            self.tag_nodes()
+            self._previous = op, results
+
+    def tag_nodes(self) -> None:
+        """Node numbers are per thread, so a replica's nodes are noted one by one, once they exist."""
+        previous, self._previous = self._previous, None
+        for tensor in previous[1] if previous else ():
+            if previous and tensor.grad_fn is not None:
+                self.shared.foreign_nodes[tensor.grad_fn] = previous[0]
+
+
+class Shared:
+    """What all threads of one replay have in common."""
+
+    def __init__(self, root: CodeType) -> None:
+        # The function of ours that calls into the user's code. Frames above it are no part of the replay.
+        self.root = root
+        self.base = Where()
+        self.thread = threading.get_ident()
+        self.first_node = torch_compat.next_node_number()
+        self.foreign_nodes: dict[Any, Op] = {}
+
+    def main_stack(self) -> list[Site]:
+        return _walk(sys._current_frames().get(self.thread), self.root)[0]
+
+
+def _walk(frame: FrameType | None, root: CodeType) -> tuple[list[Site], Site | None, str]:
+    """The user's lines and the most telling library line, up to the start of the replay or of a backward pass."""
+    stack: list[Site] = []
+    in_library = in_torch = None
+    stopped_at = ""
+    while frame is not None and (code := frame.f_code) is not root:
+        filename = code.co_filename
+        if IS_USER_FILE[filename]:
+            stack.append((code, frame.f_lasti))
+        elif code.co_name == torch_compat.ENGINE_ENTRY:
+            break
+        elif filename == _CHECKPOINT_FILE and code.co_name in ("recompute_fn", "backward"):
+            stopped_at = "checkpoint"
+        elif not stack and not is_own(code) and not filename.startswith(_PLUMBING):
+            if filename.startswith(_TORCH_FOLDER):
+                in_torch = in_torch or (code, frame.f_lasti)
+            elif "-packages" in filename:
+                in_library = in_library or (code, frame.f_lasti)
+        frame = frame.f_back
+    return stack, in_library or in_torch, stopped_at

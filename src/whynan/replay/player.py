@@ -1,0 +1,284 @@
+"""Run the entries of a tape again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from whynan import torch_compat
+from whynan.replay import comm_hooks
+from whynan.replay.guard import EndOfReplay, Guard
+from whynan.replay.locator import Locator, Shared
+from whynan.replay.plan import Act, escapes, plan
+from whynan.replay.stage import Stage, modules_on, same_bits
+from whynan.replay.trace import Where
+from whynan.replay.variation import Variation
+from whynan.sites import Site
+from whynan.watcher import calls, finiteness
+from whynan.watcher.alarms import Alarm
+from whynan.watcher.call_hooks import named_inputs
+from whynan.watcher.context import Context, autocast_as, set_random_state
+from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.state import Watcher
+from whynan.watcher.structures import Slot, tensors_in, thaw
+from whynan.watcher.tape import Entry, Held, Tape
+
+
+class Missing(Exception):
+    """An entry needs a tensor or a module that is gone, or that an earlier entry failed to make."""
+
+
+@dataclass
+class Take:
+    """One run of the step. Its tensors are only meaningful until the `with` block that made it ends."""
+
+    stage: Stage
+    values: dict[int, Tensor] = field(default_factory=dict)
+    errors: list[tuple[Site | None, Exception]] = field(default_factory=list)
+    # What the script read, beside what the replay got.
+    readings: list[tuple[float, float]] = field(default_factory=list)
+    # Lines whose tensor was changed after it was used, or whose graph could not be joined up.
+    stale: list[Site | None] = field(default_factory=list)
+    severed: list[Site | None] = field(default_factory=list)
+    is_local_to_rank: bool = False
+
+
+class Player:
+    def __init__(self, watcher: Watcher, alarm: Alarm, guard: Guard, variation: Variation | None = None) -> None:
+        self._watcher, self._alarm, self._guard = watcher, alarm, guard
+        self._variation = variation or Variation()
+        self._shared = Shared(Player._invoke.__code__)
+        guard.where = self._locator = Locator(self._shared)
+        optimizers = [] if alarm.optimizer is None else [alarm.optimizer]
+        roots = modules_on(alarm.tapes)
+        if alarm.tape.compiled_calls:
+            # A compiled function may call any module, unseen.
+            roots += [module for module, _ in watcher.provenance.modules.items()]
+        self.take = Take(Stage(alarm.tapes, roots, optimizers, guard))
+        self._caught: dict[Slot, list[Tensor]] = {}
+        self._context: Context | None = None
+        self._scale = 1.0
+        self._is_scaled = False
+        self._is_updating = False
+        self._wrappers: list[DistributedDataParallel] = []
+
+    @contextlib.contextmanager
+    def playing(self, keep: list[Slot], until: Slot | None = None, everything: bool = False) -> Iterator[Take]:
+        """Run the step up to its update. The block sees the program as the replay left it."""
+        watcher, stage = self._watcher, self.take.stage
+        acts = plan(self._alarm.tapes, self._alarm.tape, keep, until, everything)
+        with stage.borrowed(), self._variation.applied(stage):
+            previous, watcher.observer = watcher.observer, self
+            try:
+                with contextlib.suppress(EndOfReplay):
+                    self._escapes = escapes(acts)
+                    for act in acts:
+                        self._play(act)
+                yield self.take
+            finally:
+                watcher.observer = previous
+                self.take.values.clear()
+
+    def _play(self, act: Act) -> None:
+        tape, take = act.tape, self.take
+        take.stage.rewind_to(tape)
+        recorded = tape.loss_scale
+        self._scale = self._variation.loss_scale(1.0 if recorded is None else float(recorded))
+        passes = 0
+        for number, entry in act.entries:
+            self._shared.base = self._where(tape, number, entry, passes)
+            passes += entry.kind == calls.BACKWARD and not (entry.kwargs or {}).get("create_graph")
+            try:
+                self._play_entry(tape, number, entry)
+            except Missing as error:
+                if not take.errors:
+                    take.errors.append((entry.site, error))
+            except (MemoryError, torch.OutOfMemoryError, TimeoutError):
+                raise
+            except Exception as error:
+                take.errors.append((entry.site, error.with_traceback(None)))
+            for slot in act.last_use.get(number, ()):
+                take.values.pop(slot, None)
+        for slot in act.keep & tape.held.keys():
+            with contextlib.suppress(Missing):
+                self._tensor(tape, Slot(slot))
+
+    def _where(self, tape: Tape, number: int, entry: Entry, passes: int) -> Where:
+        step, phase = tape.step, "forward"
+        is_update = tape.updated_by_hand and passes >= tape.passes and entry.kind != calls.BACKWARD
+        if self._watcher.counts_passes:
+            step = tape.passes_before + passes - is_update
+        if is_update or entry.kind in (calls.GRADIENTS, calls.UNSCALE):
+            phase = "optimizer"
+        elif step == 0 and self._watcher.is_setup(tape, number):
+            phase = "setup"
+        stack = () if entry.site is None else (entry.site,)
+        return Where(stack, phase=phase, step=step, autocast_site=entry.context.autocast_site, entry=number)
+
+    def _play_entry(self, tape: Tape, number: int, entry: Entry) -> None:
+        guard, take = self._guard, self.take
+        args, kwargs = thaw((entry.args, entry.kwargs or {}), lambda slot: self._tensor(tape, slot))
+        if entry.kind == calls.READOUT:
+            guard.note_readout(args[0])
+            if number in tape.readings and args[0].numel() == 1:
+                take.readings.append((tape.readings[number], float(torch_compat.local_part(args[0].detach()))))
+            return
+        function = self._function(entry, args)
+        if entry.kind == calls.MODULE or number in tape.compiled_calls:
+            guard.note_module_call(id(entry.args), named_inputs(tuple(args), kwargs))
+        if entry.random is not None:
+            set_random_state(entry.random)
+        first_node = torch_compat.next_node_number()
+        for slot, offset in self._escapes.get((id(tape), number), ()):
+            self._caught[slot] = guard.wanted_nodes.setdefault(first_node + offset, [])
+        result = self._run(entry.context, function, args, kwargs)
+        if entry.kind == calls.MODULE or number in tape.compiled_calls:
+            guard.note_module_output(result)
+        if entry.kind == calls.BACKWARD:
+            self._exchange_gradients(entry.context)
+        for result_slot, tensor in zip(tape.results_of(number), tensors_in(result), strict=False):
+            take.values[result_slot] = self._variation.result(tensor, args)
+
+    def _function(self, entry: Entry, args: list[Any]) -> Callable[..., Any]:
+        kind, function = entry.kind, entry.function
+        if kind == calls.MODULE:
+            if function() is None:
+                raise Missing("the module was deleted")
+            return function()  # type: ignore[no-any-return]
+        if kind == calls.SET_ATTRIBUTE:
+            table, name, constant = function
+            return lambda *tensor: table.__setitem__(name, tensor[0] if tensor else constant)
+        if kind == calls.SCALE:
+            self._is_scaled = True
+            return lambda outputs: [output * output.new_full((), self._scale, dtype=torch.float32) for output in tensors_in(outputs)]
+        if kind == calls.UNSCALE:
+            return lambda: self._unscale(function())
+        if kind == calls.HOOK and any(args[0] is parameter for parameter in self.take.stage.parameters):
+            return lambda *_: None  # The hook is on the parameter already.
+        return function  # type: ignore[no-any-return]
+
+    def _unscale(self, parameters: list[Tensor]) -> None:
+        self._is_scaled = False
+        for parameter in parameters:
+            if parameter.grad is not None and self._scale != 1:
+                parameter.grad.mul_(1 / self._scale)
+
+    def _run(self, context: Context, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if context != self._context:
+            torch.clear_autocast_cache()
+            self._context = context
+        with (
+            torch.inference_mode(context.inference),
+            torch.set_grad_enabled(context.grad),
+            autocast_as(self._variation.autocast(context.autocast)),
+            torch_compat.with_function_modes(),
+            self._variation.intercepting(self._shared),
+            self._guard,
+        ):
+            return self._invoke(function, args, kwargs)
+
+    def _invoke(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def _tensor(self, tape: Tape, slot: Slot) -> Tensor:
+        values = self.take.values
+        if slot not in values:
+            held = tape.held.get(slot)
+            tensor = None if held is None else held.fetch()
+            if held is None or tensor is None:
+                raise Missing("a tensor was too large to keep, or was never made")
+            values[slot] = self._stand_in(tape, slot, held, tensor)
+        return values[slot]
+
+    def _stand_in(self, tape: Tape, slot: Slot, held: Held, tensor: Tensor) -> Tensor:
+        """The replay's own version of a held tensor if it made the same one, which joins up graph and trace."""
+        if held.live:
+            return tensor
+        earlier = self.take.values.get(held.origin) if held.origin is not None else None
+        caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
+        for twin in filter(lambda candidate: candidate is not None, [earlier, *reversed(caught)]):
+            assert twin is not None
+            is_match = same_bits(twin, tensor) or (self._variation.changes_values and twin.dim() == tensor.dim() and held.node)
+            if is_match and twin.requires_grad == (held.node is not None):
+                return twin
+        if held.version is not None and torch_compat.version_of(tensor) != held.version and not any(
+            other.was_copied(tensor) for other in self._alarm.tapes
+        ):
+            self.take.stale.append(held.first_use)
+        self._guard.note_held(tensor, held)
+        alias = tensor.detach() if type(tensor) is Tensor else tensor
+        if held.node is not None:
+            self.take.severed.append(held.first_use)
+            with self._guard:
+                alias = alias.detach().requires_grad_().clone()
+        return self._variation.result(alias, ())
+
+    def _exchange_gradients(self, context: Context) -> None:
+        """A communication hook can spoil a gradient that was fine, so its local part is run too."""
+        wrappers, self._wrappers = self._wrappers, []
+        for wrapper in wrappers:
+            notes = self._watcher.provenance.modules.get(wrapper)
+            if notes is not None and notes.hooked is not None and self._variation.runs_comm_hook:
+                self._shared.base = self._shared.base._replace(phase="backward", node=comm_hooks.NODE)
+                self._run(context._replace(grad=False), comm_hooks.run_locally, (wrapper, *notes.hooked[1:]), {})
+
+    def update(self) -> None:
+        """Step the optimizer on the gradients of this take, or on the script's own where the take made none."""
+        alarm, stage = self._alarm, self.take.stage
+        optimizer = alarm.optimizer
+        if self._is_scaled:
+            self._unscale(parameters_of(optimizer))
+        if alarm.snapshot is not None:
+            alarm.snapshot.restore_containers()
+        if not any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+            own = dict(stage.gradients) | {id(parameter): gradient for parameter, gradient in alarm.gradients or ()}
+            for parameter in parameters_of(optimizer):
+                gradient = own.get(id(parameter))
+                parameter.grad = None if gradient is None else gradient.to(parameter.dtype, copy=True)
+        self._variation.before_update(optimizer)
+        self._shared.base = Where(() if alarm.site is None else (alarm.site,), phase="optimizer", step=alarm.step)
+        needs_closure = isinstance(optimizer, torch.optim.LBFGS) and alarm.closure is not None
+        self._is_updating = True
+        try:
+            self._run(Context(grad=True), optimizer.step, (alarm.closure,) if needs_closure else (), {})
+        except EndOfReplay:
+            pass
+        finally:
+            self._is_updating = False
+
+    # The watcher's hooks call these three while a replay runs.
+
+    def call_module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module: Module = args[0]
+        if isinstance(module, DistributedDataParallel):
+            self.take.is_local_to_rank = True
+            self._wrappers.append(module)
+            inputs, kwargs = comm_hooks.on_device_of(module, (args[1:], kwargs))
+            return module.module(*inputs, **kwargs)
+        modules = self._locator.modules
+        modules.append(module)
+        try:
+            with self._guard.on_this_thread():
+                return self._variation.call_module(original, args, kwargs)
+        finally:
+            modules.pop()
+            self._locator.tag_nodes()
+
+    def apply_function(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._guard.apply_function(original, args, kwargs)
+
+    def before_step(self, optimizer: Any) -> None:
+        if not self._is_updating:
+            raise EndOfReplay
+
+
+def bad_gradient(stage: Stage) -> Tensor | None:
+    gradients = (parameter.grad for parameter in stage.parameters if parameter.is_leaf)
+    return next((gradient for gradient in gradients if gradient is not None and finiteness.is_bad(gradient)), None)

@@ -1,0 +1,209 @@
+"""Put the program back to the start of a tape, and afterwards to exactly where it was."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from whynan import torch_compat
+from whynan.replay.guard import Guard, is_backed
+from whynan.watcher import calls
+from whynan.watcher.batches import data_random_state, set_data_random_state
+from whynan.watcher.context import autocast_as, has_generator, random_state, set_random_state
+from whynan.watcher.snapshots import parameters_of, write_quietly
+from whynan.watcher.structures import rebuild
+from whynan.watcher.tape import ABSENT, Tape
+
+_CONTAINER_ITEMS = 100_000
+
+
+def modules_on(tapes: list[Tape]) -> list[Module]:
+    """The root modules that the tapes call, and any that a taped call is given."""
+    roots = [entry[1]() for tape in tapes for entry in tape.entries if entry[0] == calls.MODULE]
+    roots += [value for tape in tapes for entry in tape.entries for value in entry[2] if isinstance(value, Module)]
+    return list({id(root): root for root in roots if root is not None}.values())
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Equal, with NaN equal to NaN."""
+    first, second = torch_compat.local_part(first.detach()), torch_compat.local_part(second.detach())
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    second = second.to(first.device)
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+class Stage:
+    def __init__(self, tapes: list[Tape], roots: list[Module], optimizers: list[Any], guard: Guard) -> None:
+        self._tapes, self._guard, self._optimizers = tapes, guard, optimizers
+        self.modules = list({id(member): member for root in roots for member in root.modules()}.values())
+        leaves = [parameter for module in self.modules for parameter in module.parameters(recurse=False)]
+        leaves += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        leaves += [t for tape in tapes for held in tape.held.values() if held.live and (t := held.fetch()) is not None]
+        self.parameters = [p for p in {id(p): p for p in leaves}.values() if not torch.nn.parameter.is_lazy(p)]
+        # The gradients that the script itself computed.
+        self.gradients = {id(parameter): parameter.grad for parameter in self.parameters if parameter.is_leaf}
+        self._now: list[tuple[Tensor, Tensor]] = []
+        self._undo: list[Callable[[], object]] = []
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Whatever happens inside, the modules, gradients, optimizers and generators come back as they are."""
+        with isolated(self.parameters):
+            try:
+                self._stash()
+                yield
+            finally:
+                self._guard.restore()
+                while self._undo:
+                    self._undo.pop()()
+                self._write(self._now)
+
+    def _stash(self) -> None:
+        for parameter in self.parameters:
+            if parameter.is_leaf:
+                self._undo.append(_keep_parameter(parameter))
+                parameter.grad = None
+        for module in self.modules:
+            self._undo.append(_keep_attributes(module))
+            if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
+                vars(module).update(log=_ignore, log_dict=_ignore)
+        for optimizer in self._optimizers:
+            self._undo.append(_keep_optimizer(optimizer))
+        for tape in self._tapes:
+            for generator, _ in tape.generators:
+                self._undo.append(_keep_generator(generator))
+            for table, _ in tape.attributes.values():
+                self._undo.append(_keep_contents(table))
+        changed = {id(tensor): tensor for tape in self._tapes for tensor, _ in _saved_values(tape)}
+        self._now = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in changed.values() if is_backed(tensor)]
+
+    def rewind_to(self, tape: Tape) -> None:
+        wanted = list(self._now)
+        for later in reversed(self._tapes[self._tapes.index(tape) :]):
+            for parameter, data in reversed(later.rebound):
+                parameter.data = data
+            for (_, name), (table, old) in later.attributes.items():
+                table.pop(name, None) if old is ABSENT else table.__setitem__(name, old)
+            for generator, state in reversed(later.generators):
+                generator.set_state(state)
+            wanted += _saved_values(later)
+        for copy in reversed(tape.buffers):
+            for (table, name), tensor, _ in copy.parts():
+                table[name] = tensor
+        # Only the last value for each tensor, so that one which is already right keeps its place in the trace.
+        final = {}
+        for tensor, values in wanted:
+            local = torch_compat.local_part(tensor)
+            key = torch_compat.storage_id(local), local.storage_offset(), local.shape, local.stride()
+            final.pop(key, None)
+            final[key] = tensor, values
+        self._write(list(final.values()))
+
+    def _write(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        for tensor, values in pairs:
+            is_alike = torch_compat.local_part(tensor).shape == torch_compat.local_part(values).shape
+            if is_alike and is_backed(tensor) and not same_bits(tensor, values):
+                self._guard.note_outside_write(tensor)
+                write_quietly(tensor, values)
+
+
+def _saved_values(tape: Tape) -> list[tuple[Tensor, Tensor]]:
+    """In the order in which to write them back."""
+    buffers = [(tensor, values) for copy in reversed(tape.buffers) for _, tensor, values in copy.parts()]
+    overwritten = list(reversed(tape.overwritten))
+    return buffers + overwritten
+
+
+@contextlib.contextmanager
+def isolated(tensors: list[Tensor]) -> Iterator[None]:
+    """Run the user's code again in silence, from a neutral state, without moving any random generator."""
+    state = random_state({tensor.device for tensor in tensors if has_generator(tensor.device)})
+    data_state = data_random_state()
+    disabled = logging.root.manager.disable
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        autocast_as(()),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.set_detect_anomaly(False),
+        torch_compat.compiler_off(),
+    ):
+        warnings.simplefilter("ignore")
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
+            torch.clear_autocast_cache()
+            set_data_random_state(data_state)
+            set_random_state(state)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _keep_parameter(parameter: Tensor) -> Callable[[], None]:
+    data, gradient = parameter.data, parameter.grad
+
+    def undo() -> None:
+        parameter.grad = None
+        if not torch_compat.is_sharded(parameter) and (
+            parameter.dtype != data.dtype or (data.layout is torch.strided and not parameter.is_set_to(data))
+        ):
+            parameter.data = data
+        parameter.grad = gradient
+
+    return undo
+
+
+def _keep_contents(container: Any) -> Callable[[], None]:
+    contents = dict(container) if isinstance(container, dict) else list(container)
+
+    def undo() -> None:
+        container.clear()
+        container.update(contents) if isinstance(container, dict | set) else container.extend(contents)
+
+    return undo
+
+
+def _keep_attributes(module: Module) -> Callable[[], None]:
+    """The attributes, and the contents of the lists and dicts among them, which `forward` may add to."""
+    containers = [v for v in vars(module).values() if type(v) in (list, dict, set, deque) and len(v) < _CONTAINER_ITEMS]
+    undos = [_keep_contents(container) for container in (vars(module), *containers)]
+
+    def undo() -> None:
+        for restore in undos:
+            restore()
+
+    return undo
+
+
+def _keep_optimizer(optimizer: Any) -> Callable[[], None]:
+    state = {key: rebuild(value, lambda leaf: leaf, objects=0) for key, value in optimizer.state.items()}
+    undos = [_keep_contents(container) for container in (vars(optimizer), optimizer.state, *optimizer.param_groups)]
+    # The replay changes copies of the per-parameter dicts, and the originals return with `optimizer.state`.
+    optimizer.state.update(state)
+
+    def undo() -> None:
+        for restore in undos:
+            restore()
+
+    return undo
+
+
+def _keep_generator(generator: torch.Generator) -> Callable[[], object]:
+    state = generator.get_state()
+    return lambda: generator.set_state(state)

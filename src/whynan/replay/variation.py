@@ -1,0 +1,46 @@
+"""The places at which a trial of a fix can change a replay. This base class changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.replay.locator import Shared
+from whynan.replay.stage import Stage
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+
+class Variation:
+    changes_values = False
+    runs_comm_hook = True
+
+    def __init__(self, scale: float | None = None) -> None:
+        self._scale = scale
+
+    def applied(self, stage: Stage) -> contextlib.AbstractContextManager[Any]:
+        """Around the whole replay. The stage undoes changes to modules, parameters and optimizers."""
+        return contextlib.nullcontext()
+
+    def intercepting(self, shared: Shared) -> contextlib.AbstractContextManager[Any]:
+        """Around each entry."""
+        return contextlib.nullcontext()
+
+    def autocast(self, recorded: Autocast) -> Autocast:
+        return recorded
+
+    def loss_scale(self, recorded: float) -> float:
+        return recorded if self._scale is None else self._scale
+
+    def result(self, tensor: Tensor, args: Any) -> Tensor:
+        """For each result of an entry, and with no `args` for each tensor from outside the tape."""
+        return tensor
+
+    def call_module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return original(*args, **kwargs)
+
+    def before_update(self, optimizer: Any) -> None:
+        pass

@@ -1,0 +1,60 @@
+"""What the watcher hands over when it sees a fault."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from whynan.sites import Site
+from whynan.watcher.batches import Fetch
+from whynan.watcher.buffers import BufferKey
+from whynan.watcher.snapshots import UpdateSnapshot
+from whynan.watcher.structures import Slot
+from whynan.watcher.tape import Tape
+
+
+class Answer(enum.Enum):
+    """What the watcher does next. To stop the run, the handler raises instead."""
+
+    HARMLESS = enum.auto()
+    GO_ON = enum.auto()
+    SKIP = enum.auto()
+
+
+@dataclass
+class Alarm:
+    # One of the kinds of `records.Symptom`.
+    kind: str
+    step: int
+    # Oldest first. The fault showed on `tape`; later ones are only undone.
+    tapes: list[Tape]
+    tape: Tape
+    site: Site | None = None
+    # The bad value: a slot, a parameter (or its gradient, or a key of its state), or a buffer.
+    slot: Slot | None = None
+    parameter: Tensor | None = None
+    state_key: str | None = None
+    buffer: BufferKey | None = None
+    mask: Tensor | None = None
+    value: float | None = None
+    # The losses that went to backward in this step.
+    losses: list[tuple[Slot | None, float]] = field(default_factory=list)
+
+    optimizer: Any = None
+    closure: Any = None
+    snapshot: UpdateSnapshot | None = None
+    # The update's gradients, where the check came after the script had dropped them.
+    gradients: list[tuple[Tensor, Tensor]] | None = None
+    weights: str = "intact"
+    scale: float | None = None
+    skips: int = 0
+    first_skip: Alarm | None = None
+    error: BaseException | None = None
+    fetch: Fetch | None = None
+    # A replay has to confirm it: the value may be a literal, or have nothing to do with the crash.
+    tentative: bool = False
+    # The last step on which everything was checked and found finite.
+    last_clean_step: int | None = None

@@ -1,0 +1,42 @@
+"""Put a watcher on torch, and take it off."""
+
+from __future__ import annotations
+
+from whynan import torch_compat
+from whynan.watcher.call_hooks import CallHooks
+from whynan.watcher.light import LightUpdates
+from whynan.watcher.loader_hooks import LoaderHooks
+from whynan.watcher.patches import Patches
+from whynan.watcher.recorder import Recorder, RecordingMode
+from whynan.watcher.setup_hooks import SetupHooks
+from whynan.watcher.special_calls import SpecialCalls
+from whynan.watcher.state import Watcher
+from whynan.watcher.update_hooks import UpdateHooks
+from whynan.watcher.updates import Updates
+
+
+class Attachment:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self._patches = Patches()
+        self.updates = LightUpdates(watcher) if watcher.settings.light else Updates(watcher)
+
+    def attach(self) -> None:
+        watcher, patches = self.watcher, self._patches
+        if isinstance(self.updates, LightUpdates):
+            self.updates.install(patches)
+        else:
+            recorder = Recorder(self.updates)
+            special = SpecialCalls(recorder)
+            for hooks in (CallHooks(recorder, special), SetupHooks(recorder), LoaderHooks(recorder)):
+                hooks.install(patches)
+            watcher.mode = RecordingMode(recorder, special)
+            torch_compat.push_function_mode(watcher.mode)
+            watcher.provenance.numpy.listen()
+        UpdateHooks(self.updates).install(patches)
+
+    def detach(self) -> None:
+        self.watcher.retire()
+        torch_compat.remove_function_mode(self.watcher.mode)
+        self.watcher.provenance.numpy.stop()
+        self._patches.undo()

@@ -1,0 +1,106 @@
+"""Gather figures on their devices, and read them all in one transfer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+
+# A number already on the host, or a one-element tensor that has not been read.
+Figure = float | Tensor
+
+# Below this, one copy and one dot product beat a call per tensor.
+_FLATTEN_ELEMENTS = 1 << 16
+_BLAS_TYPES = (torch.float32, torch.float64)
+
+
+def is_host(tensor: Tensor) -> bool:
+    """Whether reading `tensor` is free of any wait for a device."""
+    return tensor.is_cpu
+
+
+def figure_of(scalar: Tensor) -> Figure:
+    scalar = torch_compat.local_part(scalar.detach())
+    if scalar.is_meta or scalar.numel() != 1 or scalar.is_complex():
+        return 0.0
+    # A copy, since a CUDA graph or the script may overwrite the original.
+    return float(scalar.item()) if is_host(scalar) else scalar.reshape(()).to(torch.float32, copy=True)
+
+
+def squared_norms(tensors: list[Tensor]) -> list[Figure]:
+    """Figures whose sum is the squared norm of all `tensors`: non-finite if any element is, or if it overflows."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            tensor = torch_compat.local_part(tensor.detach())
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    figures: list[Figure] = []
+    for (device, dtype), group in groups.items():
+        if device.type == "meta" or not (dtype.is_floating_point or dtype.is_complex):
+            continue
+        if dtype.is_complex:
+            group = [torch.view_as_real(tensor.resolve_conj()) for tensor in group]
+        elif dtype.itemsize == 1:
+            group = [tensor.float() for tensor in group]
+        if dtype in _BLAS_TYPES and is_host(group[0]):
+            figures.append(_host_squared_norm(group))
+        else:
+            wide = torch.float32 if group[0].element_size() < 4 else None
+            figures.append(figure_of(torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).square().sum()))
+    return figures
+
+
+def _host_squared_norm(tensors: list[Tensor]) -> float:
+    total = 0.0
+    small = []
+    for tensor in tensors:
+        if tensor.numel() < _FLATTEN_ELEMENTS:
+            small.append(tensor)
+        elif tensor.is_contiguous():
+            flat = tensor.detach().view(-1)
+            total += flat.dot(flat).item()
+        else:
+            total += torch.linalg.vector_norm(tensor.detach()).square().item()
+    for start in range(0, len(small), 64):
+        flat = torch_compat.flatten_dense(small[start : start + 64])
+        total += flat.dot(flat).item()
+    return total
+
+
+def read(groups: list[list[Figure]]) -> list[list[float]]:
+    """The same groups as plain numbers. This is the watcher's one wait for the device."""
+    waiting = [figure for group in groups for figure in group if type(figure) is not float]
+    if not waiting:
+        return groups  # type: ignore[return-value]
+    values = iter(transfer(waiting))  # type: ignore[arg-type]
+    return [[figure if type(figure) is float else next(values) for figure in group] for group in groups]
+
+
+def transfer(figures: list[Tensor]) -> list[float]:
+    device = next((figure.device for figure in figures if not figure.is_cpu), figures[0].device)
+    return torch.stack([figure.to(device, torch.float32, non_blocking=True) for figure in figures]).tolist()
+
+
+def all_finite(numbers: Iterable[float]) -> bool:
+    return all(map(math.isfinite, numbers))
+
+
+def non_finite(tensor: Tensor) -> Tensor:
+    """A mask of the bad elements of this rank's part of `tensor`."""
+    values = torch_compat.local_part(tensor.detach())
+    if values.is_meta or values.is_quantized:
+        return torch.zeros(0, dtype=torch.bool)
+    return ~(values.float() if values.is_floating_point() and values.element_size() == 1 else values).isfinite()
+
+
+def is_bad(tensor: Tensor) -> bool:
+    """Exact, and waits for the device: for use once a figure has raised suspicion."""
+    return bool(non_finite(tensor).any())
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return bool(torch_compat.local_part(tensor.detach()).isnan().any())

@@ -1,0 +1,64 @@
+"""Judge updates that a script writes itself, such as `weight -= rate * weight.grad`."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from whynan.watcher import finiteness
+from whynan.watcher.alarms import Answer
+from whynan.watcher.calls import MODULE
+from whynan.watcher.structures import Slot
+from whynan.watcher.updates import Updates, loss_alarm
+
+
+class HandUpdates:
+    def __init__(self, updates: Updates) -> None:
+        self._updates, self._watcher = updates, updates.watcher
+        # Figures for the gradients that `autograd.grad` returned, which no `.grad` holds.
+        self.returned: list[finiteness.Figure] = []
+        # A bad gradient is about, which the script may yet clean: each write is checked as it happens.
+        self.is_wary = False
+        self.is_skipping = False
+
+    def could_be_update(self) -> bool:
+        return self._watcher.tape.passes > 0 and self._watcher.updates == 0
+
+    def begin(self) -> None:
+        """Called before the first write."""
+        watcher, tape = self._watcher, self._watcher.tape
+        tape.updated_by_hand = True
+        watcher.hand_updates += 1
+        modules = {entry[1]() for entry in tape.entries if entry[0] == MODULE} - {None}
+        leaves = [held.fetch() for held in tape.held.values() if held.live]
+        leaves += [parameter for module in modules for parameter in module.parameters()]
+        gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
+        squares = finiteness.squared_norms([gradient for gradient in gradients if gradient is not None])
+        losses, values = finiteness.read([[figure for _, figure in watcher.losses], squares + self.returned])
+        total = sum(losses) if losses else None
+        watcher.history.updates.append((watcher.passes - 1, total, sum(values), None, None, 0))
+        alarm = loss_alarm(watcher, losses)
+        self.is_wary, self.returned, watcher.losses = not finiteness.all_finite(values), [], []
+        if alarm is not None:
+            alarm.step -= 1
+            self.is_skipping = watcher.respond(alarm) is Answer.SKIP
+            self.is_wary = False
+
+    def check(self, parameter: Tensor, slot: Slot | None = None) -> None:
+        """Called after a write while wary, or with the slot of a new tensor that replaces a parameter."""
+        if self._updates.side.is_harmed(parameter):
+            self.is_wary = False
+            alarm = self._watcher.alarm("parameter", parameter=parameter, slot=slot, weights="overwritten")
+            alarm.step -= 1
+            self.is_skipping = self._watcher.respond(alarm) is Answer.SKIP
+
+    def end(self) -> None:
+        """Called when the next step begins."""
+        side = self._updates.side
+        self.is_wary = self.is_skipping = False
+        alarms = side.alarms(finiteness.read([side.figures()])[0])
+        for alarm in alarms:
+            alarm.step -= 1
+        side.commit(retake=side.raise_each(alarms, self._watcher.respond) is Answer.SKIP)
+        self._watcher.turn_tape()
+        for callback in self._watcher.after_update:
+            callback()

@@ -1,0 +1,71 @@
+"""A bounded memory of healthy steps, to compare the failing one with."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.watcher.tape import has_storage
+
+STEPS_KEPT = 1000
+_LAYOUTS_KEPT = 64
+_FIELDS_KEPT = 32
+# Ranges cost a pass over the batch, so they are taken for the first batches and then now and again.
+_FIRST_RANGES, _RANGE_INTERVAL = 16, 64
+
+Layout = tuple[tuple[int, ...], torch.dtype]
+
+
+class FieldHistory:
+    def __init__(self) -> None:
+        self.layouts: Counter[Layout] = Counter()
+        self.count = 0
+        # The batch's number, and its smallest and largest value, unread.
+        self.ranges: deque[tuple[int, Tensor, Tensor]] = deque(maxlen=32)
+
+
+class Inputs:
+    """The shapes and ranges of the batches from one source."""
+
+    def __init__(self) -> None:
+        self.fields: dict[str, FieldHistory] = {}
+        self.count = 0
+
+    def note(self, tensors: list[tuple[str, Tensor]]) -> int:
+        self.count += 1
+        with_range = self.count <= _FIRST_RANGES or self.count % _RANGE_INTERVAL == 0
+        for name, tensor in tensors[:_FIELDS_KEPT]:
+            if name not in self.fields and len(self.fields) >= _FIELDS_KEPT:
+                continue
+            field = self.fields.get(name) or self.fields.setdefault(name, FieldHistory())
+            if tensor.is_nested:
+                continue
+            layout = tensor.shape, tensor.dtype
+            field.count += 1
+            if layout in field.layouts or len(field.layouts) < _LAYOUTS_KEPT:
+                field.layouts[layout] += 1
+            if with_range and has_storage(tensor) and tensor.numel() and _is_ordered(tensor.dtype):
+                field.ranges.append((self.count, *tensor.detach().aminmax()))
+        return self.count
+
+
+def _is_ordered(dtype: torch.dtype) -> bool:
+    return dtype in (torch.uint8, torch.int32, torch.int64) or (dtype.is_floating_point and dtype.itemsize > 1)
+
+
+class History:
+    def __init__(self) -> None:
+        # Step, loss, squared gradient norm, learning rate, loss scale and the optimizer's id.
+        self.updates: deque[tuple[Any, ...]] = deque(maxlen=STEPS_KEPT)
+        # The arguments of the first module call with gradients in each step, by that module's id.
+        self.module_inputs: dict[int, Inputs] = {}
+
+    def inputs_of(self, module_id: int) -> Inputs:
+        if module_id not in self.module_inputs:
+            if len(self.module_inputs) >= 16:
+                self.module_inputs.clear()
+            self.module_inputs[module_id] = Inputs()
+        return self.module_inputs[module_id]

@@ -1,0 +1,126 @@
+"""`--light`: no tape and no mode. The loss is read on every update, and the rest as often as is almost free."""
+
+from __future__ import annotations
+
+import math
+import time
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.watcher import finiteness, optimizers
+from whynan.watcher.alarms import Alarm, Answer
+from whynan.watcher.patches import Patches, hide_frame
+from whynan.watcher.provenance import Notes
+from whynan.watcher.setup_hooks import noting_hook
+from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.state import Watcher
+from whynan.watcher.updates import Update, Updates
+
+# The share of the run's time that full checks may take.
+_BUDGET = 0.004
+
+
+class LightUpdates(Updates):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__(watcher)
+        self._due = 0.0
+        self._last_clean = -1
+        self._unscaled: finiteness.Figure | None = None
+        # Modules with buffers, and which of those were free of NaN at the last look.
+        self._with_buffers: Notes[set[str]] = Notes()
+        self._respond = watcher.respond
+        watcher.respond = self._respond_with_window
+
+    def install(self, patches: Patches) -> None:
+        watcher = self.watcher
+        patches.wrap(torch.autograd, "backward", self._backward_hook)
+        patches.wrap(torch.amp.GradScaler, "scale", lambda original: noting_hook(watcher, original, self._scaled))
+        patches.wrap(torch.nn.Module, "register_buffer", lambda original: noting_hook(watcher, original, self._buffer))
+
+    def _respond_with_window(self, alarm: Alarm) -> Answer:
+        alarm.last_clean_step = self._last_clean
+        if alarm.weights == "intact" and alarm.optimizer is not None and self._last_clean < alarm.step - 1:
+            harmed = any(map(finiteness.has_nan, parameters_of(alarm.optimizer)))
+            alarm.weights = "overwritten" if harmed else "intact"
+        return self._respond(alarm)
+
+    def _buffer(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
+        self._with_buffers.ensure(args[0], set)
+
+    def _scaled(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
+        if len(args) > 1 and isinstance(args[1], Tensor):
+            self._unscaled = finiteness.figure_of(args[1])
+
+    def _backward_hook(self, original: Any) -> Any:
+        watcher = self.watcher
+
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = original(tensors, *args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            if watcher.listening == get_ident() and type(tensors) is Tensor:
+                try:
+                    # Only the last loss: without a tape there is no telling whether earlier ones were dropped.
+                    loss, self._unscaled = self._unscaled, None
+                    watcher.losses = [(None, finiteness.figure_of(tensors) if loss is None else loss)]
+                except Exception as error:
+                    watcher.step_aside(error)
+            return result
+
+        return backward
+
+    def judge(self, update: Update) -> None:
+        watcher, started = self.watcher, time.perf_counter()
+        must_agree = watcher.settings.on_fault == "skip" or update.notes.is_sharded
+        if started < self._due and not (must_agree or update.notes.skips):
+            loss = watcher.losses[0][1] if watcher.losses else 0.0
+            if math.isfinite(loss):
+                watcher.losses = []
+                return
+        update.notes.needs_review |= watcher.updates - self._last_clean > 1
+        if watcher.losses and not any(p.grad is not None for p in parameters_of(update.optimizer)):
+            watcher.losses = []
+        super().judge(update)
+        self._check_buffers()
+        if not update.notes.skips:
+            self._last_clean = watcher.updates
+        self._due = started + (time.perf_counter() - started) / _BUDGET if watcher.updates else 0.0
+
+    def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:
+        if not update.notes.steps:
+            self._tolerate_masks(update.optimizer)
+        update.check_afterwards = not optimizers.is_well_known(update.optimizer) or update.notes.is_narrow
+
+    def _check_buffers(self) -> None:
+        for module, clean in self._with_buffers.items():
+            table = torch_compat.buffer_table(module)
+            for name, buffer in table.items():
+                if type(buffer) is not Tensor or not buffer.is_floating_point() or not finiteness.is_host(buffer):
+                    continue
+                if not finiteness.has_nan(buffer):
+                    clean.add(name)
+                elif name in clean:
+                    clean.discard(name)
+                    self.watcher.respond(self.watcher.alarm("buffer", buffer=(table, name)))
+
+    def next_closure_call(self, update: Update) -> None:
+        """There is no tape to turn."""
+
+    def finish(self, update: Update) -> None:
+        if update.check_afterwards or update.doubt is not None:
+            self.check_result(update)
+        update.notes.steps += 1
+        self.watcher.updates += 1
+
+    def at_exit(self) -> None:
+        self._check_buffers()
+        for optimizer, notes in self.notes.items():
+            if notes.steps:
+                self.check_result(Update(optimizer, notes))
+        super().at_exit()

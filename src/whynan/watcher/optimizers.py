@@ -1,0 +1,97 @@
+"""What the watcher knows of each optimizer, and when its update can be trusted without a look."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.sites import Site
+from whynan.watcher.alarms import Alarm
+from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.structures import leaves
+
+_WELL_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_WIDE_TYPES = (torch.float32, torch.float64, torch.bfloat16)
+_SNAPSHOT_BYTES = 8 << 20
+_HOST_SNAPSHOT_BYTES = 8 << 30
+# Under these bounds neither a square nor an update comes near float32's limit.
+SAFE_SQUARED_NORM, _SAFE_RATE, _SAFE_EPSILON = 1e30, 1e3, 1e-30
+REVIEW_INTERVAL = 256
+
+
+class OptimizerNotes:
+    def __init__(self) -> None:
+        self.group_sites: list[Site | None] = []
+        self.steps = 0
+        # Set when its parameters or state may have changed behind the watcher's back.
+        self.needs_review = True
+        self.is_narrow = False
+        self.is_sharded = False
+        self.size = 0
+        self.skips = 0
+        self.first_skip: Alarm | None = None
+        self.last_skip: Alarm | None = None
+        # A step that spoiled this optimizer's gradients, kept because another optimizer stepped first.
+        self.spoiled_in: Alarm | None = None
+
+    def review(self, optimizer: Any) -> None:
+        parameters = [p for p in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(p)]
+        self.is_narrow = any(parameter.dtype not in _WIDE_TYPES for parameter in parameters)
+        self.is_sharded = any(map(torch_compat.is_sharded, parameters))
+        self.size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+
+    def fits_each_step(self) -> bool:
+        return self.size <= _SNAPSHOT_BYTES
+
+    def fits_on_host(self) -> bool:
+        return self.size <= _HOST_SNAPSHOT_BYTES
+
+
+def is_well_known(optimizer: Any) -> bool:
+    """Whether a bad gradient is sure to reach the weights. Other optimizers may clean or skip it themselves."""
+    return (
+        type(optimizer) in _WELL_KNOWN
+        and not torch_compat.has_step_hooks(optimizer)
+        and "found_inf" not in optimizer.__dict__
+    )
+
+
+def is_unusual(optimizer: Any) -> bool:
+    """Whether it is hand-written, or moves the weights several times in one step."""
+    return isinstance(optimizer, torch.optim.LBFGS) or not type(optimizer).__module__.startswith("torch.optim")
+
+
+def has_safe_settings(optimizer: Any) -> bool:
+    for group in optimizer.param_groups:
+        rate = group.get("lr", 0.0)
+        if isinstance(rate, Tensor):
+            rate = rate.item() if rate.is_cpu else 0.0
+        others = group.get("weight_decay", 0.0) + group.get("momentum", 0.0)
+        if not (abs(rate) < _SAFE_RATE and abs(others) < _SAFE_RATE and group.get("eps", 1.0) >= _SAFE_EPSILON):
+            return False
+    return True
+
+
+def learning_rate(optimizer: Any) -> float | None:
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    if isinstance(rate, Tensor):
+        return float(rate) if rate.is_cpu and rate.numel() == 1 else None
+    return float(rate) if isinstance(rate, int | float) else None
+
+
+def has_non_finite_setting(optimizer: Any) -> bool:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return any(isinstance(rate, float) and not math.isfinite(rate) for rate in rates)
+
+
+def gradients_of(optimizer: Any) -> list[Tensor]:
+    return [grad for group in optimizer.param_groups for p in group["params"] if (grad := p.grad) is not None]
+
+
+def state_tensors(optimizer: Any, parameter: Tensor) -> list[tuple[str, Tensor]]:
+    state = optimizer.state.get(parameter) or {}
+    return [(path, value) for path, value in leaves(state, objects=0) if value.is_floating_point() and value.dim()]

@@ -1,0 +1,211 @@
+"""Put calls on the tape. This is the hot path: plain tuples, local names, and nothing that a call does not need."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.overrides import TorchFunctionMode
+
+from whynan import torch_compat
+from whynan.sites import IS_USER_FILE, Site, user_site
+from whynan.torch_compat import any_autocast_enabled, without_function_modes
+from whynan.watcher import calls
+from whynan.watcher.calls import IGNORED, KINDS, PURE
+from whynan.watcher.context import WITH_GRAD, RandomState, current_context, random_state
+from whynan.watcher.hand_updates import HandUpdates
+from whynan.watcher.outputs import Outputs
+from whynan.watcher.structures import ATOMS, Slot, freeze, tensors_in
+from whynan.watcher.tape import MAX_ENTRIES, NEARLY_FULL_BYTES, Tape
+from whynan.watcher.updates import Updates
+
+# Without gradients nothing says where a step ends, so the tape turns after this much.
+_QUIET_CALLS, _QUIET_BYTES, _QUIET_ENTRIES = 32, 16 << 20, 4000
+_getframe = sys._getframe
+
+
+class Recorder:
+    def __init__(self, updates: Updates) -> None:
+        self.updates, self.watcher = updates, updates.watcher
+        self.by_hand = HandUpdates(updates)
+        self.outputs = Outputs(self.watcher)
+        self.accelerators: set[torch.device] = set()
+        self._site: Site | None = None
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        tape = self.watcher.tape
+        known = tape.known.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]  # type: ignore[return-value]
+        with without_function_modes():
+            return tape.hold(tensor, self.watcher.older.get(id(tensor)), self._site)
+
+    def append(
+        self,
+        kind: int,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        frame: FrameType | None,
+        random: RandomState | None = None,
+        first_node: int = 0,
+    ) -> Tape:
+        """Tape a call that is about to run. `frame` is any frame at or below the user's."""
+        watcher = self.watcher
+        tape = watcher.tape
+        site: Site | None
+        walker = frame
+        while walker is not None:
+            code = walker.f_code
+            if IS_USER_FILE[code.co_filename]:
+                site = code, walker.f_lasti
+                break
+            walker = walker.f_back
+        else:
+            site = user_site(frame)
+        self._site = site
+
+        known_tensors = tape.known
+        frozen = []
+        for value in args:
+            known = known_tensors.get(id(value))
+            if known is not None and known[0]() is value:
+                frozen.append(known[1])
+            elif type(value) in ATOMS:
+                frozen.append(value)
+            elif type(value) is tuple and _is_constant_index(value):
+                frozen.append(value)
+            else:
+                frozen.append(self.slot_of(value) if isinstance(value, Tensor) else freeze(value, self.slot_of))
+        if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
+            kwargs = freeze(kwargs, self.slot_of)
+        if is_grad_enabled() and not any_autocast_enabled():
+            context = WITH_GRAD
+        else:
+            context = current_context(watcher.provenance.autocast_site)
+        tape.entries.append((kind, function, frozen, kwargs, context, site, random, first_node))
+        return tape
+
+    def register(self, tape: Tape, number: int, result: Any) -> None:
+        """Give slots to the tensors that entry `number` returned."""
+        if tape is not self.watcher.tape:
+            return
+        site = tape.entries[number][5]
+        first = tape.next_slot
+        if type(result) is Tensor:
+            tape.next_slot = first + 1
+            tape.results[number] = slot = Slot(first)
+            tape.known[id(result)] = ref(result), slot, site
+        elif type(result) not in ATOMS:
+            tensors = tensors_in(result)
+            tape.next_slot = first + len(tensors)
+            tape.results[number] = range(first, tape.next_slot)
+            known = tape.known
+            for index, tensor in enumerate(tensors, first):
+                # A parameter that is handed back stays a held tensor, whose writes are watched.
+                if not isinstance(tensor, torch.nn.Parameter):
+                    known[id(tensor)] = ref(tensor), Slot(index), site
+
+    def random_state(self) -> RandomState:
+        return random_state(self.accelerators)
+
+    def turn_if_due(self, args: tuple[Any, ...], is_module: bool) -> None:
+        """End the tape where no optimizer does: after a hand-written update, or when it has grown long."""
+        tape = self.watcher.tape
+        if tape.updated_by_hand:
+            with without_function_modes():
+                if is_module or (is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))):
+                    self.by_hand.end()
+                    return
+        is_training = bool(tape.training_calls or tape.passes)
+        if len(tape.entries) > MAX_ENTRIES or (is_module and tape.module_calls and tape.held_bytes > NEARLY_FULL_BYTES):
+            self.turn_between_updates()
+            self.watcher.tape.cut_short = is_training
+        elif is_module and not is_training:
+            calls_allowed = _QUIET_CALLS // 4 if is_grad_enabled() else _QUIET_CALLS
+            is_heavy = tape.held_bytes > _QUIET_BYTES and tape.module_calls > 0
+            if tape.module_calls >= calls_allowed or is_heavy or len(tape.entries) > _QUIET_ENTRIES:
+                self.turn_between_updates()
+
+    def turn_between_updates(self) -> None:
+        with without_function_modes():
+            self.outputs.before_turn()
+            self.updates.side.between_updates()
+        self.watcher.turn_tape()
+
+
+def _is_constant_index(items: tuple[Any, ...]) -> bool:
+    for item in items:
+        if type(item) is slice:
+            if type(item.start) not in ATOMS or type(item.stop) not in ATOMS or type(item.step) not in ATOMS:
+                return False
+        elif type(item) not in ATOMS:
+            return False
+    return True
+
+
+# What to do once a call has returned; or, if it is True, not to make the call at all.
+Sequel = Callable[[Any], None] | bool | None
+
+
+class RecordingMode(TorchFunctionMode):
+    """Hears the torch calls that the script makes outside modules."""
+
+    def __init__(self, recorder: Recorder, special: Callable[..., Sequel]) -> None:
+        super().__init__()
+        self._recorder, self._watcher, self._special = recorder, recorder.watcher, special
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        watcher = self._watcher
+        try:
+            kind = KINDS[func]
+        except Exception:
+            kind = IGNORED  # An unhashable callable.
+        if kind == IGNORED or watcher.listening != get_ident():
+            try:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+                raise
+        watcher.listening = 0
+        recorder = self._recorder
+        tape = sequel = None
+        try:
+            try:
+                if watcher.tape.updated_by_hand or len(watcher.tape.entries) > MAX_ENTRIES:
+                    is_computing = kind in (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
+                    recorder.turn_if_due(args if is_computing and func.__name__ not in _HARMLESS else (), False)
+                if kind == PURE and not (kwargs and kwargs.get("out") is not None):
+                    tape = recorder.append(kind, func, args, kwargs, _getframe(1))
+                else:
+                    sequel = self._special(kind, func, args, kwargs or {}, _getframe(1))
+                    if sequel is True:
+                        return None if func.__name__ in ("__setitem__", "__set__") else args[0]
+            except Exception as error:
+                watcher.step_aside(error)
+            try:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
+                raise
+            try:
+                if tape is not None:
+                    recorder.register(tape, len(tape.entries) - 1, result)
+                elif sequel:
+                    sequel(result)
+            except Exception as error:
+                watcher.step_aside(error)
+            return result
+        finally:
+            watcher.listening = watcher.owner
+
+
+# Calls on a parameter that a hand-written update makes without starting the next forward pass.
+_HARMLESS = ("__get__", "detach")
+torch_compat.hide_from_compiler(RecordingMode.__torch_function__, callees_too=True)

@@ -1,0 +1,94 @@
+"""What the watcher remembers of each root module: one that the script calls itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch.nn import Module
+
+from whynan import torch_compat
+from whynan.watcher.buffers import Buffers
+from whynan.watcher.context import has_generator
+from whynan.watcher.tape import Tape
+
+# A larger module is held weakly, so that `del model` frees it. A loss made on the spot has to outlive its call.
+_KEPT_ALIVE_ELEMENTS = 1 << 16
+_NEVER_RANDOM = frozenset(
+    getattr(torch.nn, name)
+    for name in """Linear Sequential ModuleList Identity Flatten Embedding ReLU LeakyReLU GELU SiLU ELU Tanh Sigmoid
+    Softplus Softmax LogSoftmax Conv1d Conv2d Conv3d LayerNorm GroupNorm BatchNorm1d BatchNorm2d GRUCell LSTMCell
+    RNNCell MSELoss L1Loss CrossEntropyLoss BCEWithLogitsLoss""".split()  # noqa: SIM905
+)
+
+
+class Root:
+    def __init__(self, module: Module, forget: Callable[[object], None]) -> None:
+        members = list(module.modules())
+        parameters = list(module.parameters())
+        state = [*parameters, *module.buffers()]
+        self.is_lazy = any(map(torch.nn.parameter.is_lazy, state))
+        is_small = not self.is_lazy and sum(tensor.numel() for tensor in state) <= _KEPT_ALIVE_ELEMENTS
+        self.alive = weakref.ref(module, forget)
+        self.is_small = is_small
+        self.member_ids = [id(member) for member in members]
+        self.has_weights = bool(parameters)
+        self.is_metric = any(kind.__module__.startswith("torchmetrics") for kind in type(module).__mro__)
+        self.accelerators = {device for device in {tensor.device for tensor in state} if has_generator(device)}
+        self.buffers = Buffers(members)
+        self.generators = [
+            value for member in members for value in vars(member).values() if type(value) is torch.Generator
+        ]
+        self.may_be_random = any(type(m) not in _NEVER_RANDOM or torch_compat.has_call_hooks(m) for m in members)
+        # Until a call has shown otherwise, its inputs are copied first.
+        self.writes_inputs: bool | None = False if type(module).__module__ == "torch.nn.modules.loss" else None
+        self.is_compiled = torch_compat.is_compiled_module(module)
+        self.tape: Tape | None = None
+        self.idle_tapes = 0
+
+
+class Roots:
+    def __init__(self) -> None:
+        self.by_id: dict[int, Root] = {}
+        # Every module inside a root.
+        self.members: set[int] = set()
+        # Roots with buffers that were called lately.
+        self.active: list[Root] = []
+
+    def add(self, module: Module) -> Root:
+        key = id(module)
+        root = self.by_id[key] = Root(module, lambda _: self._forget(key))
+        self.members.update(root.member_ids)
+        return root
+
+    def _forget(self, key: int) -> None:
+        root = self.by_id.pop(key, None)
+        if root is not None:
+            self.members.discard(key)
+            if len(root.member_ids) > 1:
+                self.members = {member for other in list(self.by_id.values()) for member in other.member_ids}
+
+    def changed(self, module: Module) -> None:
+        """`module` gained or lost a part, so the roots around it are looked at afresh on their next call."""
+        if id(module) in self.members:
+            for key, root in list(self.by_id.items()):
+                if id(module) in root.member_ids:
+                    self.by_id.pop(key, None)
+                    self.active = [other for other in self.active if other is not root]
+
+    def forget_buffers_of(self, module: Module) -> None:
+        """What was loaded is the new baseline, infinities and all."""
+        loaded = {id(member) for member in module.modules()}
+        for root in self.active:
+            if not loaded.isdisjoint(root.member_ids):
+                root.buffers.copies = root.buffers.snapshot()
+
+    def enter(self, root: Root, tape: Tape) -> None:
+        """Note the first call of `root` on `tape`."""
+        root.tape, root.idle_tapes = tape, 0
+        if root.buffers and root not in self.active:
+            root.buffers.copies = root.buffers.snapshot()
+            tape.buffers += root.buffers.copies
+            self.active.append(root)
+        tape.generators += [(generator, generator.get_state()) for generator in root.generators]

@@ -1,0 +1,241 @@
+"""The taped calls that need more than an entry: writes, backward passes, readouts and sources."""
+
+from __future__ import annotations
+
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.sites import user_site
+from whynan.watcher import calls, finiteness
+from whynan.watcher.context import has_generator
+from whynan.watcher.finiteness import Figure
+from whynan.watcher.provenance import Write
+from whynan.watcher.recorder import Recorder, Sequel
+from whynan.watcher.structures import Slot, tensors_in
+from whynan.watcher.tape import Held, Tape, has_storage
+
+_LOSSES_KEPT = 4096
+
+
+class SpecialCalls:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.watcher = recorder, recorder.watcher
+        # What a GradScaler was last asked to scale.
+        self.unscaled: list[tuple[Slot | None, Figure]] = []
+        self._handlers = {
+            calls.READOUT: self._readout,
+            calls.BACKWARD: self._backward,
+            calls.SOURCE: self._source,
+            calls.EMPTY: self._empty,
+            calls.SETTER: self._setter,
+            calls.COLLECTIVE: self._collective,
+        }
+
+    def __call__(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        with torch_compat.without_function_modes():
+            return self._handlers.get(kind, self._general)(kind, function, args, kwargs, frame)
+
+    def _taped(self, kind: int, function: Any, args: Any, kwargs: Any, frame: FrameType, random: Any = None) -> Any:
+        tape = self.recorder.append(kind, function, args, kwargs, frame, random)
+        number = len(tape.entries) - 1
+        return lambda result: self.recorder.register(tape, number, result)
+
+    def _general(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        targets = calls.targets_of(kind, function, args, kwargs)
+        may_be_random = kind == calls.RANDOM or (kind in (calls.WRITE, calls.MAYBE_WRITE) and calls.is_random(function))
+        if may_be_random:
+            self._learn_device(args, kwargs)
+        random = self.recorder.random_state() if may_be_random else None
+        register = self._taped(kind, function, args, kwargs, frame, random)
+        if targets is None or torch_compat.is_being_traced():
+            return register  # type: ignore[no-any-return]
+        after = self._before_write([targets] if isinstance(targets, Tensor) else tensors_in(targets))
+        if kind == calls.WRITE or after is True:
+            return after
+
+        def finish(result: Any) -> None:
+            register(result)
+            if callable(after):
+                after(result)
+
+        return finish
+
+    def _learn_device(self, args: Any, kwargs: dict[str, Any]) -> None:
+        device = kwargs.get("device")
+        if device is None:
+            device = args[0].device if args and isinstance(args[0], Tensor) else None
+        if isinstance(device, str | torch.device) and has_generator(torch.device(device)):
+            self.recorder.accelerators.add(torch.device(device))
+
+    def _before_write(self, targets: list[Tensor]) -> Sequel:
+        """The entry is on the tape already. Memory that the tape only holds is copied before it changes."""
+        watcher, tape, by_hand = self.watcher, self.watcher.tape, self.recorder.by_hand
+        write = Write(tape.entries[-1][5], watcher.step)
+        updated = []
+        for target in targets:
+            if not has_storage(target):
+                tape.skip_last()
+                continue
+            holder = tape.holder_of(target)
+            if holder is None:
+                if watcher.provenance.writes.get(target.untyped_storage()) is not None or not watcher.step:
+                    watcher.provenance.note_write(target, write)
+                continue
+            is_state = watcher.provenance.note_write(target, write) or holder.live
+            parameter = self._parameter_behind(holder, tape)
+            if parameter is not None and parameter.requires_grad and by_hand.could_be_update():
+                if not tape.updated_by_hand:
+                    by_hand.begin()
+                updated.append(parameter)
+            if updated and by_hand.is_skipping:
+                tape.skip_last()
+                return True
+            if not tape.copy_before_write(target, is_state and not (by_hand.is_wary or watcher.is_thorough)):
+                tape.skip_last()
+        return self._checker(updated)
+
+    def _checker(self, parameters: list[Tensor]) -> Sequel:
+        by_hand = self.recorder.by_hand
+        if not (parameters and by_hand.is_wary):
+            return None
+
+        def check(_: Any) -> None:
+            with torch_compat.without_function_modes():
+                for parameter in parameters:
+                    by_hand.check(parameter)
+
+        return check
+
+    def _parameter_behind(self, holder: Held, tape: Tape) -> Tensor | None:
+        """Also notes it for the next check. Set-up may leave anything in a parameter, so that is not checked."""
+        parameter = holder.fetch() if holder.live else None
+        is_setup = not (self.watcher.step or tape.module_calls or tape.passes)
+        is_weight = isinstance(parameter, torch.nn.Parameter) or self.watcher.updates == 0
+        if parameter is not None and is_weight and not is_setup:
+            tape.written[id(parameter)] = parameter
+        return parameter
+
+    def _setter(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        watcher, by_hand = self.watcher, self.recorder.by_hand
+        target, name = args[0], calls.name_of(function)
+        if torch_compat.is_being_traced() or torch.nn.parameter.is_lazy(target):
+            return None
+        tape = self.recorder.append(kind, function, args, kwargs, frame)
+        slot = tape.entries[-1][2][0]
+        holder = tape.held.get(slot)
+        if name == "grad":
+            if args[1] is None:
+                watcher.losses = []
+        elif name == "data" and holder is not None and holder.live:
+            self._parameter_behind(holder, tape)
+            is_update = target.requires_grad and by_hand.could_be_update()
+            if is_update and not tape.updated_by_hand:
+                by_hand.begin()
+            if is_update and by_hand.is_skipping:
+                tape.skip_last()
+                return True
+            if has_storage(args[1]):
+                watcher.provenance.note_write(args[1], Write(tape.entries[-1][5], watcher.step))
+            if not tape.keep_before_rebinding(target):
+                tape.skip_last()
+            return self._checker([target] if is_update else [])
+        elif holder is not None and holder.live:
+            # The flag has to be what it is now, whatever it was at the start of the step.
+            tape.skip_last()
+        elif name.startswith("requires_grad") and holder is None and by_hand.could_be_update():
+            self._note_new_leaf(target, slot)
+        return None
+
+    def _note_new_leaf(self, tensor: Tensor, slot: Slot) -> None:
+        """`w = (w - rate * grad).requires_grad_()` is an update too, in a script that has no optimizer."""
+        tape = self.watcher.tape
+        if len(self.recorder.updates.notes) == 0 and tensor.grad_fn is None and tape.follows_from_gradient(slot):
+            if not tape.updated_by_hand:
+                self.recorder.by_hand.begin()
+            if self.recorder.by_hand.is_wary or finiteness.is_host(tensor):
+                self.recorder.by_hand.check(tensor, slot)
+
+    def _backward(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        if torch_compat.is_being_traced():
+            return None
+        watcher = self.watcher
+        register = self._taped(kind, function, args, kwargs, frame)
+        tape = watcher.tape
+        returns_gradients = function.__name__ == "grad"
+        if returns_gradients and (kwargs.get("create_graph") or len(self.recorder.updates.notes)):
+            return register  # type: ignore[no-any-return]
+        roots = [args[0]] if isinstance(args[0], Tensor) else tensors_in(args[0])
+        losses = self.unscaled or [
+            (self.recorder.slot_of(root), finiteness.figure_of(root)) for root in roots if root.numel() == 1
+        ]
+        self.unscaled = []
+        watcher.losses = [*watcher.losses[-_LOSSES_KEPT:], *losses]
+
+        def finish(result: Any) -> None:
+            watcher.passes += 1
+            tape.passes += 1
+            if returns_gradients:
+                register(result)
+                with torch_compat.without_function_modes():
+                    self.recorder.by_hand.returned = finiteness.squared_norms(tensors_in(result))
+                # Nothing gathers, so an earlier loss has no part in these gradients.
+                watcher.losses = losses
+
+        return finish
+
+    def _readout(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        watcher, outputs, tensor = self.watcher, self.recorder.outputs, args[0]
+        known = watcher.tape.known.get(id(tensor))
+        is_on_tape = known is not None and known[0]() is tensor
+        if not (is_on_tape or outputs.is_alert) or torch_compat.is_being_traced():
+            return None
+        tape = self.recorder.append(kind, function, args[:1], None, frame)
+        number = len(tape.entries) - 1
+
+        def finish(result: Any) -> None:
+            if type(result) is float:
+                tape.readings[number] = watcher.last_reading = result
+            is_value = type(result) is not bool and (type(result) is not float or result != result)
+            if is_value and outputs.is_alert:
+                with torch_compat.without_function_modes():
+                    outputs.judge_readout(tensor, tape.entries[number][2][0])
+
+        return finish
+
+    def _source(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        data = args[-1] if args else kwargs.get("data")
+        if isinstance(data, Tensor | int | float):
+            return self._taped(calls.PURE, function, args, kwargs, frame)  # type: ignore[no-any-return]
+        # Holding the tensor is cheaper than copying the list or array that it was made from.
+        site = user_site(frame)
+
+        def finish(result: Any) -> None:
+            self.watcher.older[id(result)] = weakref.ref(result), None, site
+
+        return finish
+
+    def _empty(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        register = self._taped(kind, function, args, kwargs, frame)
+        write = Write(self.watcher.tape.entries[-1][5], self.watcher.step, unwritten=True)
+
+        def finish(result: Any) -> None:
+            register(result)
+            with torch_compat.without_function_modes():
+                if isinstance(result, Tensor) and has_storage(result):
+                    self.watcher.provenance.note_write(result, write)
+
+        return finish
+
+    def _collective(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+        """One rank cannot repeat a collective, so what it wrote is held like any tensor from outside."""
+        watcher, site = self.watcher, user_site(frame)
+        for tensor in tensors_in(args):
+            if not tensor.requires_grad:
+                watcher.tape.known.pop(id(tensor), None)
+                watcher.older[id(tensor)] = weakref.ref(tensor), None, site
+        return None

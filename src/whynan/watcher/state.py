@@ -1,0 +1,168 @@
+"""The watcher's state: whose thread it listens to, and the tapes that it keeps."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from whynan import torch_compat
+from whynan.config import Settings
+from whynan.sites import calling_site
+from whynan.torch_compat import function_mode_count, pop_function_mode, push_function_mode
+from whynan.watcher.alarms import Alarm, Answer
+from whynan.watcher.batches import Loaders
+from whynan.watcher.finiteness import Figure
+from whynan.watcher.history import History
+from whynan.watcher.provenance import Provenance
+from whynan.watcher.roots import Roots
+from whynan.watcher.structures import Slot
+from whynan.watcher.tape import Known, Tape
+
+BUSY, RETIRED = 0, -1
+_EARLIER_TAPES = 3
+_EARLIER_BYTES = 64 << 20
+_HANDOVERS = 8
+
+
+class Watcher:
+    def __init__(self, settings: Settings, respond: Callable[[Alarm], Answer]) -> None:
+        self.settings = settings
+        self.respond = respond
+        self.owner = get_ident()
+        # The owner's thread while the script's own code runs. One comparison tells every hook whether to act.
+        self.listening = self.owner
+        self.mode: Any = None
+        self.is_capturing = False
+        # Set during a replay, to hear of the calls that the hooks otherwise pass straight on.
+        self.observer: Any = None
+        # Given whether this rank saw a fault, says whether any rank did. Only where ranks have to act together.
+        self.agree: Callable[[Any, bool], bool] | None = None
+        # From this step on, cost is no object.
+        self.thorough_from = sys.maxsize
+        self.shared_folder: str | None = None
+        self.after_update: list[Callable[[], None]] = []
+
+        self.updates = 0
+        self.passes = 0
+        self.hand_updates = 0
+        self.tape = Tape(0, 0, 0)
+        self.earlier: list[Tape] = []
+        # Tensors from earlier tapes that are still alive.
+        self.older: dict[int, Known] = {}
+        # The unscaled losses behind the gradients that have gathered.
+        self.losses: list[tuple[Slot | None, Figure]] = []
+        self.last_reading = 0.0
+        # The first slot of the tape on which the first optimizer was built, and the number of the next entry.
+        self.setup_ends = (0, 0)
+        self.roots = Roots()
+        self.loaders = Loaders()
+        self.history = History()
+        self.provenance = Provenance()
+        self.provenance.numpy.step = lambda: self.step
+        self._older_limit = 1024
+        self._handovers = 0
+
+    @property
+    def counts_passes(self) -> bool:
+        return self.updates == 0 and self.hand_updates > 0
+
+    @property
+    def step(self) -> int:
+        return self.passes if self.counts_passes else self.updates
+
+    @property
+    def is_thorough(self) -> bool:
+        return self.updates >= self.thorough_from
+
+    def is_setup(self, tape: Tape, entry: int) -> bool:
+        """Whether an entry ran before the first optimizer was built."""
+        return (tape.first_slot, entry) < self.setup_ends
+
+    def pause(self) -> int:
+        """Stop listening, and take the mode off: inside a module it would cost time and disable fast paths."""
+        self.listening = BUSY
+        if self.mode is None or not function_mode_count():
+            return -1
+        top = pop_function_mode()
+        if top is self.mode:
+            return 0
+        push_function_mode(top)
+        return torch_compat.remove_function_mode(self.mode)
+
+    def resume(self, depth: int) -> None:
+        self.listening = self.owner
+        if self.owner == RETIRED or depth < 0:
+            return
+        if depth == 0:
+            push_function_mode(self.mode)
+        else:
+            torch_compat.insert_function_mode(self.mode, depth)
+
+    def follow_thread(self) -> None:
+        """Training has shown up on another thread while the owner idles, as under Ray or a GUI."""
+        if self.listening == self.owner != RETIRED and self._handovers < _HANDOVERS:
+            self._handovers += 1
+            self.owner = self.listening = get_ident()
+            if self.mode is not None:
+                torch_compat.remove_function_mode(self.mode)
+                torch_compat.insert_function_mode(self.mode, function_mode_count())
+
+    def retire(self) -> None:
+        self.owner = self.listening = RETIRED
+
+    def step_aside(self, error: Exception) -> None:
+        """An error of ours must never end or change the run."""
+        if self.owner != RETIRED:
+            self.retire()
+            self.tape, self.earlier, self.older = Tape(0, 0, 0), [], {}
+            say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
+
+    def turn_tape(self) -> None:
+        old = self.tape
+        self.tape = new = Tape(self.step, self.passes, old.next_slot)
+        older = self.older
+        for key, known in old.known.items():
+            if known[0]() is not None:
+                older[key] = known
+        old.known = {}
+        if len(older) > self._older_limit:
+            self.older = {key: known for key, known in older.items() if known[0]() is not None}
+            self._older_limit = 1024 + 2 * len(self.older)
+        earlier = self.earlier
+        earlier.append(old)
+        if len(earlier) > _EARLIER_TAPES:
+            del earlier[0]
+        while len(earlier) > 1 and sum([tape.held_bytes for tape in earlier]) > _EARLIER_BYTES:
+            del earlier[0]
+        if self.roots.active:
+            for root in self.roots.active:
+                root.idle_tapes += 1
+            self.roots.active = [root for root in self.roots.active if root.idle_tapes <= _EARLIER_TAPES]
+            for root in self.roots.active:
+                new.buffers += root.buffers.copies
+        self.provenance.numpy.listen()
+
+    def forget_tensor(self, tensor: Any) -> None:
+        """Drop every weak reference to `tensor`."""
+        self.tape.known.pop(id(tensor), None)
+        self.older.pop(id(tensor), None)
+        for tape in (*self.earlier, self.tape):
+            tape.forget_weakly_held(tensor)
+
+    def alarm(self, kind: str, **details: Any) -> Alarm:
+        details.setdefault("site", calling_site())
+        return Alarm(kind, self.step, [*self.earlier, self.tape], self.tape, **details)
+
+
+def say(message: str) -> None:
+    try:  # noqa: SIM105
+        print(f"whynan: {message}", file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        pass  # Standard error is closed or full, which is no reason to disturb the run.
+
+
+def describe_error(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line[:200]}".rstrip(": ")

@@ -1,0 +1,236 @@
+"""The coarse tape of one step: the calls made outside modules, and what is needed to make them again.
+
+Results of taped calls are known by number and recomputed in a replay. Only tensors from elsewhere are held.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from whynan import torch_compat
+from whynan.sites import Site
+from whynan.watcher import calls
+from whynan.watcher.context import Context, RandomState
+from whynan.watcher.finiteness import Figure
+from whynan.watcher.structures import Slot, slots_in
+
+if TYPE_CHECKING:
+    from whynan.watcher.batches import BatchPart
+    from whynan.watcher.buffers import BufferCopy
+
+MAX_ENTRIES = 50_000
+HELD_BYTES = 256 << 20
+NEARLY_FULL_BYTES = HELD_BYTES * 9 // 10
+# Copies made before a write. State that is written on every step gets less, or watching would double its cost.
+_FRESH_COPY_BYTES = 256 << 20
+_STATE_COPY_BYTES = 4 << 20
+_FOREIGN_COPY_BYTES = 1 << 16
+
+# What the tape knows of a live tensor: a weak reference, its slot, and the line that made it or its batch.
+Known = tuple[Callable[[], Tensor | None], Slot | None, "Site | BatchPart | None"]
+
+# The old value of an attribute that did not exist.
+ABSENT = object()
+
+
+class Entry(NamedTuple):
+    """One taped call. The tape stores bare tuples in this order, which are quicker to make."""
+
+    kind: int
+    function: Any
+    args: Any
+    kwargs: Any
+    context: Context
+    site: Site | None
+    random: RandomState | None
+    # The number of the next autograd node, for calls that tensors can escape from.
+    first_node: int
+
+
+class Held(NamedTuple):
+    """A tensor that no call on this tape made."""
+
+    fetch: Callable[[], Tensor | None]
+    version: int | None
+    # A parameter, or another leaf that gathers gradients. A replay uses the very object.
+    live: bool
+    # Its autograd node's number and output, if it came with a graph.
+    node: tuple[int, int] | None
+    # Its slot on an earlier tape.
+    origin: Slot | None
+    source: Site | BatchPart | None
+    first_use: Site | None
+
+
+class Tape:
+    def __init__(self, step: int, passes: int, next_slot: int) -> None:
+        self.step = step
+        self.passes_before = passes
+        self.first_slot = self.next_slot = next_slot
+        self.entries: list[tuple[Any, ...]] = []
+        # Entry number to the slots of its results: one, or a range.
+        self.results: dict[int, Slot | range] = {}
+        self.known: dict[int, Known] = {}
+        self.held: dict[Slot, Held] = {}
+        self.held_bytes = 0
+        # Entry number to the scalar that the program read there.
+        self.readings: dict[int, float] = {}
+
+        # What puts the program back to the start of the tape.
+        self.overwritten: list[tuple[Tensor, Tensor]] = []
+        self.rebound: list[tuple[Tensor, Tensor]] = []
+        self.attributes: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
+        self.buffers: list[BufferCopy] = []
+        self.generators: list[tuple[torch.Generator, Tensor]] = []
+
+        # Parameters that the script itself wrote to, by id.
+        self.written: dict[int, Tensor] = {}
+        # Whether each module call without gradients returned a NaN, as a tensor that nobody has read yet.
+        self.output_flags: dict[int, list[Figure]] = {}
+        # The module calls that had gradients on and weights to train.
+        self.training_calls: set[int] = set()
+        self.module_calls = 0
+        self.passes = 0
+        self.updated_by_hand = False
+        self.cut_short = False
+        self.has_batch = False
+        self.is_inside_update = False
+        self.compiled_calls: set[int] = set()
+        self.loss_scale: Figure | None = None
+
+        self._storages: dict[int, Slot] = {}
+        self._indexed = 0
+        self._copied: dict[tuple[Any, ...], bool] = {}
+        self._copied_bytes = {_FRESH_COPY_BYTES: 0, _STATE_COPY_BYTES: 0}
+
+    def is_full_or_finished(self) -> bool:
+        return self.updated_by_hand or len(self.entries) > MAX_ENTRIES or self.held_bytes > NEARLY_FULL_BYTES
+
+    def new_slot(self) -> Slot:
+        self.next_slot += 1
+        return Slot(self.next_slot - 1)
+
+    def results_of(self, entry: int) -> Sequence[int]:
+        results = self.results.get(entry, ())
+        return (results,) if type(results) is Slot else results  # type: ignore[return-value]
+
+    def hold(self, tensor: Tensor, earlier: Known | None, site: Site | None) -> Slot:
+        slot = self.new_slot()
+        _, origin, source = earlier if earlier is not None and earlier[0]() is tensor else (None, None, None)
+        self.known[id(tensor)] = (weakref.ref(tensor), slot, source)
+        if torch_compat.is_being_traced() or torch.nn.parameter.is_lazy(tensor):
+            self.held[slot] = Held(_nothing, None, False, None, None, None, site)
+            return slot
+        node = tensor.grad_fn
+        live = node is None and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        size = tensor.numel() * tensor.element_size()
+        version = None if tensor.is_inference() else torch_compat.version_of(tensor)
+        if self.held_bytes + size > HELD_BYTES:
+            fetch: Callable[[], Tensor | None] = weakref.ref(tensor)
+        else:
+            self.held_bytes += size
+            # Detached, so that the tape never keeps a graph alive.
+            kept = tensor if live or (node is None and type(tensor) is not Tensor) else tensor.detach()
+            if not live and size <= _FOREIGN_COPY_BYTES and _is_foreign(kept):
+                kept, version = kept.clone(), None
+            fetch = Strong(kept)
+        graph = None if node is None else (torch_compat.node_number(node), tensor.output_nr)
+        self.held[slot] = Held(fetch, version, live, graph, origin, source, site)
+        return slot
+
+    def forget_weakly_held(self, tensor: Tensor) -> None:
+        if weakref.getweakrefcount(tensor):
+            for slot, held in self.held.items():
+                if type(held.fetch) is weakref.ref and held.fetch() is tensor:
+                    self.held[slot] = held._replace(fetch=_nothing)
+
+    def holder_of(self, tensor: Tensor) -> Held | None:
+        """The held tensor whose memory `tensor` shares."""
+        if self._indexed < len(self.held):
+            for slot, held in list(self.held.items())[self._indexed :]:
+                candidate = held.fetch()
+                if candidate is not None and has_storage(candidate):
+                    key = torch_compat.storage_id(candidate)
+                    if held.live or key not in self._storages:
+                        self._storages[key] = slot
+            self._indexed = len(self.held)
+        found = self._storages.get(torch_compat.storage_id(tensor))
+        return None if found is None else self.held[found]
+
+    def copy_before_write(self, tensor: Tensor, is_state: bool) -> bool:
+        """Keep what `tensor` holds now. False when it is too large, and then for the rest of the tape."""
+        storage = torch_compat.storage_id(tensor)
+        key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        if self._copied.get((storage,)) is False:
+            return False
+        if key not in self._copied:
+            limit = _STATE_COPY_BYTES if is_state else _FRESH_COPY_BYTES
+            size = tensor.numel() * tensor.element_size()
+            if self._copied_bytes[limit] + size > limit:
+                self._copied[(storage,)] = False
+                return False
+            self._copied_bytes[limit] += size
+            self._copied[key] = True
+            alias = tensor.detach()
+            self.overwritten.append((alias, alias.clone()))
+        return True
+
+    def keep_before_rebinding(self, parameter: Tensor) -> bool:
+        """Keep the memory that `parameter.data = ...` is about to let go. False when it is too large."""
+        self._copied_bytes[_STATE_COPY_BYTES] += parameter.numel() * parameter.element_size()
+        if self._copied_bytes[_STATE_COPY_BYTES] > _STATE_COPY_BYTES:
+            return False
+        self.rebound.append((parameter, parameter.data))
+        return True
+
+    def skip_last(self) -> None:
+        self.entries[-1] = (calls.SKIPPED, *self.entries[-1][1:])
+
+    def follows_from_gradient(self, slot: Slot) -> bool:
+        reached: set[int] = set()
+        for number, entry in enumerate(map(Entry._make, self.entries)):
+            is_gradient = entry.kind == calls.BACKWARD or (entry.kind == calls.PURE and calls.name_of(entry.function) == "grad")
+            if is_gradient or (reached and not reached.isdisjoint(slots_in(entry.args))):
+                reached.update(self.results_of(number))
+        return slot in reached
+
+    def was_copied(self, tensor: Tensor) -> bool:
+        storage = torch_compat.storage_id(tensor)
+        return self._copied.get((storage,), True) and any(key[0] == storage for key in self._copied)
+
+
+class Strong:
+    """Called like a weak reference, but keeps its object alive."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __call__(self) -> Any:
+        return self.target
+
+
+def _is_foreign(tensor: Tensor) -> bool:
+    """Whether NumPy or native code owns the memory, and may change it without torch noticing."""
+    return type(tensor) is Tensor and tensor.is_cpu and has_storage(tensor) and not tensor.untyped_storage().resizable()
+
+
+def _nothing() -> None:
+    return None
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and not tensor.is_meta
+        and not torch_compat.has_own_dispatch(type(tensor))
+        and not torch_compat.is_functorch_wrapper(tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
+    )

@@ -1,0 +1,214 @@
+"""Hooks around `optimizer.step` and `scaler.step`."""
+
+from __future__ import annotations
+
+import sys
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+
+from whynan import torch_compat
+from whynan.sites import calling_site
+from whynan.watcher.patches import Patches, hide_frame
+from whynan.watcher.state import BUSY, RETIRED
+from whynan.watcher.updates import Update, Updates
+
+
+class _Running:
+    """An update in progress, and how to get back to where it began."""
+
+    __slots__ = ("depth", "frame", "listening", "update")
+
+    def __init__(self, update: Update, frame: FrameType, listening: int, depth: int) -> None:
+        self.update, self.frame, self.listening, self.depth = update, frame, listening, depth
+
+
+class UpdateHooks:
+    def __init__(self, updates: Updates) -> None:
+        self.updates, self.watcher = updates, updates.watcher
+        self._running: _Running | None = None
+
+    def install(self, patches: Patches) -> None:
+        def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return None
+            return self._before_step(optimizer, args, kwargs, sys._getframe(1))
+
+        def after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not torch.compiler.is_dynamo_compiling():
+                self._end(sys._getframe(1))
+
+        for register, hook in (
+            (torch_compat.register_step_pre_hook, before_step),
+            (torch_compat.register_step_post_hook, after_step),
+        ):
+            patches.on_undo(register(torch_compat.hide_from_compiler(hook, callees_too=True)).remove)
+        patches.wrap(torch.amp.GradScaler, "step", self._scaler_hook)
+        patches.wrap(torch.optim.Optimizer, "add_param_group", self._group_hook)
+        patches.wrap(torch.optim.Optimizer, "zero_grad", self._recovery_hook)
+
+    def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
+        """None for a step inside another, or on a thread that is not watched."""
+        watcher = self.watcher
+        if watcher.owner != get_ident():
+            watcher.follow_thread()
+            if watcher.owner != get_ident():
+                return None
+        if self._running is not None:
+            self._recover()
+        if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or _is_inside_backward():
+            return None
+        listening = watcher.listening
+        # A step inside a module or a compiled function finds the watcher paused already.
+        depth = watcher.pause() if listening != BUSY else -1
+        update = Update(optimizer, self.updates.notes_of(optimizer), scaler)
+        self._running = _Running(update, frame, listening, depth)
+        return update
+
+    def _leave(self) -> None:
+        running, self._running = self._running, None
+        if running is not None and running.listening != BUSY and self.watcher.listening in (BUSY, RETIRED):
+            self.watcher.resume(running.depth)
+
+    def _recover(self) -> None:
+        """A step that raised never reached its post-hook. Its frame has left the stack."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and self._running is not None and frame is not self._running.frame:
+            frame = frame.f_back
+        if frame is None:
+            self._leave()
+
+    def _guarded(self, action: Any, update: Update) -> None:
+        try:
+            if self.watcher.owner != RETIRED:
+                with torch_compat.without_function_modes():
+                    action(update)
+        except Exception as error:
+            self.watcher.step_aside(error)
+
+    def _end(self, frame: FrameType) -> None:
+        running = self._running
+        if running is not None and running.frame is frame:
+            try:
+                self._guarded(self.updates.finish, running.update)
+            finally:
+                self._leave()
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if self.watcher.observer is not None:
+            return self.watcher.observer.before_step(optimizer)
+        try:
+            update = self._begin(optimizer, None, frame)
+        except Exception as error:
+            self.watcher.step_aside(error)
+            return None
+        if update is None:
+            return None
+        is_positional = len(args) > 1 and callable(args[1])
+        update.closure = args[1] if is_positional else kwargs.get("closure")
+        if update.closure is None:
+            self._guarded(self.updates.judge, update)
+            return None
+        closure = self._watched_closure(update)
+        return ((args[0], closure, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": closure})
+
+    def _watched_closure(self, update: Update) -> Any:
+        watcher, running = self.watcher, self._running
+        assert running is not None
+
+        def closure(*args: Any, **kwargs: Any) -> Any:
+            if update.closure_calls:
+                self._guarded(self.updates.next_closure_call, update)
+            update.closure_calls += 1
+            if running.listening != BUSY:
+                watcher.resume(running.depth)
+            try:
+                loss = update.closure(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                # The step is over, unless the optimizer catches this; then it only goes unjudged.
+                self._running = None
+                raise
+            if running.listening != BUSY:
+                running.depth = watcher.pause()
+            self._guarded(self.updates.judge, update)
+            return loss
+
+        return torch_compat.hide_from_compiler(closure)
+
+    def _scaler_hook(self, original: Any) -> Any:
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            frame, update = sys._getframe(), None
+            if self.watcher.observer is not None:
+                self.watcher.observer.before_step(optimizer)
+            elif scaler.is_enabled():
+                try:
+                    update = self._begin(optimizer, scaler, frame)
+                except Exception as error:
+                    self.watcher.step_aside(error)
+            try:
+                if update is not None:
+                    self._guarded(self.updates.judge, update)
+                result = original(scaler, optimizer, *args, **kwargs)
+                self._end(frame)
+                return result
+            except BaseException as error:
+                hide_frame(error)
+                if update is not None:
+                    self._leave()
+                raise
+            finally:
+                del frame
+
+        return step
+
+    def _group_hook(self, original: Any) -> Any:
+        def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
+            watcher = self.watcher
+            try:
+                if watcher.observer is None and watcher.owner != RETIRED:
+                    if watcher.owner != get_ident():
+                        watcher.follow_thread()
+                    if not len(self.updates.notes):
+                        watcher.setup_ends = watcher.tape.first_slot, len(watcher.tape.entries)
+                    notes = self.updates.notes_of(optimizer)
+                    notes.group_sites.append(calling_site())
+                    notes.needs_review = True
+            except Exception as error:
+                watcher.step_aside(error)
+            try:
+                original(optimizer, param_group)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        return add_param_group
+
+    def _recovery_hook(self, original: Any) -> Any:
+        """`zero_grad` is the first sign of life after a step that raised, or of training on a new thread."""
+        watcher = self.watcher
+
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            if watcher.listening != get_ident() and watcher.observer is None:
+                if watcher.owner != get_ident():
+                    watcher.follow_thread()
+                elif self._running is not None:
+                    self._recover()
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        return zero_grad
+
+
+def _is_inside_backward() -> bool:
+    """An optimizer per parameter, stepped from a gradient hook, is part of the backward pass."""
+    return torch_compat.current_node() is not None
+
+
+for _method in (UpdateHooks._guarded, UpdateHooks._begin, UpdateHooks._end, UpdateHooks._recover):
+    torch_compat.hide_from_compiler(_method, callees_too=True)
