@@ -1,0 +1,146 @@
+"""A report as one HTML page that needs no network and no other file.
+
+Any string may be a stranger's. The templates escape every value, and behind that the content security policy admits
+only the page's own style sheet and script, by their hashes.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from whynan.causes import CAUSES
+from whynan.records import Fix, Pattern, Peak, Reading, Report
+from whynan.report import charts, page_text, wording
+from whynan.report.previews import Preview
+
+_MOST_READINGS = 2000
+_SERIES = {"loss": "Loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate", "loss_scale": "Loss scale"}
+_OUTCOMES = ("works", "no help")
+
+
+@dataclass(frozen=True, slots=True)
+class _Figure:
+    title: str
+    caption: str
+    svg: Markup
+
+
+def render(report: Report, previews: Sequence[Preview] = ()) -> str:
+    style, script = _asset("page.css"), _asset("page.js")
+    history = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
+    series = {key: title for key, title in _SERIES.items() if any(getattr(at, key) is not None for at in history)}
+    fixes = sorted(report.fixes, key=_fix_rank)
+    template = _environment().get_template("page.html")
+    return template.render(
+        report=report,
+        previews=previews,
+        headline=page_text.capitalised(wording.headline(report)),
+        samples=wording.samples(report),
+        footer=wording.footer(report),
+        cause=CAUSES.get(report.cause),
+        fixes=fixes,
+        best_fix=fixes[0] if fixes and fixes[0].verified else None,
+        history=history,
+        series=series,
+        curves=[_curve(history, key, title, report.step) for key, title in series.items()],
+        maps=_maps(report.pattern) if report.pattern else [],
+        peaks=sorted(report.peaks, key=_peak_rank),
+        style=Markup(style),
+        script=Markup(script),
+        policy=(
+            f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
+            "base-uri 'none'; form-action 'none'"
+        ),
+    )
+
+
+def _fix_rank(fix: Fix) -> tuple[bool, bool]:
+    """Otherwise the report's own order stands."""
+    return not fix.verified, fix.outcome not in _OUTCOMES
+
+
+def _peak_rank(peak: Peak) -> tuple[bool, float]:
+    return not peak.overflowed, -_share_of_limit(peak)
+
+
+def _share_of_limit(peak: Peak) -> float:
+    return peak.largest / peak.limit if peak.limit > 0 else math.nan
+
+
+def _curve(history: Sequence[Reading], key: str, title: str, fault_step: int) -> _Figure:
+    points = [(reading.step, getattr(reading, key)) for reading in history if getattr(reading, key) is not None]
+    finite = [value for _, value in points if math.isfinite(value)]
+    scale = charts.scale_for(finite)
+    first, last = page_text.number(points[0][1], 3), page_text.number(points[-1][1], 3)
+    if len({page_text.number(value, 9) for _, value in points}) == 1:
+        words = first if len(points) == 1 else f"{first} throughout"
+    else:
+        words = f"from {first} to {last}"
+    caption = ", ".join(filter(None, (words, scale.name)))
+    steps = min(history[0].step, fault_step), max(history[-1].step, fault_step)
+    label = f"{title} over steps {points[0][0]} to {points[-1][0]}: {caption}. The fault is at step {fault_step}."
+    return _Figure(title, caption, charts.curve(points, scale, steps, fault_step, label))
+
+
+def _maps(pattern: Pattern) -> list[_Figure]:
+    shape = pattern.shape
+    views = []
+    if len(shape) >= 2:
+        across = {2: "column", 3: "row"}.get(len(shape), "channel")
+        views.append((pattern.by_sample, f"By sample and {across}", _axes(shape[0], "sample", shape[1], across)))
+    if len(shape) > 2 or (len(shape) == 2 and not pattern.by_sample):
+        views.append((pattern.plane, "By row and column", _axes(shape[-2], "row", shape[-1], "column")))
+    if len(shape) == 1:
+        views.append((pattern.plane, "By element", f"{page_text.counted(shape[0], 'element')} across"))
+    return [
+        _Figure(title, axes, charts.heat_map(grid, f"Bad elements {title.lower()}: {axes}"))
+        for grid, title, axes in views
+        if sum(map(len, grid)) > 1
+    ]
+
+
+def _axes(rows: int, row_noun: str, columns: int, column_noun: str) -> str:
+    return f"{page_text.counted(rows, row_noun)} down, {page_text.counted(columns, column_noun)} across"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: page_text.visible(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        prose=page_text.prose,
+        without_backticks=page_text.without_backticks,
+        capitalised=page_text.capitalised,
+        underlined=page_text.underlined,
+        number=page_text.number,
+        percent=page_text.percent,
+        counted=page_text.counted,
+        fix_remark=wording.fix_remark,
+        peak_bar=charts.peak_bar,
+        share_of_limit=_share_of_limit,
+        product=math.prod,
+    )
+    return environment
+
+
+def _asset(name: str) -> str:
+    return resources.files("whynan.report").joinpath("templates", name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,70 @@
+"""Strings and numbers of a report as safe, readable HTML."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from markupsafe import Markup
+
+from whynan.records import Place
+
+_MOST_CHARACTERS = 4000
+_CODE_SPAN = re.compile(r"`([^`]+)`")
+
+
+def visible(text: str) -> str:
+    """Spell out what would hide or reorder text: a stranger's fix must read as it runs."""
+    shown = "".join(
+        char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text[:_MOST_CHARACTERS]
+    )
+    return shown + "…" if len(text) > _MOST_CHARACTERS else shown
+
+
+def prose(text: str) -> Markup:
+    """A sentence in which backticks mark code."""
+    parts = _CODE_SPAN.split(visible(text))
+    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
+
+
+def without_backticks(text: str) -> str:
+    return _CODE_SPAN.sub(r"\1", text)
+
+
+def capitalised(text: str) -> str:
+    """Only a plain first word changes: `float16` or `model.py` would become another name."""
+    first = text.partition(" ")[0].rstrip(",:.")
+    return text[0].upper() + text[1:] if first.replace("-", "").isalpha() and first.islower() else text
+
+
+def underlined(place: Place) -> Markup:
+    """The source line without its indent, with the span marked."""
+    source = place.source.rstrip()
+    indent = len(source) - len(source.lstrip())
+    start, end = max(place.column, indent), min(place.end_column, len(source))
+    if start >= end:
+        return Markup("{}").format(visible(source[indent:] or place.expression))
+    pieces = source[indent:start], source[start:end], source[end:]
+    return Markup("{}<mark>{}</mark>{}").format(*map(visible, pieces))
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Inf" if value > 0 else "-Inf"
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    # Adding zero turns -0 into 0.
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.{digits}g}")
+
+
+def percent(share: float) -> str:
+    if 0 < share < 0.001:
+        return "<0.1%"
+    # Never round up to 100%: "all of it" and "nearly all of it" are different findings.
+    return ">99%" if 0.995 <= share < 1 else f"{number(100 * share, 3 if share >= 1 else 2)}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
