@@ -99,15 +99,17 @@ def peak_bar(peak: Peak) -> Markup:
 
 
 def heat_map(grid: Grid, label: str) -> Markup:
-    """A square in each cell that holds bad elements, as large as their share, so that colour is not needed."""
+    """A square in each cell that holds bad elements, larger for a larger share, so that colour is not needed."""
     rows = [row[:_MOST_CELLS] for row in grid[:_MOST_CELLS]]
     width, height = _CELL * max(map(len, rows), default=0), _CELL * len(rows)
+    # Against the densest cell, so that one bad sample in a large batch still shows its shape.
+    densest = max((min(share, 1.0) for row in rows for share in row if share > 0), default=1.0)
     clean, bad = [], []
     for down, row in enumerate(rows):
         for across, share in enumerate(row):
             clean.append(_square(across, down, _CELL - 1))
             if share > 0:
-                bad.append(_square(across, down, 3.5 + (_CELL - 4.5) * math.sqrt(min(share, 1.0))))
+                bad.append(_square(across, down, 3.5 + (_CELL - 4.5) * math.sqrt(min(share, 1.0) / densest)))
     paths = _tag("path", class_="track", d="".join(clean)) + _tag("path", class_="over", d="".join(bad))
     zoom = min(2.5, 400 / max(width, 2 * height, 1))
     size = {"width": round(width * zoom), "height": round(height * zoom), "viewBox": f"0 0 {width} {height}"}
