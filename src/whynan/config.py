@@ -21,6 +21,10 @@ class Settings(NamedTuple):
     max_skips: int = 20
     save_state: bool = False
 
+    def check(self) -> None:
+        if self.light and self.on_fault in ("skip", "pdb"):
+            raise UsageError(f"--on-fault {self.on_fault} needs the tape, which --light does not keep")
+
     def as_variables(self) -> dict[str, str]:
         """The environment that hands these settings to a child process."""
         return {_variable(name): str(value) for name, value in self._asdict().items()}

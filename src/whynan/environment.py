@@ -70,7 +70,21 @@ def collect() -> dict[str, str]:
             probes |= _cuda_probes(torch)
     probes |= {name: partial(metadata.version, name) for name in PACKAGES}
     probes |= {name: partial(os.environ.get, name) for name in VARIABLES}
+    return _read(probes)
 
+
+def driver() -> dict[str, str]:
+    """What the NVIDIA driver says of itself. `collect` asks only if torch was built to use it."""
+    return _read(_driver_probes())
+
+
+def differences(a: Mapping[str, str], b: Mapping[str, str]) -> list[tuple[str, str, str]]:
+    """Each key on which two environments differ, with its value in `a` and in `b`."""
+    rows = [(key, a.get(key, ABSENT), b.get(key, ABSENT)) for key in {**a, **b}]
+    return [(key, first, second) for key, first, second in rows if first != second]
+
+
+def _read(probes: Probes) -> dict[str, str]:
     facts = {}
     for key, probe in probes.items():
         with contextlib.suppress(Exception):
@@ -79,10 +93,8 @@ def collect() -> dict[str, str]:
     return facts
 
 
-def differences(a: Mapping[str, str], b: Mapping[str, str]) -> list[tuple[str, str, str]]:
-    """Each key on which two environments differ, with its value in `a` and in `b`."""
-    rows = [(key, a.get(key, ABSENT), b.get(key, ABSENT)) for key in {**a, **b}]
-    return [(key, first, second) for key, first, second in rows if first != second]
+def _driver_probes() -> Probes:
+    return {"driver": _driver_version, "driver_cuda": _newest_cuda_of_driver}
 
 
 def _torch_probes(torch: Any) -> Probes:
@@ -104,8 +116,7 @@ def _cuda_probes(torch: Any) -> Probes:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     probes: Probes = {
         "cudnn": lambda: cudnn.version(),
-        "driver": _driver_version,
-        "driver_cuda": _newest_cuda_of_driver,
+        **_driver_probes(),
         "cudnn_enabled": lambda: cudnn.enabled,
         "cudnn_benchmark": lambda: cudnn.benchmark,
         "cudnn_deterministic": lambda: cudnn.deterministic,
@@ -159,8 +170,8 @@ def _driver_version() -> str | None:
 
 def _newest_cuda_of_driver() -> str | None:
     # This one call of the driver needs no cuInit, so it starts nothing.
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     version = ctypes.c_int()
-    if driver.cuDriverGetVersion(ctypes.byref(version)) != 0 or version.value == 0:
+    if library.cuDriverGetVersion(ctypes.byref(version)) != 0 or version.value == 0:
         return None
     return f"{version.value // 1000}.{version.value % 1000 // 10}"

@@ -162,6 +162,15 @@ native_apply = _C._FunctionBase.__dict__["apply"]
 ENGINE_ENTRY = "_engine_run_backward"
 
 
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def is_dispatcher_op(op: Any) -> bool:
+    """False for the built-ins of TorchScript, such as `aten.save` and `aten.manual_seed`, which share the namespace."""
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
@@ -175,6 +184,18 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module) and "_buffers" in vars(module)
 
 
 def table_holding(module: torch.nn.Module, name: str) -> dict[str, Any]:
@@ -243,7 +264,7 @@ def is_batching(loader: Any) -> bool:
 
 # The compiler
 
-DYNAMO_FRAMES = "torch._dynamo.eval_frame"
+DYNAMO_PACKAGE, DYNAMO_FRAMES = "torch._dynamo", "torch._dynamo.eval_frame"
 
 
 def compile_context_class() -> Any:
@@ -276,6 +297,12 @@ def hide_from_compiler(hook: Function, traced_instead: Any = None, callees_too: 
     else:
         frames.skip_code(hook.__code__)
     return hook
+
+
+def stay_eager() -> None:
+    """From now on. Unlike `set_stance`, this may be called from inside a compiled region."""
+    frames: Any = sys.modules[DYNAMO_FRAMES]
+    frames._stance = frames.DynamoStance("force_eager")
 
 
 @contextlib.contextmanager

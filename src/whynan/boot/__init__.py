@@ -1,0 +1,1 @@
+"""What runs inside the watched process before the script does."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from whynan.portable.private_names import is_dispatcher_op
+from whynan.torch_compat import is_dispatcher_op
 from whynan.torch_compat import OpOverload, schema_of
 
 _OP_NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)

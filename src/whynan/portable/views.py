@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from whynan.portable.private_names import negative_view
+from whynan.torch_compat import negative_view
 from whynan.portable.steps import FlatTape, Step, Summary, View
 
 Leaf = TypeVar("Leaf")

@@ -57,7 +57,7 @@ class Guard(torch_compat.EagerDispatchMode):
                     raise TimeoutError
                 written = written_arguments(traits, args, kwargs, Tensor)
                 for tensor in written:
-                    self._save(tensor)
+                    self.save(tensor)
                 result = self.run(func, traits, args, kwargs, written)
             if self.wanted_nodes and (catch := self.wanted_nodes.get(torch_compat.next_node_number() - 1)) is not None:
                 catch.extend(flatten(result, Tensor))
@@ -75,7 +75,7 @@ class Guard(torch_compat.EagerDispatchMode):
                         tensor.fill_(torch.nan)
         return result
 
-    def _save(self, tensor: Tensor) -> None:
+    def save(self, tensor: Tensor) -> None:
         if not has_storage(tensor):
             return
         storage = torch_compat.storage_id(tensor)
@@ -84,15 +84,6 @@ class Guard(torch_compat.EagerDispatchMode):
         key = storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
         if key not in self._saved and is_backed(tensor):
             self._saved[key] = tensor.detach(), tensor.detach().to("cpu", copy=True)
-
-    def first_bytes(self, storage: Any) -> Tensor:
-        """What a storage held before the replay wrote to it. Call it before `restore`."""
-        copy = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to("cpu", copy=True)
-        for tensor, values in reversed(self._saved.values()):
-            if tensor.untyped_storage() is storage:
-                place = values.new_empty(0).set_(copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-                write_quietly(place, values)
-        return copy
 
     def restore(self) -> None:
         while self._saved:

@@ -94,6 +94,10 @@ class Shared:
         self.first_node = torch_compat.next_node_number()
         self.foreign_nodes: dict[Any, Op] = {}
 
+    def site_at(self, frame: FrameType) -> Site | None:
+        stack = _walk(frame, self.root)[0]
+        return stack[0] if stack else self.base.site
+
     def main_stack(self) -> list[Site]:
         return _walk(sys._current_frames().get(self.thread), self.root)[0]
 

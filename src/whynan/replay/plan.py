@@ -57,7 +57,9 @@ def _act(tape: Tape, keep: set[int], end: int | None, with_effects: bool, everyt
     needed = keep | {source for slot in keep for source in sources.get(slot, ())}
     chosen = []
     for number, entry in reversed(entries):
-        if entry.kind == calls.SKIPPED or (entry.kind in _GRADIENT_KINDS and not with_effects and number not in tape.results):
+        if entry.kind == calls.SKIPPED or (
+            entry.kind in _GRADIENT_KINDS and not with_effects and number not in tape.results
+        ):
             continue
         targets = slots_in(calls.targets_of(entry.kind, entry.function, entry.args, entry.kwargs or {}))
         targets += reads[number][:1] if entry.kind == calls.SETTER else []

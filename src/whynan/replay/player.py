@@ -25,7 +25,7 @@ from whynan.watcher import calls, finiteness
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.call_hooks import named_inputs
 from whynan.watcher.context import Context, autocast_as, set_random_state
-from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.snapshots import parameters_of, write_quietly
 from whynan.watcher.state import Watcher
 from whynan.watcher.structures import Slot, tensors_in, thaw
 from whynan.watcher.tape import Entry, Held, Tape
@@ -63,6 +63,7 @@ class Player:
             roots += [module for module, _ in watcher.provenance.modules.items()]
         self.take = Take(Stage(alarm.tapes, roots, optimizers, guard))
         self._caught: dict[Slot, list[Tensor]] = {}
+        self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._context: Context | None = None
         self._scale = 1.0
         self._is_scaled = False
@@ -70,11 +71,12 @@ class Player:
         self._wrappers: list[DistributedDataParallel] = []
 
     @contextlib.contextmanager
-    def playing(self, keep: list[Slot], until: Slot | None = None, everything: bool = False) -> Iterator[Take]:
+    def playing(self, keep: list[Slot], until: Slot | None = None) -> Iterator[Take]:
         """Run the step up to its update. The block sees the program as the replay left it."""
         watcher, stage = self._watcher, self.take.stage
-        acts = plan(self._alarm.tapes, self._alarm.tape, keep, until, everything)
-        with stage.borrowed(), self._variation.applied(stage):
+        alarm = self._alarm
+        acts = [] if alarm.has_lost_weights else plan(alarm.tapes, alarm.tape, keep, until, alarm.kind == "crash")
+        with stage.borrowed():
             previous, watcher.observer = watcher.observer, self
             try:
                 with contextlib.suppress(EndOfReplay):
@@ -89,6 +91,7 @@ class Player:
     def _play(self, act: Act) -> None:
         tape, take = act.tape, self.take
         take.stage.rewind_to(tape)
+        self._variation.prepare(take.stage)
         recorded = tape.loss_scale
         self._scale = self._variation.loss_scale(1.0 if recorded is None else float(recorded))
         passes = 0
@@ -132,6 +135,7 @@ class Player:
             return
         function = self._function(entry, args)
         if entry.kind == calls.MODULE or number in tape.compiled_calls:
+            self._variation.before_module_call()
             guard.note_module_call(id(entry.args), named_inputs(tuple(args), kwargs))
         if entry.random is not None:
             set_random_state(entry.random)
@@ -157,12 +161,19 @@ class Player:
             return lambda *tensor: table.__setitem__(name, tensor[0] if tensor else constant)
         if kind == calls.SCALE:
             self._is_scaled = True
-            return lambda outputs: [output * output.new_full((), self._scale, dtype=torch.float32) for output in tensors_in(outputs)]
+            return lambda outputs: [
+                output * output.new_full((), self._scale, dtype=torch.float32) for output in tensors_in(outputs)
+            ]
         if kind == calls.UNSCALE:
             return lambda: self._unscale(function())
         if kind == calls.HOOK and any(args[0] is parameter for parameter in self.take.stage.parameters):
             return lambda *_: None  # The hook is on the parameter already.
         return function  # type: ignore[no-any-return]
+
+    @property
+    def pending_scale(self) -> float:
+        """What the gradients are still multiplied by."""
+        return self._scale if self._is_scaled else 1.0
 
     def _unscale(self, parameters: list[Tensor]) -> None:
         self._is_scaled = False
@@ -205,11 +216,15 @@ class Player:
         caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
         for twin in filter(lambda candidate: candidate is not None, [earlier, *reversed(caught)]):
             assert twin is not None
-            is_match = same_bits(twin, tensor) or (self._variation.changes_values and twin.dim() == tensor.dim() and held.node)
+            is_match = same_bits(twin, tensor) or (
+                self._variation.changes_values and twin.dim() == tensor.dim() and held.node
+            )
             if is_match and twin.requires_grad == (held.node is not None):
                 return twin
-        if held.version is not None and torch_compat.version_of(tensor) != held.version and not any(
-            other.was_copied(tensor) for other in self._alarm.tapes
+        if (
+            held.version is not None
+            and torch_compat.version_of(tensor) != held.version
+            and not any(other.was_copied(tensor) for other in self._alarm.tapes)
         ):
             self.take.stale.append(held.first_use)
         self._guard.note_held(tensor, held)
@@ -218,7 +233,7 @@ class Player:
             self.take.severed.append(held.first_use)
             with self._guard:
                 alias = alias.detach().requires_grad_().clone()
-        return self._variation.result(alias, ())
+        return self._variation.held(alias, held)
 
     def _exchange_gradients(self, context: Context) -> None:
         """A communication hook can spoil a gradient that was fine, so its local part is run too."""
@@ -235,7 +250,10 @@ class Player:
         optimizer = alarm.optimizer
         if self._is_scaled:
             self._unscale(parameters_of(optimizer))
-        if alarm.snapshot is not None:
+        if alarm.has_lost_weights:
+            self._repair(optimizer)
+            self._variation.prepare(stage)
+        elif alarm.snapshot is not None:
             alarm.snapshot.restore_containers()
         if not any(parameter.grad is not None for parameter in parameters_of(optimizer)):
             own = dict(stage.gradients) | {id(parameter): gradient for parameter, gradient in alarm.gradients or ()}
@@ -253,6 +271,17 @@ class Player:
         finally:
             self._is_updating = False
 
+    def _repair(self, optimizer: Any) -> None:
+        """Without a copy from before the update, the nearest thing is the present state with zeros for its bad values."""
+        snapshot = self._alarm.snapshot
+        earlier = [] if snapshot is None else snapshot.values
+        tensors = [*parameters_of(optimizer), *tensors_in(list(optimizer.state.values()))]
+        for tensor, values in earlier or [(t, t.detach().nan_to_num(0, 0, 0)) for t in tensors if finiteness.is_bad(t)]:
+            self._guard.save(tensor)
+            write_quietly(tensor, values)
+        if snapshot is not None:
+            snapshot.restore_containers()
+
     # The watcher's hooks call these three while a replay runs.
 
     def call_module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -266,7 +295,7 @@ class Player:
         modules.append(module)
         try:
             with self._guard.on_this_thread():
-                return self._variation.call_module(original, args, kwargs)
+                return original(*args, **kwargs)
         finally:
             modules.pop()
             self._locator.tag_nodes()
@@ -279,6 +308,7 @@ class Player:
             raise EndOfReplay
 
 
-def bad_gradient(stage: Stage) -> Tensor | None:
-    gradients = (parameter.grad for parameter in stage.parameters if parameter.is_leaf)
+def bad_gradient(stage: Stage, optimizer: Any) -> Tensor | None:
+    parameters = stage.parameters if optimizer is None else parameters_of(optimizer)
+    gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
     return next((gradient for gradient in gradients if gradient is not None and finiteness.is_bad(gradient)), None)

@@ -16,7 +16,6 @@ from torch.nn import Module
 
 from whynan import torch_compat
 from whynan.replay.guard import Guard, is_backed
-from whynan.watcher import calls
 from whynan.watcher.batches import data_random_state, set_data_random_state
 from whynan.watcher.context import autocast_as, has_generator, random_state, set_random_state
 from whynan.watcher.snapshots import parameters_of, write_quietly
@@ -28,9 +27,9 @@ _CONTAINER_ITEMS = 100_000
 
 def modules_on(tapes: list[Tape]) -> list[Module]:
     """The root modules that the tapes call, and any that a taped call is given."""
-    roots = [entry[1]() for tape in tapes for entry in tape.entries if entry[0] == calls.MODULE]
+    roots = [module for tape in tapes for module in tape.modules()]
     roots += [value for tape in tapes for entry in tape.entries for value in entry[2] if isinstance(value, Module)]
-    return list({id(root): root for root in roots if root is not None}.values())
+    return list({id(root): root for root in roots}.values())
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -16,6 +16,7 @@ from whynan.sites import Site
 from whynan.watcher.tape import Held
 
 Element = tuple[int, ...]
+_SMALL_INDEX = 1 << 14
 
 
 class Memory:
@@ -202,16 +203,6 @@ class Trace:
                     break
         return found
 
-    def ancestors(self, value: Value) -> list[Op]:
-        found: dict[int, Op] = {}
-        waiting = [value]
-        while waiting:
-            for op, _ in self.writers_of(waiting.pop()):
-                if op.index not in found:
-                    found[op.index] = op
-                    waiting += op.inputs
-        return [found[index] for index in sorted(found)]
-
     def load(self, op: Op) -> Op:
         """Make sure that `op` has its values."""
         if op.has_data:
@@ -236,6 +227,9 @@ class Trace:
 
 
 def drop_data(op: Op) -> None:
+    """Leaves cost nothing to keep, and small indices say which sample is which."""
     op.has_data = False
     for value in (*op.inputs, *op.outputs):
-        value.data = None
+        is_untouched_leaf = value.memory.is_leaf and not (value.memory.times and value.memory.times[0] < value.time)
+        if not is_untouched_leaf and (value.is_inexact or value.numel > _SMALL_INDEX):
+            value.data = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,9 +29,13 @@ class Tracer(Guard):
         super().__init__()
         self.trace = Trace()
         self.total_bytes = 0
+        self.has_stopped = False
+        # Called while the frames of the last operator are still on the stack.
+        self.on_stop: Callable[[Op], object] = id
         self._budget, self._until = budget, until
         self._memories: dict[int, Memory] = {}
         self._count = 0
+        self._is_over = False
         self._kept_bytes = 0
         self._sizes: dict[int, int] = {}
         self._finite_ops: deque[Op] = deque()
@@ -53,10 +58,14 @@ class Tracer(Guard):
                 return result
         else:
             returned = list(flatten(result, Tensor))
-            outputs = [returned[i : i + 1] or written_arguments(traits, p, kwargs, Tensor) for i, p in enumerate(pieces)]
+            outputs = [
+                returned[i : i + 1] or written_arguments(traits, p, kwargs, Tensor) for i, p in enumerate(pieces)
+            ]
         for op, tensors in zip(ops, outputs, strict=True):
             self._close(op, tensors)
         if self._until is not None and ops[-1].index >= self._until:
+            self.has_stopped = True
+            self.on_stop(self.trace.ops[self._until])
             raise EndOfReplay
         return result
 
@@ -116,15 +125,28 @@ class Tracer(Guard):
         if tensor.layout in _SPARSE_LAYOUTS and tensor.numel() <= _DENSE_ELEMENTS:
             data = tensor.detach().to_dense().contiguous()
             memory = self._memory(id(tensor), tensor, data.nbytes, is_output)
-            return Value(memory, data.dtype, tuple(data.shape), data.stride(), 0, data.device, time, tensor.layout, data=data)
-        if not has_storage(tensor) or tensor.is_quantized or torch_compat.is_zero_tensor(tensor) or not is_backed(tensor):
+            return Value(
+                memory, data.dtype, tuple(data.shape), data.stride(), 0, data.device, time, tensor.layout, data=data
+            )
+        if (
+            not has_storage(tensor)
+            or tensor.is_quantized
+            or torch_compat.is_zero_tensor(tensor)
+            or not is_backed(tensor)
+        ):
             return None
         storage = tensor.untyped_storage()
         memory = self._memory(torch_compat.storage_id(tensor), storage, storage.nbytes(), is_output)
         if memory.is_leaf and memory.tensor is None:
             memory.tensor = weakref.ref(torch_compat.view_base(tensor))
         value = Value(
-            memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.device, time
+            memory,
+            tensor.dtype,
+            tuple(tensor.shape),
+            tensor.stride(),
+            int(tensor.storage_offset()),
+            tensor.device,
+            time,
         )
         value.conjugate, value.negative = tensor.is_conj(), tensor.is_neg()
         # FSDP frees and refills its memory without any operator, so nothing can be kept by reference there.
@@ -183,7 +205,9 @@ class Tracer(Guard):
 
     def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]]) -> None:
         values = [(name, self._seen(tensor)) for name, tensor in inputs]
-        self.trace.seeds += [Seed(value, number, name, from_loader=False) for name, value in values if value is not None]
+        self.trace.seeds += [
+            Seed(value, number, name, from_loader=False) for name, value in values if value is not None
+        ]
 
     def note_module_output(self, result: Any) -> None:
         for value in filter(None, map(self._seen, tensors_in(result))):
@@ -199,7 +223,7 @@ class Tracer(Guard):
         with torch_compat.without_modes():
             self._copy_readers(tensor)
             value = self.value_of(tensor)
-        if value is not None and value.memory.writes:
+        if value is not None and value.memory.writes and not self._is_over:
             value.memory.times.append(len(self.trace.ops) - 1)
             value.memory.writes.append((None, value))
 
@@ -232,6 +256,7 @@ class Tracer(Guard):
         return written.numel == value.numel and repr(extremes(value.data)) != repr((written.low, written.high))
 
     def restore(self) -> None:
+        self._is_over = True
         for tensor, _ in list(self._saved.values()):
             self._copy_readers(tensor)
         super().restore()

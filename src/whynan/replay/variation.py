@@ -10,6 +10,7 @@ from torch import Tensor
 
 from whynan.replay.locator import Shared
 from whynan.replay.stage import Stage
+from whynan.watcher.tape import Held
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
@@ -21,9 +22,11 @@ class Variation:
     def __init__(self, scale: float | None = None) -> None:
         self._scale = scale
 
-    def applied(self, stage: Stage) -> contextlib.AbstractContextManager[Any]:
-        """Around the whole replay. The stage undoes changes to modules, parameters and optimizers."""
-        return contextlib.nullcontext()
+    def prepare(self, stage: Stage) -> None:
+        """At the start of each tape. The stage undoes changes to modules, parameters and optimizers."""
+
+    def before_module_call(self) -> None:
+        pass
 
     def intercepting(self, shared: Shared) -> contextlib.AbstractContextManager[Any]:
         """Around each entry."""
@@ -36,11 +39,12 @@ class Variation:
         return recorded if self._scale is None else self._scale
 
     def result(self, tensor: Tensor, args: Any) -> Tensor:
-        """For each result of an entry, and with no `args` for each tensor from outside the tape."""
+        """For each result of an entry."""
         return tensor
 
-    def call_module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return original(*args, **kwargs)
+    def held(self, tensor: Tensor, held: Held) -> Tensor:
+        """For each tensor from outside the tape."""
+        return tensor
 
     def before_update(self, optimizer: Any) -> None:
         pass

@@ -31,6 +31,8 @@ def headline(report: Report) -> str:
         when += f" on rank {report.rank}"
     if report.cause == "ragged-batch":
         return f"{when} could not make a batch: {report.summary}"
+    if report.symptom.kind == "device":
+        return f"{when} died of {report.summary}"
     words = (when, f"went {report.value}", _PHASES.get(report.phase, ""))
     return " ".join(filter(None, words)) + (f": {report.summary}" if report.summary else "")
 

@@ -53,8 +53,20 @@ class Alarm:
     skips: int = 0
     first_skip: Alarm | None = None
     error: BaseException | None = None
+    is_device_lost: bool = False
     fetch: Fetch | None = None
     # A replay has to confirm it: the value may be a literal, or have nothing to do with the crash.
     tentative: bool = False
+    kept_alive: list[Any] = field(default_factory=list)
     # The last step on which everything was checked and found finite.
     last_clean_step: int | None = None
+
+    @property
+    def is_after_update(self) -> bool:
+        """Whether an optimizer made the bad value, from a finite loss and finite gradients."""
+        return self.kind in ("parameter", "optimizer-state") and self.optimizer is not None
+
+    @property
+    def has_lost_weights(self) -> bool:
+        """Whether the weights that the forward pass used are gone, so that only the update can be run again."""
+        return self.is_after_update and (self.snapshot is None or self.tape.is_inside_update)

@@ -58,7 +58,9 @@ class BatchPart(NamedTuple):
 class Iteration:
     def __init__(self, loader: Any, notes: LoaderNotes) -> None:
         # Not the loader itself, which would keep its workers alive.
-        self.loader = LoaderParts(loader.dataset, loader.collate_fn, torch_compat.is_batching(loader), loader.num_workers)
+        self.loader = LoaderParts(
+            loader.dataset, loader.collate_fn, torch_compat.is_batching(loader), loader.num_workers
+        )
         self.notes = notes
         self.pending: dict[int | None, tuple[Any, tuple[Any, ...] | None]] = {}
 

@@ -104,3 +104,7 @@ def is_bad(tensor: Tensor) -> bool:
 
 def has_nan(tensor: Tensor) -> bool:
     return bool(torch_compat.local_part(tensor.detach()).isnan().any())
+
+
+def as_float(scalar: Tensor) -> float:
+    return float(figure_of(scalar))

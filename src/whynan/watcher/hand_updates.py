@@ -6,7 +6,6 @@ from torch import Tensor
 
 from whynan.watcher import finiteness
 from whynan.watcher.alarms import Answer
-from whynan.watcher.calls import MODULE
 from whynan.watcher.structures import Slot
 from whynan.watcher.updates import Updates, loss_alarm
 
@@ -28,9 +27,8 @@ class HandUpdates:
         watcher, tape = self._watcher, self._watcher.tape
         tape.updated_by_hand = True
         watcher.hand_updates += 1
-        modules = {entry[1]() for entry in tape.entries if entry[0] == MODULE} - {None}
         leaves = [held.fetch() for held in tape.held.values() if held.live]
-        leaves += [parameter for module in modules for parameter in module.parameters()]
+        leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
         gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
         squares = finiteness.squared_norms([gradient for gradient in gradients if gradient is not None])
         losses, values = finiteness.read([[figure for _, figure in watcher.losses], squares + self.returned])

@@ -43,9 +43,6 @@ class LightUpdates(Updates):
 
     def _respond_with_window(self, alarm: Alarm) -> Answer:
         alarm.last_clean_step = self._last_clean
-        if alarm.weights == "intact" and alarm.optimizer is not None and self._last_clean < alarm.step - 1:
-            harmed = any(map(finiteness.has_nan, parameters_of(alarm.optimizer)))
-            alarm.weights = "overwritten" if harmed else "intact"
         return self._respond(alarm)
 
     def _buffer(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:

@@ -74,6 +74,7 @@ class Outputs:
         earlier, own = self._spread(tape, own=False) & alive, self._spread(tape, own=True) & alive
         if own and not earlier and not self._still_reached():
             self._suspect, self._reached = self._watcher.alarm("output", slot=Slot(max(own)), tentative=True), set()
+            self._suspect.kept_alive = tape.modules()
         self._reached |= earlier | own
 
     def _still_reached(self) -> bool:

@@ -105,11 +105,11 @@ class Provenance:
             if has_storage(tensor):
                 self._files.set(tensor.untyped_storage(), (file, key))
 
-    def place_in_file(self, value: Any) -> tuple[LoadedFile, str] | None:
-        return self._files.get(value.untyped_storage()) if isinstance(value, Tensor) and has_storage(value) else None
+    def file_of_storage(self, storage: Any) -> tuple[LoadedFile, str] | None:
+        return None if storage is None else self._files.get(storage)
 
     def file_of(self, value: Any) -> LoadedFile | None:
-        place = self.place_in_file(value)
+        place = self._files.get(value.untyped_storage()) if isinstance(value, Tensor) and has_storage(value) else None
         return None if place is None else place[0]
 
     def note_write(self, tensor: Tensor, write: Write) -> bool:

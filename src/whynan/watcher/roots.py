@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -55,11 +56,16 @@ class Roots:
         self.members: set[int] = set()
         # Roots with buffers that were called lately.
         self.active: list[Root] = []
+        # The DistributedDataParallel among them, whose ranks have to skip an update together.
+        self.replicated: Callable[[], Any] | None = None
 
     def add(self, module: Module) -> Root:
         key = id(module)
         root = self.by_id[key] = Root(module, lambda _: self._forget(key))
         self.members.update(root.member_ids)
+        for member in module.modules():
+            if isinstance(member, torch.nn.parallel.DistributedDataParallel):
+                self.replicated = weakref.ref(member)
         return root
 
     def _forget(self, key: int) -> None:

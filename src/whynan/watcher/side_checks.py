@@ -81,6 +81,8 @@ class SideChecks:
 
     def keep_in_mind(self, alarms: list[Alarm]) -> None:
         self._suspect = alarms[0] if alarms else None
+        if self._suspect is not None:
+            self._suspect.kept_alive = self._suspect.kept_alive or self._suspect.tape.modules()
 
     def raise_each(self, alarms: list[Alarm], respond: Callable[[Alarm], Answer]) -> Answer:
         for alarm in alarms:

@@ -15,7 +15,8 @@ from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.batches import Loaders
 from whynan.watcher.finiteness import Figure
 from whynan.watcher.history import History
-from whynan.watcher.provenance import Provenance
+from whynan.watcher.optimizers import OptimizerNotes
+from whynan.watcher.provenance import Notes, Provenance
 from whynan.watcher.roots import Roots
 from whynan.watcher.structures import Slot
 from whynan.watcher.tape import Known, Tape
@@ -57,6 +58,7 @@ class Watcher:
         # The first slot of the tape on which the first optimizer was built, and the number of the next entry.
         self.setup_ends = (0, 0)
         self.roots = Roots()
+        self.optimizers: Notes[OptimizerNotes] = Notes()
         self.loaders = Loaders()
         self.history = History()
         self.provenance = Provenance()

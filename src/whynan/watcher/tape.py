@@ -115,6 +115,11 @@ class Tape:
         self.next_slot += 1
         return Slot(self.next_slot - 1)
 
+    def modules(self) -> list[torch.nn.Module]:
+        """The root modules that it calls, as far as they still exist."""
+        called = (entry[1]() for entry in self.entries if entry[0] == calls.MODULE)
+        return list({id(module): module for module in called if module is not None}.values())
+
     def results_of(self, entry: int) -> Sequence[int]:
         results = self.results.get(entry, ())
         return (results,) if type(results) is Slot else results  # type: ignore[return-value]
@@ -194,7 +199,9 @@ class Tape:
     def follows_from_gradient(self, slot: Slot) -> bool:
         reached: set[int] = set()
         for number, entry in enumerate(map(Entry._make, self.entries)):
-            is_gradient = entry.kind == calls.BACKWARD or (entry.kind == calls.PURE and calls.name_of(entry.function) == "grad")
+            is_gradient = entry.kind == calls.BACKWARD or (
+                entry.kind == calls.PURE and calls.name_of(entry.function) == "grad"
+            )
             if is_gradient or (reached and not reached.isdisjoint(slots_in(entry.args))):
                 reached.update(self.results_of(number))
         return slot in reached

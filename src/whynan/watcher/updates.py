@@ -14,7 +14,6 @@ from whynan.watcher import finiteness, optimizers
 from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.finiteness import Figure, all_finite
 from whynan.watcher.optimizers import OptimizerNotes
-from whynan.watcher.provenance import Notes
 from whynan.watcher.side_checks import SideChecks
 from whynan.watcher.snapshots import UpdateSnapshot, parameters_of
 from whynan.watcher.state import Watcher
@@ -42,7 +41,7 @@ class Update:
 class Updates:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
-        self.notes: Notes[OptimizerNotes] = Notes()
+        self.notes = watcher.optimizers
         self.side = SideChecks(watcher)
         # Figures from after the last update that are still on their device, and what to do if they are bad.
         self._unread: tuple[list[Figure], Callable[[], object]] | None = None
@@ -141,6 +140,9 @@ class Updates:
         alarm.kind, alarm.skips, alarm.first_skip = "scaler", notes.skips, notes.first_skip
         # No later tape is needed to go back to this one, since the weights stand still.
         kept = dataclasses.replace(alarm, tapes=alarm.tapes[-2:], optimizer=None)
+        if notes.skips >= LONG_ROW:
+            # The run may end like this, and then its model has to be there for the diagnosis.
+            kept.optimizer, kept.kept_alive = alarm.optimizer, alarm.tape.modules()
         notes.first_skip = notes.first_skip or kept
         notes.last_skip = kept
         return alarm if alarm.scale is not None and alarm.scale <= 1 else None

@@ -1,0 +1,110 @@
+"""`with whynan.watch():`, for notebooks and tests."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from whynan import config, torch_support
+from whynan.errors import Fault, UsageError
+
+if TYPE_CHECKING:
+    from whynan.records import Report
+
+
+class Halt(BaseException):
+    """Unwinds the block past any `except Exception` in it. `watch` turns it into a `Fault`."""
+
+
+class _BlockHost:
+    prints_report = False
+
+    def __init__(self, writes_incident: bool) -> None:
+        self.writes_incident = writes_incident
+        self.fault: Fault | None = None
+        self.is_ending = False
+        self.retire: Any = None
+
+    def mark_fault(self) -> None:
+        """Nobody waits outside."""
+
+    def extras(self, alarm: Any, report: Report) -> dict[str, bytes]:
+        return {}
+
+    def stop(self, report: Report, folder: Path | None) -> None:
+        from whynan.report import terminal
+
+        text = terminal.as_text(report, "" if folder is None else f"More: whynan show {folder}")
+        self.fault = Fault(text.removeprefix("whynan: "), report, folder)
+        self.retire()
+        if not self.is_ending:
+            raise Halt(text)
+
+
+class watch:
+    """Watch the block, and raise `Fault` at its first real fault, with the weights intact.
+
+    An argument that is left out comes from `WHYNAN_*` variables or `[tool.whynan]`, as for the command. With
+    `incident=False` nothing is written to disk.
+    """
+
+    def __init__(
+        self,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        on_fault: str | None = None,
+        fix_seconds: float | None = None,
+        max_skips: int | None = None,
+        save_state: bool | None = None,
+        incident: bool = True,
+    ) -> None:
+        try:
+            self._settings = config.load(
+                out=out,
+                on_fault=on_fault,
+                fix_seconds=fix_seconds,
+                max_skips=max_skips,
+                save_state=save_state,
+                light=False,
+            )
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+        self._writes_incident = incident
+        self._running: list[tuple[Any, _BlockHost]] = []
+
+    def __enter__(self) -> None:
+        import torch
+
+        torch_support.require(torch.__version__)
+        from whynan.response.session import Session
+
+        host = _BlockHost(self._writes_incident)
+        session = Session(self._settings, host)
+        host.retire = session.watcher.retire
+        session.start()
+        self._running.append((session, host))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        __tracebackhide__ = True
+        session, host = self._running.pop()
+        host.is_ending = True
+        session.end(error)
+        if host.fault is None or isinstance(error, KeyboardInterrupt):
+            return
+        if isinstance(error, Halt):
+            raise host.fault.with_traceback(_without_own_frames(traceback)) from None
+        raise host.fault from error
+
+
+def _without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    from whynan.sites import is_own
+
+    entry = traceback
+    while entry is not None and entry.tb_next is not None:
+        if is_own(entry.tb_next.tb_frame.f_code):
+            entry.tb_next = entry.tb_next.tb_next
+        else:
+            entry = entry.tb_next
+    return traceback

@@ -1,0 +1,31 @@
+"""Start watching just after `import torch`, in whichever process imports it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from whynan.boot import seeds
+from whynan.import_hooks import when_imported
+
+
+def wait_for_torch() -> None:
+    seeds.at_start()
+    when_imported("torch", _arm)
+
+
+def _arm() -> None:
+    from whynan import torch_support
+    from whynan.errors import UsageError
+
+    folder = os.environ.get("WHYNAN_RUN", "")
+    if not os.path.isdir(folder):
+        return  # A daemon that has outlived the run, or its environment.
+    try:
+        torch_support.require(sys.modules["torch"].__version__)
+        from whynan.boot.process import WatchedProcess
+
+        WatchedProcess(folder).start()
+    except Exception as error:
+        reason = str(error) if isinstance(error, UsageError) else f"could not start ({error!r})"
+        print(f"whynan: {reason}. This process runs unwatched.", file=sys.stderr)

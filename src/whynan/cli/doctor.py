@@ -1,0 +1,169 @@
+"""`whynan doctor`: check this machine's kernels, or compare two environments."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from whynan import environment
+from whynan.errors import UsageError
+
+# Two saved environments are compared without torch, so everything that needs it is imported where it is used.
+if TYPE_CHECKING:
+    import torch
+
+    from whynan.kernels.doctor import Checkup
+
+LARGEST_FILE = 32 * 1024 * 1024
+MOST_FAILURES_SHOWN = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="the device to check (default: the accelerator if there is one, else cpu)")
+    parser.add_argument("--json", action="store_true", help="print JSON, which --compare can read later")
+    parser.add_argument(
+        "--compare",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="compare two environments, or one with this machine; each is saved --json output or an incident folder",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    return _compare(options) if options.compare else _examine(options)
+
+
+def _examine(options: argparse.Namespace) -> int:
+    from whynan.kernels.doctor import FAILURES, check_device
+    from whynan.kernels.doctor_fit import Fit, judge_fit
+
+    device = _choose_device(options.device)
+    failure = _start(device)
+    facts = environment.collect() | environment.driver()
+    fits = judge_fit(facts)
+    if failure:
+        fits.append(Fit("problem", f"{device} could not be used: {failure}."))
+    checkups = [] if failure else check_device(device)
+    failed = [checkup for checkup in checkups if checkup.outcome in FAILURES]
+    passed = sum(checkup.outcome == "ok" for checkup in checkups)
+    problems = sum(fit.status == "problem" for fit in fits)
+    ok = not failed and not problems
+
+    if options.json:
+        results = {"fit": [asdict(fit) for fit in fits], "checks": [asdict(checkup) for checkup in checkups]}
+        print(json.dumps({"ok": ok, "device": str(device), "environment": facts, **results}, indent=2))
+        return int(not ok)
+    _print_table("Environment", list(facts.items()))
+    _print_table("Driver, CUDA and card", [(fit.status, fit.text) for fit in fits])
+    if checkups:
+        _print_table(f"Kernels on {device}, forward and backward, against float64", _summary(checkups))
+    if failed:
+        rows = [(f"{c.family} in {c.dtype} ({c.case}): {c.detail}",) for c in failed[:MOST_FAILURES_SHOWN]]
+        more = len(failed) - len(rows)
+        _print_table("Failures", rows + [(f"and {more} more; --json lists them all",)] * (more > 0))
+    not_run = len(checkups) - passed - len(failed)
+    counts = f"{passed} checks passed, {len(failed)} failed" + (f", {not_run} could not run" if not_run else "")
+    print(f"{'No fault found' if ok else 'This machine has a fault'}: {counts}.")
+    return int(not ok)
+
+
+def _choose_device(name: str | None) -> torch.device:
+    import torch
+
+    if name is None:
+        name = next((kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()), "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"--device {name!r} is not a device; try cpu, cuda or cuda:1") from None
+    try:
+        module = torch.get_device_module(device)
+    except RuntimeError:
+        raise UsageError(f"--device {name}: this build of torch has no such device") from None
+    if not module.is_available():
+        raise UsageError(f"--device {name} is not available; `whynan doctor` alone says what is installed")
+    if (device.index or 0) >= module.device_count():
+        raise UsageError(f"--device {name} does not exist; this machine has {module.device_count()}")
+    return device
+
+
+def _start(device: torch.device) -> str | None:
+    """Put the device to use, so that the environment describes it. Returns what went wrong, if anything."""
+    import torch
+
+    from whynan.kernels.reruns import describe_error
+
+    try:
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        return describe_error(error)
+    return None
+
+
+def _summary(checkups: Sequence[Checkup]) -> list[tuple[str, ...]]:
+    cells: dict[str, dict[str, Counter[str]]] = {}
+    for checkup in checkups:
+        cells.setdefault(checkup.family, {}).setdefault(checkup.dtype, Counter())[checkup.outcome] += 1
+    rows = [("", *dict.fromkeys(checkup.dtype for checkup in checkups))]
+    for family, by_dtype in cells.items():
+        counts = (", ".join(f"{count} {outcome}" for outcome, count in cell.items()) for cell in by_dtype.values())
+        rows.append((family, *counts))
+    return rows
+
+
+def _compare(options: argparse.Namespace) -> int:
+    paths: list[Path] = options.compare
+    if len(paths) > 2:
+        raise UsageError(f"--compare takes one or two paths, not {len(paths)}")
+    sides = [(str(path), _saved_environment(path)) for path in paths]
+    if len(sides) == 1:
+        with contextlib.suppress(ImportError):
+            _start(_choose_device(options.device))
+        sides.append(("this machine", environment.collect()))
+    (first_name, first), (second_name, second) = sides
+    rows = environment.differences(first, second)
+    if options.json:
+        differences = [{"key": key, "first": a, "second": b} for key, a, b in rows]
+        print(json.dumps({"first": first_name, "second": second_name, "differences": differences}, indent=2))
+    elif rows:
+        _print_table("The environments differ", [("", first_name, second_name), *rows])
+    else:
+        print(f"The environments agree on all {len(first)} recorded facts.")
+    return 0
+
+
+def _saved_environment(path: Path) -> dict[str, str]:
+    file = path / "report.json" if path.is_dir() else path
+    if not file.is_file():
+        raise UsageError(f"{file} is not a file; give an incident folder or the output of `whynan doctor --json`")
+    try:
+        if file.stat().st_size > LARGEST_FILE:
+            raise UsageError(f"{file} is larger than {LARGEST_FILE // 2**20} MiB, too large to be a report")
+        document = json.loads(file.read_bytes())  # From bytes, since PowerShell's `>` writes UTF-16.
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{file} is not valid JSON") from None
+    facts = document.get("environment") if isinstance(document, dict) else None
+    if not isinstance(facts, dict) or not facts or not all(isinstance(value, str) for value in facts.values()):
+        raise UsageError(f'{file} has no "environment" object of strings')
+    return facts
+
+
+def _print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    # A saved environment may come from a stranger, and must not be able to steer the terminal.
+    cells = [["".join(c if c.isprintable() else "?" for c in cell[:300]) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(title)
+    for row in cells:
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print()

@@ -1,0 +1,188 @@
+"""Which axis of each traced value counts samples, carried from the batch through views and operators."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+
+from whynan.diagnose.probe import reduced_axes
+from whynan.replay.operators import substitute
+from whynan.replay.trace import Op, Seed, Trace, Value
+
+_MOVES = {"index", "index_select", "gather", "masked_select", "cat", "stack", "repeat", "flip", "roll"}
+_MOVE_ELEMENTS = 1 << 22
+# For each operand of a product, from the last two: which of its axes survive.
+_PRODUCTS = {"mm": ((0,), (1,)), "addmm": ((0,), (1,)), "bmm": ((0, 1), (0, 2)), "baddbmm": ((0, 1), (0, 2))}
+
+
+class Group(NamedTuple):
+    """One micro-batch."""
+
+    seed: Seed
+    size: int
+
+
+class Label(NamedTuple):
+    group: Group
+    # None when the whole value belongs to one sample.
+    axis: int | None
+    # The sample at each index of that axis.
+    ids: NDArray[numpy.int64]
+
+
+class Axes:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._written: dict[int, Label] = {}
+        self._seeded: dict[int, list[tuple[Value, Label]]] = {}
+        self.groups: list[Group] = []
+        waiting = sorted(trace.seeds, key=lambda seed: seed.value.time)[::-1]
+        for op in trace.ops:
+            while waiting and waiting[-1].value.time <= op.index:
+                self._plant(waiting.pop())
+            labels = [(value, label) for value in op.inputs if (label := self.label_of(value)) is not None]
+            # The other outputs of these are per channel or per weight.
+            outputs = op.outputs[:1] if "backward" in op.name or "batch_norm" in op.name else op.outputs
+            for output in outputs if labels else ():
+                if (label := _through(op, labels, output)) is not None:
+                    self._written[id(output)] = label
+
+    def _plant(self, seed: Seed) -> None:
+        size = seed.value.size
+        group = next((g for g in self.groups if g.seed.group is seed.group or _same_call(g.seed, seed)), None)
+        if not seed.from_loader and (existing := self.label_of(seed.value)) is not None:
+            # The other inputs of this call belong to the same batch.
+            if group is None and existing.axis is not None:
+                self.groups.append(Group(seed, existing.group.size))
+            return
+        if group is None:
+            indices = seed.group.indices if seed.from_loader else None
+            is_counted = isinstance(indices, list | tuple)
+            is_lone = (not seed.from_loader and len(size) < 2) or (
+                seed.from_loader and not seed.group.loader.is_batching
+            )
+            if not size or (is_lone and not seed.from_loader):
+                return
+            group = Group(seed, 1 if is_lone and indices is not None else len(indices) if is_counted else size[0])  # type: ignore[arg-type]
+            self.groups.append(group)
+        if group.size == 1:
+            label = Label(group, None, numpy.zeros(1, numpy.int64))
+        elif group.size in size[: 2 if seed.from_loader else 1]:
+            label = Label(group, size.index(group.size), numpy.arange(group.size))
+        else:
+            return
+        self._seeded.setdefault(id(seed.value.memory), []).append((seed.value, label))
+
+    def label_of(self, value: Value) -> Label | None:
+        if id(value) in self._written:
+            return self._written[id(value)]
+        seeds = [(seen, label) for seen, label in self._seeded.get(id(value.memory), ()) if seen.time <= value.time]
+        writes = [(written, self._written.get(id(written))) for _, written in self._trace.writers_of(value)[:4]]
+        for source, label in (*reversed(seeds), *writes):
+            if label is not None and (mapped := _as_seen_by(value, source, label)) is not None:
+                return mapped
+        return None
+
+
+def _same_call(first: Seed, second: Seed) -> bool:
+    return not first.from_loader and not second.from_loader and first.group == second.group
+
+
+def _as_seen_by(view: Value, source: Value, label: Label) -> Label | None:
+    """The label of `source`, for another view of the same memory."""
+    if view.geometry == source.geometry:
+        return label
+    if label.axis is None:
+        # One sample's slice of a larger tensor says nothing of the rest.
+        return label if view.numel <= source.numel or label.group.size == 1 else None
+    if view.numel == 0:
+        return None
+    varying, constant = [], None
+    for axis in [*(axis for axis, length in enumerate(view.size) if length > 1), None]:
+        steps = numpy.zeros(1, numpy.int64) if axis is None else numpy.arange(view.size[axis]) * view.stride[axis]
+        index = _index_along(source, label.axis, (view.offset + steps) * view.dtype.itemsize)
+        ids = label.ids[index.clip(0, len(label.ids) - 1)]
+        if axis is None:
+            constant = ids
+        elif (ids != ids[0]).any():
+            varying.append(Label(label.group, axis, ids))
+    if len(varying) > 1:
+        return None
+    assert constant is not None
+    return varying[0] if varying else Label(label.group, None, constant)
+
+
+def _index_along(value: Value, axis: int, addresses: NDArray[numpy.int64]) -> NDArray[numpy.int64]:
+    rest = addresses // value.dtype.itemsize - value.offset
+    for other in sorted(range(len(value.size)), key=lambda other: -value.stride[other]):
+        if other == axis:
+            break
+        if value.size[other] > 1 and value.stride[other]:
+            rest = rest % value.stride[other]
+    return rest // max(value.stride[axis], 1)
+
+
+def _through(op: Op, labels: list[tuple[Value, Label]], output: Value) -> Label | None:
+    if op.name in _MOVES and any(label.group.size > 1 for _, label in labels):
+        moved = [value for value in op.inputs if op.parameter_of(value) in ("self", "tensors")]
+        if all(any(value is labelled for labelled, _ in labels) for value in moved):
+            return _moved(op, {id(value): label for value, label in labels if value in moved}, output)
+    for value, label in sorted(labels, key=lambda pair: pair[1].axis is None):
+        if label.axis is None:
+            agree = all(other.axis is None and other.ids[0] == label.ids[0] for _, other in labels)
+            return label if agree else None
+        axis = _surviving_axis(op, value, label.axis, output)
+        if axis is not None and 0 <= axis < len(output.size) and output.size[axis] == len(label.ids):
+            return label._replace(axis=axis)
+    return None
+
+
+def _surviving_axis(op: Op, value: Value, axis: int, output: Value) -> int | None:
+    if op.traits.is_pointwise:
+        return axis + len(output.size) - len(value.size)
+    if op.name in _PRODUCTS:
+        position = next(index for index, given in enumerate(op.inputs) if given is value) - len(op.inputs)
+        if position < -2:
+            return axis + len(output.size) - len(value.size)
+        return axis if axis in _PRODUCTS[op.name][position] else None
+    if output.numel < value.numel and value is op.inputs[0] and op.name not in _MOVES and (axes := reduced_axes(op)):
+        if axis in axes:
+            return None
+        return axis if len(output.size) == len(value.size) else axis - sum(other < axis for other in axes)
+    length = value.size[axis]
+    if axis < len(output.size) and output.size[axis] == length:
+        return axis
+    return output.size.index(length) if output.size.count(length) == 1 else None
+
+
+def _moved(op: Op, labels: dict[int, Label], output: Value) -> Label | None:
+    """Run an operator that only moves elements on the sample numbers themselves."""
+    groups = {id(label.group): label.group for label in labels.values()}
+    if len(groups) != 1:
+        return None
+
+    def numbered(value: Value) -> Any:
+        label = labels.get(id(value))
+        if label is None:
+            return None if value.data is None else value.data.cpu()
+        shape = [length if axis == label.axis else 1 for axis, length in enumerate(value.size)]
+        return torch.from_numpy(label.ids.astype(numpy.int32)).reshape(shape).expand(value.size)
+
+    has_indices = all(value.data is not None for value in op.inputs if id(value) not in labels)
+    if output.numel > _MOVE_ELEMENTS or not has_indices or "out" in op.kwargs:
+        value, label = op.inputs[0], labels[id(op.inputs[0])]
+        is_kept = label.axis is not None and output.size[: label.axis + 1] == value.size[: label.axis + 1]
+        return label if is_kept and op.name in ("cat", "stack", "repeat") else None
+    args, kwargs = substitute((op.args, op.kwargs), Value, numbered)
+    ids = op.function(*args, **kwargs)
+    if ids.numel() == 0:
+        return None
+    group = next(iter(groups.values()))
+    varying = [axis for axis in range(ids.dim()) if (ids != ids.narrow(axis, 0, 1)).any()]
+    if len(varying) > 1:
+        return None
+    line = ids[tuple(slice(None) if axis in varying else 0 for axis in range(ids.dim()))]
+    return Label(group, varying[0] if varying else None, line.reshape(-1).long().numpy())

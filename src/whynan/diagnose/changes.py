@@ -1,0 +1,186 @@
+"""Compare the failing step with the healthy ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.probe import comparable
+from whynan.figures import dtype_name, number, plural
+from whynan.records import Batch, BatchField, Reading
+from whynan.source import place_of
+from whynan.watcher import calls
+from whynan.watcher.batches import BatchPart, Fetch
+from whynan.watcher.history import FieldHistory, Inputs
+from whynan.watcher.tape import Tape, has_storage
+
+# Growth by this factor over the best that the run had reached is divergence.
+_GROWTH = 1e3
+_OUTSIDE_RANGE = 4.0
+_FIELDS_SHOWN = 16
+
+
+def history_of(finding: Finding) -> tuple[Reading, ...]:
+    watcher, optimizer = finding.watcher, finding.alarm.optimizer
+    rows = list(watcher.history.updates)
+    # Two optimizers have two losses, which do not belong on one curve.
+    key = id(watcher.optimizers.get(optimizer)) if optimizer is not None else rows[-1][5] if rows else 0
+    return tuple(
+        Reading(step=step, loss=loss, grad_norm=math.sqrt(squared), learning_rate=rate, loss_scale=scale)
+        for step, loss, squared, rate, scale, owner in rows
+        if owner == key
+    )
+
+
+def growth(history: tuple[Reading, ...], step: int) -> str | None:
+    """A sentence if the loss, or failing that the gradient norm, grew by orders of magnitude before `step`."""
+    for name, noun in (("loss", "The loss"), ("grad_norm", "The gradient norm")):
+        series = [
+            (r.step, abs(v))
+            for r in history
+            if r.step <= step and (v := getattr(r, name)) is not None and math.isfinite(v)
+        ]
+        before = [point for point in series if point[0] < step or name == "loss"]
+        if len(before) < 2:
+            continue
+        # Against the usual level too, since a loss that touches zero makes any later one look huge.
+        typical = sorted(value for _, value in before[: max(2, len(before) // 10)])[0]
+        lowest = max(min(value for _, value in before), typical * 1e-2, 1e-12)
+        if before[-1][1] >= _GROWTH * max(lowest, typical):
+            start, level = next(point for point in reversed(before) if point[1] <= 2 * lowest or point is before[0])
+            return (
+                f"{noun} grew from {number(level)} at step {start} to {number(before[-1][1])} at step {before[-1][0]}."
+            )
+    return None
+
+
+def batch_fields(finding: Finding) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    """The micro-batch of the birth: a loader's if there is one, else what the first module was given."""
+    trace, seed = finding.trace, None if finding.samples is None else finding.samples[0].seed
+    time = len(trace.ops) if finding.birth is None else finding.birth.point.op.index
+    before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
+    if seed is None and before:
+        from_loader = [candidate for candidate in before if candidate.from_loader]
+        seed = from_loader[-1] if from_loader else before[0]
+    if seed is None:
+        return batch_on(finding.alarm.tape)
+    same = [
+        other
+        for other in trace.seeds
+        if other.group is seed.group or (not seed.from_loader and other.group == seed.group)
+    ]
+    fields = {other.name: other.value.data for other in same if other.value.data is not None}
+    if (
+        seed.from_loader
+        and seed.value.memory.held is not None
+        and isinstance(part := seed.value.memory.held[0].source, BatchPart)
+    ):
+        fields = _live_fields(part) | fields
+    return seed.group if seed.from_loader else None, list(fields.items())
+
+
+def batch_on(tape: Tape) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    parts = [(held.source, held.fetch()) for held in tape.held.values() if isinstance(held.source, BatchPart)]
+    if not parts:
+        return None, []
+    last = parts[-1][0]
+    held = {part.name: tensor for part, tensor in parts if part.fetch is last.fetch and tensor is not None}
+    return last.fetch, list((_live_fields(last) | held).items())
+
+
+def _live_fields(part: BatchPart) -> dict[str, Tensor]:
+    return {name: tensor for name, reference in part.siblings if (tensor := reference()) is not None}
+
+
+def describe_batch(finding: Finding, fetch: Fetch | None, fields: list[tuple[str, Tensor]]) -> Batch | None:
+    if not fields:
+        return None
+    described = tuple(_field(name, tensor) for name, tensor in fields[:_FIELDS_SHOWN] if has_storage(tensor))
+    size = None if finding.samples is None else finding.samples[0].size
+    if fetch is None:
+        return Batch(size=size, fields=described)
+    size = len(fetch.indices) if isinstance(fetch.indices, list | tuple) else size
+    loader = None if fetch.notes.site is None else place_of(fetch.notes.site)
+    return Batch(size=size, fields=described, loader=loader, default_batch_size=fetch.notes.default_batch_size)
+
+
+def _field(name: str, tensor: Tensor) -> BatchField:
+    numbers = comparable(tensor.detach())
+    finite = numbers[numbers.isfinite()]
+    span = (float(finite.min()), float(finite.max())) if finite.numel() else None
+    bad = numbers.numel() - finite.numel()
+    return BatchField(
+        name=name, shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype), finite_range=span, non_finite=bad
+    )
+
+
+def changes(
+    finding: Finding, fetch: Fetch | None, batch: Batch | None, history: tuple[Reading, ...]
+) -> tuple[str, ...]:
+    found = [growth(history, finding.where.step)]
+    inputs, number_of_batch = (fetch.notes.inputs, fetch.number) if fetch else _module_inputs(finding)
+    if inputs is not None and batch is not None:
+        known = [(field, inputs.fields[field.name]) for field in batch.fields if field.name in inputs.fields]
+        found += [sentence for field, past in known for sentence in _layout_change(field, past)][:2]
+        found += [sentence for field, past in known for sentence in _range_change(field, past, number_of_batch)][:2]
+    found += _setting_changes(history)
+    return tuple(filter(None, found))
+
+
+def _module_inputs(finding: Finding) -> tuple[Inputs | None, int]:
+    tape = finding.alarm.tape
+    first = min(tape.training_calls, default=None)
+    is_module = first is not None and tape.entries[first][0] == calls.MODULE
+    inputs = finding.watcher.history.module_inputs.get(id(tape.entries[first or 0][1]())) if is_module else None
+    return inputs, 0 if inputs is None else inputs.count
+
+
+def _layout_change(field: BatchField, past: FieldHistory) -> Iterator[str]:
+    counts = {(tuple(shape), dtype_name(dtype)): count for (shape, dtype), count in past.layouts.items()}
+    own = counts.pop((field.shape, field.dtype), 0)
+    healthy = sum(counts.values())
+    if own != 1 or len(counts) != 1 or healthy != past.count - 1:
+        return
+    (shape, dtype), others = (
+        next(iter(counts)),
+        f"In all {plural(healthy, 'healthy batch').replace('batchs', 'batches')}",
+    )
+    if shape != field.shape:
+        yield f"`{field.name}` is {list(field.shape)}. {others} it was {list(shape)}."
+    else:
+        yield f"`{field.name}` is {field.dtype}. {others} it was {dtype}."
+
+
+def _range_change(field: BatchField, past: FieldHistory, number_of_batch: int) -> Iterator[str]:
+    ranges = [(float(low), float(high)) for batch, low, high in past.ranges if batch < number_of_batch]
+    if not ranges or not all(math.isfinite(low) and math.isfinite(high) for low, high in ranges):
+        return
+    low, high = min(pair[0] for pair in ranges), max(pair[1] for pair in ranges)
+    usual = f"In {len(ranges)} earlier {'batch' if len(ranges) == 1 else 'batches'} it lay between {number(low)} and {number(high)}."
+    if field.non_finite:
+        yield f"`{field.name}` holds {plural(field.non_finite, 'non-finite value')}. {usual}"
+    elif field.finite_range is not None:
+        lowest, highest = field.finite_range
+        if max(-lowest, highest) > _OUTSIDE_RANGE * max(-low, high, 1e-30):
+            yield f"`{field.name}` reaches {number(lowest if -lowest > highest else highest)}. {usual}"
+        elif lowest == highest and math.prod(field.shape) > 1 and all(pair[0] != pair[1] for pair in ranges):
+            yield f"`{field.name}` is {number(lowest)} throughout. {usual}"
+
+
+def _setting_changes(history: tuple[Reading, ...]) -> list[str | None]:
+    found: list[str | None] = []
+    for name, noun in (("learning_rate", "learning rate"), ("loss_scale", "loss scale")):
+        series = [(reading.step, value) for reading in history if (value := getattr(reading, name)) is not None]
+        if len(series) < 2:
+            continue
+        now = series[-1][1]
+        step, then = max(series[:-1], key=lambda point: abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))))
+        if not math.isfinite(now):
+            step, then = series[-2]
+        has_risen, has_fallen = now > 2 * then, name == "loss_scale" and now < then / 8
+        if not math.isfinite(now) or has_risen or has_fallen:
+            found.append(f"The {noun} is {number(now)}. At step {step} it was {number(then)}.")
+    return found

@@ -1,0 +1,156 @@
+"""Gather the evidence at a birth, and ask the rules."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from whynan.diagnose import expressions, rules
+from whynan.diagnose.probe import Operand, Probe, comparable, number_at
+from whynan.diagnose.rules import Argument, Evidence, Explanation
+from whynan.diagnose.slicing import Chain, Link
+from whynan.diagnose.trail import zero_passage
+from whynan.figures import dtype_name, number, places
+from whynan.replay.operators import flatten
+from whynan.replay.trace import Op, Point, Trace, Value
+from whynan.source import place_of
+
+# Scalars that stand where a tensor could.
+_NUMERIC_PARAMETERS = ("self", "other", "exponent")
+_MASKS = ("where", "masked_fill", "index", "masked_select", "tril", "triu", "clamp", "nan_to_num", "relu", "nansum")
+_SYMBOLS = {"mul": "*", "add": "+", "sub": "-", "div": "/"}
+
+
+def explain_birth(trace: Trace, point: Point) -> tuple[Explanation, Operand | None]:
+    """Also gives the guilty operand, where the rule names one."""
+    probe, op = Probe(point), point.op
+    evidence = _evidence(probe, point)
+    explanation = rules.explain(evidence)
+    guilty = None
+    if explanation.guilty is not None:
+        parameter = list(evidence.arguments)[explanation.guilty]
+        guilty = next((operand for operand in probe.operands if operand.parameter == parameter), None)
+    if op.where.phase == "backward" and op.where.maker is not None:
+        maker = op.where.maker
+        name = maker.label if maker.is_native else maker.name
+        explanation = rules.in_backward(explanation, evidence, name, _forward_operand(maker, point))
+    return explanation, guilty
+
+
+def born_mask(point: Point) -> Tensor:
+    """The elements that this operator made bad in the same way, leaving out those it was handed bad."""
+    assert point.value.data is not None
+    numbers = comparable(point.value.data)
+    mask = ~numbers.isfinite()
+    if not point.op.traits.is_pointwise:
+        return mask
+    born = mask.clone()
+    for value in point.op.inputs:
+        if value.is_inexact and value.data is not None and len(value.size) <= mask.dim():
+            born &= comparable(value.data).isfinite().to(mask.device)
+    if not born[point.element]:
+        return numbers.isnan() if numbers[point.element].isnan() else mask
+    # A log makes -inf of zeros and NaN of negatives, and the first may well be harmless.
+    return born & numbers.isnan() if numbers[point.element].isnan() and point.op.name != "div" else born
+
+
+def _evidence(probe: Probe, point: Point) -> Evidence:
+    op, dtype = point.op, point.value.dtype
+    is_own_line = op.where.node is None and op.where.library is None
+    texts = expressions.operand_names(op.where.site, op.name) if is_own_line else []
+    arguments: dict[str, Argument] = {}
+    options: dict[str, object] = {}
+    for position, (name, given) in enumerate(op.named.items()):
+        text = texts[position] if position < len(texts) else None
+        operand = next((operand for operand in probe.operands if operand.parameter == name), None)
+        scalars = list(flatten(given, int | float))  # type: ignore[arg-type]
+        if operand is not None:
+            arguments[name] = _argument(operand, text, point)
+        elif scalars and name in _NUMERIC_PARAMETERS:
+            arguments[name] = Argument(text, float(scalars[0]), float(scalars[0]))
+        else:
+            options[name] = given
+    if op.name.startswith("nll_loss") and op.outputs[-1].numel == 1:
+        options["total_weight"] = op.outputs[-1].high
+    if op.name == "ctc_loss" and point.value is op.outputs[0]:
+        frames, labels = (_length(op.named[key], point.element[0]) for key in ("input_lengths", "target_lengths"))
+        options["lengths"] = f": {frames} frames for {labels} labels"
+    limit = torch.finfo(dtype).max if point.value.is_inexact else math.inf
+    true_value = probe.run(wide=True)
+    bad = int(born_mask(point).sum())
+    return Evidence(
+        op.name, dtype_name(dtype), limit, probe.result, true_value, arguments, options, bad, point.value.numel
+    )
+
+
+def _length(lengths: Value | list[int], sample: int) -> int:
+    return int(number_at(lengths, (sample,))) if isinstance(lengths, Value) else lengths[sample]
+
+
+def _argument(operand: Operand, text: str | None, point: Point) -> Argument:
+    numbers, value = operand.numbers, operand.value
+    finite = numbers[numbers.isfinite()]
+    low, high = (float(finite.min()), float(finite.max())) if finite.numel() else (0.0, 0.0)
+    zeros = 0 if value.data is None else int((value.data == 0).sum())
+    is_reduced_whole = point.op.name.endswith("_mean") and point.value.numel
+    count = value.numel // point.value.numel if is_reduced_whole else numbers.numel()
+    return Argument(text, low, high, count, zeros, value.numel)
+
+
+def _forward_operand(maker: Op, point: Point) -> float | None:
+    """What the forward operator was given at the same position, if positions correspond."""
+    inputs = maker.inputs[-1:] if maker.name == "div" else maker.inputs[:1]
+    if maker.traits.is_pointwise and inputs and inputs[0].size == point.value.size and inputs[0].data is not None:
+        return number_at(inputs[0], point.element)
+    return None
+
+
+def explain_infinity(link: Link, infinity: float) -> Explanation:
+    """An infinity that was meant met arithmetic that has no answer for it."""
+    op, probe = link.point.op, Probe(link.point)
+    mask = born_mask(link.point)
+    where, meant = places(int(mask.sum()), mask.numel()), number(infinity)
+    numbers = [number(float(operand.numbers.reshape(-1)[0])) for operand in probe.operands if operand.data.numel() == 1]
+    if op.name in _SYMBOLS and len(numbers) == 2:
+        summary = f" {_SYMBOLS[op.name]} ".join(numbers)
+        detail = f"An infinity from upstream meets {summary}{where}."
+    elif "softmax" in op.name and probe.operands and (probe.operands[0].numbers == -math.inf).all():
+        summary = "softmax over a row of -inf"
+        detail = f"Every entry of a row is masked with -inf, which gives NaN{where}."
+    else:
+        summary = f"{op.name} of {meant}"
+        detail = f"`{op.name}` was given {meant} from upstream, and gave {number(link.number)}{where}."
+    return Explanation("inf-arithmetic", summary, detail)
+
+
+def blamed_for_infinity(chain: Chain) -> Link | None:
+    """With no NaN on the way, the operator that first changed the infinity's sign, or else the last."""
+    downstream = chain.links[:-1] if chain.end == "literal" else chain.links
+    changed = (link for link in reversed(downstream) if link.number != chain.number)
+    return chain.nan_maker or next(changed, downstream[0] if downstream else None)
+
+
+def masking_op(trace: Trace, chain: Chain) -> Op | None:
+    """The forward operator that hid the bad element from the loss, if backward made NaN of its zero gradient."""
+    start = next((link for link in reversed(chain.links) if link.point.op.where.node and math.isnan(link.number)), None)
+    if start is None or not start.point.op.traits.is_pointwise or not start.point.op.has_data:
+        return None
+    for operand in Probe(start.point).operands:
+        if operand.data.numel() == 1 and operand.numbers == 0:
+            for point in zero_passage(trace, operand.value, operand.element(0)):
+                where = point.op.where
+                if where.maker is None:
+                    break
+                if where.maker.name in _MASKS:
+                    return where.maker
+    return None
+
+
+def masking_note(mask: Op) -> str:
+    place = place_of(mask.where.site)
+    return (
+        f"`{mask.name}` at {place.file}:{place.line} hides this element from the loss, but not from backward, which "
+        "multiplies its zero gradient by the local derivative: 0 * inf is NaN. Mask the input, not the result."
+    )

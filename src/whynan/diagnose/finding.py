@@ -1,0 +1,62 @@
+"""What is known about a fault while it is being worked out. Unlike a report, it still holds tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from whynan.diagnose.axes import Group
+from whynan.diagnose.names import Names, Owned
+from whynan.diagnose.rules import Explanation
+from whynan.diagnose.slicing import Chain, Link
+from whynan.diagnose.trail import Trail
+from whynan.records import KernelEvidence, Stop
+from whynan.replay.trace import Op, Trace, Value, Where
+from whynan.sites import Site
+from whynan.source import stop_at
+from whynan.watcher.alarms import Alarm
+from whynan.watcher.state import Watcher
+
+
+@dataclass
+class Finding:
+    watcher: Watcher
+    alarm: Alarm
+    names: Names = field(default_factory=Names)
+    trace: Trace = field(default_factory=Trace)
+    chain: Chain | None = None
+    # The operator that is blamed, if one is. For a birth in the Dataset it is not part of `trace`.
+    birth: Link | None = None
+    where: Where = field(default_factory=Where)
+    explanation: Explanation = Explanation("unknown", "", "")  # noqa: RUF009
+    number: float | None = None
+    kernel: KernelEvidence | None = None
+    trail: Trail = field(default_factory=Trail)
+    stops: list[Stop] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+    replay: str = "none"
+    # How the replay that showed the fault was made, so that trials of fixes start from the same.
+    poisons_empty: bool = False
+    is_together: bool = False
+    needs_other_ranks: bool = False
+    failed_sites: set[Site | None] = field(default_factory=set)
+    samples: tuple[Group, list[int]] | None = None
+    # The forward operator that hid the value from the loss, and the sum of losses with the side that carries it.
+    mask: Op | None = None
+    term: tuple[Op, int] | None = None
+    # What a trail or a chain ended at: a parameter or buffer, or a tensor that arrived bad.
+    state: Owned | None = None
+    arrived: Value | None = None
+    # For a fault that did not recur: the bad elements of a tensor from the run itself.
+    original: Tensor | None = None
+
+    def add_stop(self, site: Site | None, seen: str, role: str, op: Op | None = None) -> None:
+        if site is not None:
+            module = None if op is None else self.names.of(op.where.module)
+            self.stops.append(stop_at(site, seen, role, module, None if op is None else op.label))
+
+    def blame_line(self, site: Site | None, phase: str, step: int, explanation: Explanation) -> None:
+        """For a birth that no operator made."""
+        self.where, self.explanation = Where(() if site is None else (site,), phase=phase, step=step), explanation

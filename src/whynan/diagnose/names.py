@@ -1,0 +1,86 @@
+"""Modules and tensors by the names that the user knows."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from whynan import torch_compat
+from whynan.watcher.tape import has_storage
+
+
+class Owned(NamedTuple):
+    """A parameter or a buffer."""
+
+    module: Module
+    attribute: str
+    tensor: Tensor
+    is_parameter: bool
+
+
+class Names:
+    @functools.cached_property
+    def _modules(self) -> list[Module]:
+        # The outermost owner may never be called, as a LightningModule is not, so every live module is looked at.
+        return [found for found in gc.get_objects() if issubclass(type(found), Module) and torch_compat.is_built(found)]
+
+    @functools.cached_property
+    def _parents(self) -> dict[int, list[tuple[Module, str]]]:
+        parents: dict[int, list[tuple[Module, str]]] = {}
+        for module in self._modules:
+            for name, child in torch_compat.child_table(module).items():
+                parents.setdefault(id(child), []).append((module, name))
+        return parents
+
+    def lineage(self, module: Module, below: frozenset[int] = frozenset()) -> list[tuple[Module, str]]:
+        """Its owners, innermost first, each with the name of the step down. Of several, the longest way wins."""
+        ways = [
+            [(parent, name), *self.lineage(parent, below | {id(module)})]
+            for parent, name in self._parents.get(id(module), [])[:8]
+            if id(parent) not in below and parent is not module
+        ]
+        # Slicing a Sequential makes another that shares its layers, under other numbers.
+        return max(ways, key=lambda way: (len(way), sum(1 for _ in way[-1][0].modules())), default=[])
+
+    def of(self, module: Module | None) -> str | None:
+        if module is None:
+            return None
+        return ".".join(name for parent, name in reversed(self.lineage(module)) if not _is_wrapper(parent, name))
+
+    def outermost(self, module: Module) -> Module:
+        """The module that names are counted from, inside any wrappers."""
+        owners = [parent for parent, name in self.lineage(module) if not _is_wrapper(parent, name)]
+        outer = owners[-1] if owners else module
+        while inner := [child for name, child in outer.named_children() if _is_wrapper(outer, name)]:
+            outer = inner[0]
+        return outer
+
+    def owner_of(self, storage: object) -> Owned | None:
+        if storage is None:
+            return None
+        for module in self._modules:
+            for is_parameter, table in (
+                (True, torch_compat.parameter_table(module)),
+                (False, torch_compat.buffer_table(module)),
+            ):
+                for attribute, tensor in table.items():
+                    local = None if tensor is None else torch_compat.local_part(tensor)
+                    if local is not None and has_storage(local) and local.untyped_storage() is storage:
+                        return Owned(module, attribute, tensor, is_parameter)
+        return None
+
+    def of_owned(self, owned: Owned) -> str:
+        return ".".join(filter(None, (self.of(owned.module), owned.attribute)))
+
+    def of_tensor(self, tensor: Tensor | None) -> str | None:
+        local = None if tensor is None else torch_compat.local_part(tensor)
+        owned = self.owner_of(local.untyped_storage()) if local is not None and has_storage(local) else None
+        return None if owned is None else self.of_owned(owned)
+
+
+def _is_wrapper(parent: Module, name: str) -> bool:
+    return any(torch_compat.WRAPPER_CHILDREN.get(kind.__name__) == name for kind in type(parent).__mro__)

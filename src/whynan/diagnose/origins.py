@@ -1,0 +1,243 @@
+"""Turn a trail into the lines of a report, and carry it on past the replay: into state, the Dataset and set-up."""
+
+from __future__ import annotations
+
+import math
+import os
+
+import torch
+
+from whynan.diagnose import trail as trails
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.names import Owned
+from whynan.diagnose.probe import number_at
+from whynan.diagnose.refetch import Refetched, refetch
+from whynan.diagnose.slicing import Chain
+from whynan.diagnose.trail import Trail
+from whynan.figures import dtype_name, number
+from whynan.records import Stop
+from whynan.replay import comm_hooks
+from whynan.replay.trace import Element, Op, Trace, Value
+from whynan.sites import Site
+from whynan.torch_compat import version_of
+from whynan.watcher.batches import BatchPart
+from whynan.watcher.optimizers import OptimizerNotes, learning_rate
+from whynan.watcher.provenance import Load, LoadedFile, NumpyWarning, Write
+from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.tape import Held
+
+TRAIL_LINES = 8
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def describe_trail(finding: Finding, trace: Trace, trail: Trail) -> None:
+    for hop in trail.hops:
+        finding.add_stop(hop.op.where.site, hop.seen, "origin" if hop.is_origin else "passage", hop.op)
+    if trail.leaf is not None:
+        describe_leaf(finding, *trail.leaf)
+
+
+def describe_leaf(finding: Finding, value: Value, element: Element | None, sought: str) -> None:
+    has_number = element is not None and value.data is not None
+    seen = f"is {number(number_at(value, element or ()))}" if has_number else f"has shape {list(value.size)}"
+    role = "passage" if sought == "value" else "origin"
+    part = batch_part(value)
+    if part is not None:
+        _describe_batch(finding, value, element, sought, part)
+        return
+    provenance, storage = finding.watcher.provenance, value.memory.storage()
+    write = None if storage is None else provenance.writes.get(storage)
+    owned = finding.names.owner_of(storage)
+    if owned is None:
+        if (site := _made_at_of(finding, value)) is not None:
+            finding.add_stop(site, f"makes a tensor that {seen}", role)
+        if write is not None and write.site is not site:
+            finding.add_stop(write.site, "allocates it" if write.unwritten else f"last wrote it; it {seen}", role)
+        if (stored := file_holding(finding, value)) is not None:
+            finding.add_stop(stored[0].site, f"reads it from `{os.path.basename(stored[0].path)}`", role)
+        return
+    finding.state = finding.state or (owned if sought != "value" else None)
+    name = f"`{finding.names.of_owned(owned)}`"
+    if write is not None and not write.unwritten and (write.step or sought == "zero"):
+        finding.add_stop(write.site, f"last wrote {name}, which {seen}", role)
+    trainer = _optimizer_of(finding, owned.tensor)
+    if trainer is not None and trainer[1].steps and sought != "value":
+        finding.add_stop(trainer[2], f"this optimizer trains {name}, which {seen}", "setting")
+    load = next((notes.loaded for notes in _notes_around(finding, owned.module) if notes.loaded is not None), None)
+    if load is not None and not (trainer and trainer[1].steps) and sought != "value":
+        source = "" if load.file is None else f" from `{os.path.basename(load.file.path)}`"
+        finding.add_stop(load.site, f"loads {name}{source}; it {seen}", role)
+    notes = provenance.modules.get(owned.module)
+    if notes is not None and sought != "value":
+        finding.add_stop(notes.registered.get(owned.attribute), f"creates {name}", "passage")
+
+
+def _describe_batch(finding: Finding, value: Value, element: Element | None, sought: str, part: BatchPart) -> None:
+    entered = None if element is None else enter_dataset(finding, value, element, part)
+    if entered is None:
+        finding.add_stop(part.fetch.site, f"arrives so in `{part.name}`", "passage")
+        return
+    again, field, inside = entered
+    inner = trails.follow(again.trace, field, inside, sought)
+    describe_trail(finding, again.trace, inner)
+    position = position_in(part, field, inside)
+    if position is not None and position in again.returns:
+        is_only_clue = not any(hop.is_origin and hop.op.where.site for hop in inner.hops)
+        finding.add_stop(
+            again.returns[position],
+            f"returns the item behind `{part.name}`",
+            "origin" if is_only_clue and sought != "value" else "passage",
+        )
+
+
+def describe_item(finding: Finding, again: Refetched, chain: Chain, position: int | None) -> None:
+    """The lines of the Dataset that a stored bad value passed through."""
+    for link in chain.links:
+        finding.add_stop(link.point.op.where.site, f"holds {number(link.number)}", "passage", link.point.op)
+    if position is not None:
+        finding.add_stop(again.returns.get(position), "returns the item", "passage")
+    if chain.leaf is not None and chain.leaf[0].memory.is_leaf:
+        describe_leaf(finding, *chain.leaf, "bad")
+
+
+def enter_dataset(
+    finding: Finding, value: Value, element: Element, part: BatchPart
+) -> tuple[Refetched, Value, Element] | None:
+    """The same element, in a second fetch of the same batch."""
+    assert value.memory.held is not None
+    whole = value.memory.held[1]
+    inside = whole.element_at(value.address(element))
+    again = None if inside is None else refetch(finding.watcher, part.fetch, part.name, whole.data)
+    return None if again is None or inside is None else (again, again.fields[part.name], inside)
+
+
+def position_in(part: BatchPart, field: Value, element: Element) -> int | None:
+    count = len(part.fetch.indices) if part.fetch.loader.is_batching else 1
+    return 0 if count == 1 else element[field.size.index(count)] if count in field.size[:2] else None
+
+
+def batch_part(value: Value) -> BatchPart | None:
+    held = value.memory.held
+    return held[0].source if held is not None and isinstance(held[0].source, BatchPart) else None
+
+
+def made_at(held: Held) -> Site | None:
+    return None if isinstance(held.source, BatchPart) else held.source
+
+
+def _made_at_of(finding: Finding, value: Value) -> Site | None:
+    if value.memory.held is not None:
+        return made_at(value.memory.held[0])
+    tensor = None if value.memory.tensor is None else value.memory.tensor()
+    for known in (finding.watcher.tape.known.get(id(tensor)), finding.watcher.older.get(id(tensor))):
+        if tensor is not None and known is not None and known[0]() is tensor and not isinstance(known[2], BatchPart):
+            return known[2]
+    return None
+
+
+def file_holding(finding: Finding, value: Value) -> tuple[LoadedFile, str] | None:
+    return finding.watcher.provenance.file_of_storage(value.memory.storage())
+
+
+def unwritten_site(finding: Finding, value: Value) -> Write | None:
+    """The `empty` call behind a tensor that nothing has written to since, by its version and by the tape."""
+    storage = value.memory.storage()
+    write = None if storage is None else finding.watcher.provenance.writes.get(storage)
+    if write is None or not write.unwritten:
+        return None
+    owned = finding.names.owner_of(storage)
+    held = value.memory.held
+    tensor = owned.tensor if owned is not None else None if held is None else held[0].fetch()
+    return write if tensor is not None and not tensor.is_inference() and version_of(tensor) == 0 else None
+
+
+def load_that_spoiled(finding: Finding, owned: Owned) -> tuple[Load | None, str | None]:
+    key = owned.attribute
+    for module, step_down in [(owned.module, ""), *finding.names.lineage(owned.module)]:
+        key = f"{step_down}.{key}" if step_down else key
+        notes = finding.watcher.provenance.modules.get(module)
+        if notes is not None and notes.loaded is not None and key in notes.loaded.bad_keys:
+            return notes.loaded, key
+    return None, None
+
+
+def new_numpy_warnings(finding: Finding, step: int) -> list[NumpyWarning]:
+    """Warnings from lines that were silent on every healthy step."""
+    return [warning for warning in finding.watcher.provenance.numpy.first.values() if warning.step == step]
+
+
+def _notes_around(finding: Finding, module: torch.nn.Module | None) -> list:  # type: ignore[type-arg]
+    family = [] if module is None else [module, *(parent for parent, _ in finding.names.lineage(module))]
+    return [notes for member in family if (notes := finding.watcher.provenance.modules.get(member)) is not None]
+
+
+def _optimizer_of(
+    finding: Finding, parameter: torch.Tensor | None
+) -> tuple[object, OptimizerNotes, Site | None] | None:
+    for optimizer, notes in finding.watcher.optimizers.items():
+        for index, group in enumerate(optimizer.param_groups):
+            if any(member is parameter for member in group["params"]):
+                return optimizer, notes, notes.group_sites[index] if index < len(notes.group_sites) else None
+    return None
+
+
+def name_settings(finding: Finding) -> None:
+    """Add the lines that chose a setting which has a part in the fault."""
+    op = None if finding.birth is None else finding.birth.point.op
+    where, cause, alarm = finding.where, finding.explanation.cause, finding.alarm
+    if op is not None and finding.birth is not None and cause in ("overflow", "underflow", "kernel"):
+        if finding.birth.point.value.dtype in _HALF_TYPES:
+            _name_precision(finding, dtype_name(finding.birth.point.value.dtype))
+    for suspect in filter(None, (where.maker, op, *(hop.op for hop in finding.trail.hops if hop.is_origin))):
+        _name_constructor_argument(finding, suspect)
+    if alarm.optimizer is not None and (
+        where.phase == "optimizer" or cause == "divergence" or alarm.weights == "moved"
+    ):
+        trainer = _optimizer_of(
+            finding, alarm.parameter if alarm.is_after_update else parameters_of(alarm.optimizer)[0]
+        )
+        rate = learning_rate(alarm.optimizer)
+        seen = f"sets up {type(alarm.optimizer).__name__}" + (
+            "" if rate is None else f"; the learning rate is now {number(rate)}"
+        )
+        finding.add_stop(None if trainer is None else trainer[2], seen, "setting")
+    if where.node == comm_hooks.NODE:
+        for _, notes in finding.watcher.provenance.modules.items():
+            if notes.hooked is not None:
+                finding.add_stop(notes.hooked[0], "registers the communication hook", "setting")
+
+
+def _name_precision(finding: Finding, dtype: str) -> None:
+    finding.add_stop(finding.where.autocast_site, f"autocast to {dtype}", "setting")
+    module = finding.where.module
+    if module is None and finding.alarm.parameter is not None:
+        owned = finding.names.owner_of(finding.alarm.parameter.untyped_storage())
+        module = None if owned is None else owned.module
+    cast = next((notes.cast for notes in _notes_around(finding, module) if notes.cast is not None), None)
+    finding.add_stop(cast, f"casts the weights to {dtype}", "setting")
+
+
+def _name_constructor_argument(finding: Finding, op: Op) -> None:
+    """A constant of the operator that is also an attribute of its module was chosen where the module was built."""
+    module = op.where.module
+    notes = None if module is None else finding.watcher.provenance.modules.get(module)
+    constants = [
+        given for given in op.named.values() if type(given) is float and given not in (0, 1) and math.isfinite(given)
+    ]
+    for name, given in vars(module).items() if notes is not None else ():
+        if type(given) is float and given in constants and notes is not None:
+            finding.add_stop(notes.built, f"builds {type(module).__name__} with `{name}` = {number(given)}", "setting")
+
+
+def tidy(stops: list[Stop]) -> tuple[Stop, ...]:
+    """One stop per line, and few enough lines: settings and origins first, then the nearest and the furthest."""
+    ranks = {"origin": 0, "setting": 0, "passage": 1}
+    by_line: dict[tuple[str, int], Stop] = {}
+    for stop in stops:
+        kept = by_line.setdefault((stop.file, stop.line), stop)
+        if ranks[stop.role] < ranks[kept.role]:
+            by_line[stop.file, stop.line] = stop
+    lines = list(by_line.values())
+    last = max((index for index, stop in enumerate(lines) if stop.role != "setting"), default=0)
+    chosen = sorted(range(len(lines)), key=lambda index: (ranks[lines[index].role], index != last, index))[:TRAIL_LINES]
+    return tuple(lines[index] for index in sorted(chosen))

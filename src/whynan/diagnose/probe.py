@@ -1,0 +1,244 @@
+"""Run one operator again, cut down to what one output element can depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.replay.operators import flatten, outputs_of, substitute, written_arguments
+from whynan.replay.trace import Element, Op, OutOfReach, Point, Value
+from whynan.watcher.context import random_state, set_random_state
+
+# For each axis of an operand: the one index that matters, or None for all of them.
+Cut = tuple[int | None, ...]
+
+_ROW_WISE = {"softmax", "log_softmax", "safe_softmax", "softmax_backward_data", "log_softmax_backward_data", "cumsum"}
+_REDUCTIONS = {"sum", "mean", "amax", "amin", "logsumexp", "linalg_vector_norm", "std", "var", "prod"}
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+# Scalars that choose a formula and take no part in it.
+_MODE_SCALARS = {"p", "ord"}
+
+
+@dataclass(eq=False)
+class Operand:
+    value: Value
+    parameter: str
+    cut: Cut
+    data: Tensor
+
+    def element(self, flat_index: int) -> Element:
+        """Where an element of `data` lies in the whole value."""
+        local = unravel(flat_index, tuple(self.data.shape))
+        return tuple(mine if fixed is None else fixed for mine, fixed in zip(local, self.cut, strict=True))
+
+    @property
+    def numbers(self) -> Tensor:
+        """The data in a form that every comparison takes. A complex element counts as its magnitude."""
+        return comparable(self.data)
+
+
+class Probe:
+    def __init__(self, point: Point) -> None:
+        self.op = op = point.op
+        self._output = next(index for index, value in enumerate(op.outputs) if value is point.value)
+        cuts, self._element = _focus(op, point.value, point.element, self._output)
+        self.operands = []
+        for value in op.inputs:
+            if value.data is None:
+                raise OutOfReach
+            cut = cuts.get(id(value), (None,) * len(value.size))
+            window = tuple(slice(None) if index is None else slice(index, index + 1) for index in cut)
+            self.operands.append(Operand(value, op.parameter_of(value), cut, value.data[window] if cut else value.data))
+        self.scalars = {
+            name: float(number)
+            for name, given in op.named.items()
+            for number in flatten(given, float | int)  # type: ignore[arg-type]
+            if type(number) is not bool and name not in _MODE_SCALARS
+        }
+        self.result = number_at(point.value, point.element)
+
+    def run(
+        self, changed: dict[Operand, Tensor] | None = None, finite_scalars: bool = False, wide: bool = False
+    ) -> float | None:
+        """The element, with some operands replaced. None if the operator refuses them."""
+        op = self.op
+        given = {id(operand.value): (changed or {}).get(operand, operand.data) for operand in self.operands}
+        written = {id(value) for value in written_arguments(op.traits, op.args, op.kwargs, Value)}
+
+        def tensor_of(value: Value) -> Tensor:
+            tensor = given[id(value)]
+            if wide and tensor.is_floating_point():
+                tensor = tensor.to("cpu", torch.float64, copy=True)
+            elif wide or id(value) in written or op.is_native:
+                tensor = tensor.to("cpu" if wide else tensor.device, copy=True)
+            return tensor if value.layout is torch.strided else tensor.to_sparse(layout=value.layout)
+
+        try:
+            args, kwargs = substitute((op.args, op.kwargs), Value, tensor_of)
+            if wide:
+                args, kwargs = substitute((args, kwargs), torch.dtype, _widened)
+                args, kwargs = substitute((args, kwargs), torch.device, lambda _: torch.device("cpu"))
+            if finite_scalars:
+                args, kwargs = _with_finite_scalars(op, args, kwargs)
+            with _same_randomness(op):
+                result = op.function(*args, **kwargs)
+            output = outputs_of(result, written_arguments(op.traits, args, kwargs, Tensor))[self._output]
+            return to_number((output if output.layout is torch.strided else output.to_dense())[self._element])
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            return None
+
+    def first_needed(self, operand: Operand, order: Tensor, shows: Callable[[Tensor], bool]) -> int | None:
+        """The first element in `order` that makes a difference, given `shows(mask)` is true once `mask` has it."""
+
+        def mask_of(count: int) -> Tensor:
+            mask = torch.zeros(operand.data.numel(), dtype=torch.bool, device=order.device)
+            return mask.index_fill_(0, order[:count], True).view(operand.data.shape)
+
+        if len(order) == 0:
+            return None
+        if shows(mask_of(1)):
+            return int(order[0])
+        if len(order) == 1 or not shows(mask_of(len(order))):
+            return None
+        without, with_it = 1, len(order)
+        while with_it - without > 1:
+            middle = (without + with_it) // 2
+            without, with_it = (without, middle) if shows(mask_of(middle)) else (middle, with_it)
+        return int(order[with_it - 1])
+
+    def likely_first(self, operand: Operand, order: Tensor) -> Tensor:
+        """`order`, led by the element at the output's own position if it has one: most operators keep positions."""
+        shape = operand.data.shape
+        if len(shape) != len(self._element) or any(map(int.__ge__, self._element, shape)):
+            return order
+        own = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(self._element))
+        return torch.cat([order[order == own], order[order != own]])
+
+
+def _focus(op: Op, output: Value, element: Element, which: int) -> tuple[dict[int, Cut], Element]:
+    """Cuts for the operands of the common operators. Any other is run whole."""
+    name, named, inputs = op.name, op.named, op.inputs
+    if op.is_native or op.traits.is_random or "out" in op.kwargs or not op.traits.is_builtin:
+        return {}, element
+    if any(value.layout is not torch.strided for value in inputs):
+        return {}, element
+    if op.traits.is_pointwise and all(len(value.size) <= len(element) for value in inputs):
+        return {id(value): _aligned(value, element) for value in inputs}, (0,) * len(element)
+    if name in _MATRIX_PRODUCTS:
+        left, right = inputs[_MATRIX_PRODUCTS[name] :][:2]
+        cuts = {id(value): _aligned(value, element) for value in inputs[: _MATRIX_PRODUCTS[name]]}
+        cuts |= {id(left): (*element[:-1], None), id(right): (*element[:-2], None, element[-1])}
+        return cuts, (0,) * len(element)
+    if name in _ROW_WISE and element:
+        axis = named["dim"] % len(element)
+        row = tuple(None if position == axis else index for position, index in enumerate(element))
+        return {id(value): row for value in inputs}, tuple(element[axis] if index is None else 0 for index in row)
+    if name in _REDUCTIONS and (axes := reduced_axes(op)) is not None and len(axes) < len(inputs[0].size):
+        keeps = len(output.size) == len(inputs[0].size)
+        kept = iter(index for position, index in enumerate(element) if not (keeps and position in axes))
+        cut = tuple(None if position in axes else next(kept) for position in range(len(inputs[0].size)))
+        return {id(inputs[0]): cut}, (0,) * len(element)
+    if name in ("convolution", "native_layer_norm") and which == 0 and len(element) > 2 and _is_per_sample(op):
+        return {id(inputs[0]): (element[0], *(None,) * (len(element) - 1))}, (0, *element[1:])
+    return {}, element
+
+
+def _is_per_sample(op: Op) -> bool:
+    return len(op.named.get("normalized_shape", ())) < len(op.inputs[0].size)
+
+
+def reduced_axes(op: Op) -> set[int] | None:
+    """The axes of the first operand that a reduction folds away."""
+    rank = len(op.inputs[0].size) if op.inputs else 0
+    if not rank or "dim" not in op.traits.parameters:
+        return None
+    axes = op.named.get("dim")
+    axes = [axes] if isinstance(axes, int) else axes
+    return {axis % rank for axis in axes} if axes else set(range(rank))
+
+
+def _aligned(value: Value, element: Element) -> Cut:
+    indices = element[len(element) - len(value.size) :]
+    return tuple(index if length > 1 else 0 for index, length in zip(indices, value.size, strict=True))
+
+
+def _with_finite_scalars(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def tame(name: str, given: Any) -> Any:
+        return given if name in _MODE_SCALARS else substitute(given, float, lambda x: x if math.isfinite(x) else 0.5)
+
+    names = op.traits.parameters or [""] * len(args)
+    return [tame(*pair) for pair in zip(names, args, strict=False)], {key: tame(key, v) for key, v in kwargs.items()}
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+@contextlib.contextmanager
+def _same_randomness(op: Op) -> Any:
+    if op.random is None:
+        yield
+        return
+    before = random_state(
+        {device for device in op.random if device.type != "cpu"} if isinstance(op.random, dict) else set()
+    )
+    set_random_state(op.random)
+    try:
+        yield
+    finally:
+        set_random_state(before)
+
+
+def operands_of(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The operator's real arguments, as they were before it ran."""
+
+    def tensor_of(value: Value) -> Tensor:
+        if value.data is None:
+            raise OutOfReach
+        return value.data if value.layout is torch.strided else value.data.to_sparse(layout=value.layout)
+
+    return substitute((op.args, op.kwargs), Value, tensor_of)  # type: ignore[no-any-return]
+
+
+def comparable(data: Tensor) -> Tensor:
+    if data.is_complex():
+        return torch.where(data.isnan(), torch.nan, data.abs())
+    return data if data.is_floating_point() and data.element_size() > 1 else data.float()
+
+
+def to_number(scalar: Tensor) -> float:
+    return float(comparable(scalar)) if scalar.is_complex() else float(scalar)
+
+
+def number_at(value: Value, element: Element) -> float:
+    if value.data is None:
+        raise OutOfReach
+    return to_number(value.data[element])
+
+
+def unravel(flat_index: int, shape: tuple[int, ...]) -> Element:
+    element = []
+    for length in reversed(shape):
+        flat_index, index = divmod(flat_index, length)
+        element.append(index)
+    return tuple(reversed(element))
+
+
+def first_of(mask: Tensor) -> Element | None:
+    return unravel(int(mask.reshape(-1).to(torch.uint8).argmax()), tuple(mask.shape)) if mask.any() else None
+
+
+def worst_element(data: Tensor, among: Tensor | None = None) -> Element | None:
+    """A NaN if there is one, else an infinity."""
+    numbers = comparable(data)
+    allowed = True if among is None or among.shape != numbers.shape else among.to(numbers.device)
+    found = first_of(numbers.isnan() & allowed)
+    return first_of(numbers.isinf() & allowed) if found is None else found

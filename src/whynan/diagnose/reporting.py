@@ -1,0 +1,99 @@
+"""Write a finding down as a report, which holds no tensor."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from whynan import environment, pattern
+from whynan.diagnose import changes, explaining, origins, samples, spread
+from whynan.diagnose.axes import Axes
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.probe import comparable
+from whynan.figures import dtype_name, number
+from whynan.records import Birth, Pattern, Report, Symptom
+from whynan.replay.trace import Value
+from whynan.source import place_fields, place_of
+from whynan.watcher.state import describe_error
+
+
+def report_of(finding: Finding, axes: Axes | None = None) -> Report:
+    where, explanation, birth = finding.where, finding.explanation, finding.birth
+    fetch, fields = changes.batch_fields(finding)
+    batch, history = changes.describe_batch(finding, fetch, fields), changes.history_of(finding)
+    born = finding.number if finding.number is not None else finding.alarm.value
+    return Report(
+        step=where.step,
+        phase=where.phase,
+        cause=explanation.cause,
+        value="non-finite" if born is None else "NaN" if math.isnan(born) else "Inf",
+        summary=explanation.summary,
+        detail=explanation.detail,
+        birth=Birth(
+            **place_fields(where.site),
+            module=finding.names.of(where.module),
+            module_type=None if where.module is None else type(where.module).__name__,
+            op=None if birth is None else birth.point.op.label,
+            dtype=None if birth is None else dtype_name(birth.point.value.dtype),
+            node=where.node,
+            library=None if where.library is None else place_of(where.library),
+        ),
+        symptom=Symptom(kind=finding.alarm.kind, text=_symptom_text(finding), step=finding.alarm.step),
+        notes=tuple(finding.notes),
+        unseen=tuple(dict.fromkeys(finding.unseen)),
+        trail=origins.tidy(finding.stops),
+        spread=spread.path_to_symptom(finding),
+        loss_term=spread.term_place(finding.term),
+        samples=() if finding.samples is None else samples.as_records(finding.trace, *finding.samples),
+        batch=batch,
+        changes=changes.changes(finding, fetch, batch, history),
+        history=history,
+        kernel=finding.kernel,
+        pattern=_pattern(finding, axes),
+        peaks=spread.peaks(finding),
+        replay=finding.replay,
+        weights=finding.alarm.weights,
+        environment=environment.collect(),
+    )
+
+
+def source_of(finding: Finding) -> tuple[Value, Tensor] | None:
+    """The value in the step's own trace that first went bad, and its bad elements."""
+    if finding.arrived is not None and finding.arrived.data is not None:
+        return finding.arrived, ~comparable(finding.arrived.data).isfinite()
+    if finding.birth is not None and finding.birth.point.value.data is not None:
+        return finding.birth.point.value, explaining.born_mask(finding.birth.point)
+    leaf = None if finding.chain is None else finding.chain.leaf
+    return None if leaf is None or leaf[0].data is None else (leaf[0], ~comparable(leaf[0].data).isfinite())
+
+
+def _pattern(finding: Finding, axes: Axes | None) -> Pattern | None:
+    source = source_of(finding)
+    if source is None or axes is None:
+        return None if finding.original is None else pattern.describe(finding.original.cpu().numpy(), None)
+    label = axes.label_of(source[0])
+    is_plain = label is not None and label.ids.tolist() == list(range(label.group.size))
+    axis = label.axis if label is not None and is_plain else None
+    return pattern.describe(source[1].cpu().numpy(), axis)
+
+
+def _symptom_text(finding: Finding) -> str:
+    alarm = finding.alarm
+    if alarm.kind == "loss":
+        return f"The loss was {number(math.nan if alarm.value is None else alarm.value)} when the update was due."
+    if alarm.error is not None:
+        return f"The program died of {describe_error(alarm.error)}"
+    tensor = alarm.parameter if alarm.buffer is None else alarm.buffer[0].get(alarm.buffer[1])
+    name = finding.names.of_tensor(tensor)
+    subject = f"`{name}`" if name else "a parameter"
+    return {
+        "gradient": f"The gradient of {subject} was not finite.",
+        "parameter": f"A non-finite value reached {subject}.",
+        "optimizer-state": f"A non-finite value reached the optimizer's state{alarm.state_key} for {subject}.",
+        "buffer": f"A non-finite value reached the buffer {subject}.",
+        "scaler": f"GradScaler skipped {alarm.skips} updates in a row, down to a scale of {number(alarm.scale or 0)}.",
+        "output": "A NaN in a module's output was read out as a result.",
+        "peer": "Another rank saw a non-finite value.",
+        "crash": "The program exited with an error after reading a non-finite value.",
+    }[alarm.kind]

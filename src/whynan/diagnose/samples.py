@@ -1,0 +1,103 @@
+"""The samples that are responsible, which may be fewer than those that end up bad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Subset
+
+from whynan.diagnose.axes import Axes, Group, Label
+from whynan.diagnose.probe import comparable
+from whynan.diagnose.trail import Trail
+from whynan.records import Sample
+from whynan.replay.trace import Trace, Value
+
+# A sample this many times larger than the typical one carries the overflow.
+_DOMINANT = 5.0
+
+
+def responsible(
+    axes: Axes, source: tuple[Value, Tensor], downstream: list[Value], trail: Trail
+) -> tuple[Group, list[int]] | None:
+    """`source` is the birth's value with its bad elements; `downstream` is the chain from there to the symptom."""
+    own = axes.label_of(source[0])
+    found = None if own is None else (own.group, _ids(own, source[1]))
+    # Bad elements of some samples may be harmless. Those that matter are still bad further on.
+    for value in downstream:
+        label = axes.label_of(value)
+        if label is None or value.data is None or (found is not None and label.group is not found[0]):
+            continue
+        numbers = comparable(value.data)
+        ids = _ids(label, numbers.isnan()) or _ids(label, numbers.isinf())
+        if found is None:
+            found = label.group, ids
+        elif found[1] & ids:
+            found = found[0], found[1] & ids
+    if found is not None and (len(found[1]) < found[0].size or (own is not None and found[0].size == 1)):
+        return found[0], sorted(found[1])
+    upstream = _from_trail(axes, trail)
+    if upstream is not None:
+        return upstream
+    return None if own is None or found is None else (found[0], sorted(found[1]))
+
+
+def _from_trail(axes: Axes, trail: Trail) -> tuple[Group, list[int]] | None:
+    """For a birth in a total over the batch: who made it zero, or too large."""
+    points = [(hop.value, hop.sought) for hop in trail.hops]
+    points += [] if trail.leaf is None else [(trail.leaf[0], trail.leaf[2])]
+    for value, sought in points:
+        label = axes.label_of(value)
+        if label is None or value.data is None or not value.numel:
+            continue
+        numbers = comparable(value.data)
+        if sought == "zero":
+            emptied = set(label.ids.tolist()) - _ids(label, numbers != 0)
+            return (label.group, sorted(emptied)) if emptied else None
+        if sought == "large" and label.axis is not None:
+            sizes = numbers.float().nan_to_num(0, 0, 0).abs().movedim(label.axis, 0).reshape(len(label.ids), -1).amax(1)
+            stands_out = (sizes >= sizes.max() / 2) & (sizes > _DOMINANT * sizes.median())
+            ids = set(label.ids[stands_out.cpu().numpy()].tolist())
+            return (label.group, sorted(ids)) if ids else None
+        return None
+    return None
+
+
+def _ids(label: Label, mask: Tensor) -> set[int]:
+    if not mask.any():
+        return set()
+    if label.axis is None:
+        return {int(label.ids[0])}
+    rows = mask.movedim(label.axis, 0).reshape(len(label.ids), -1).any(1)
+    return set(label.ids[rows.cpu().numpy()].tolist())
+
+
+def dataset_indices(trace: Trace, group: Group) -> list[int | str | None]:
+    """For each position: the item of the dataset, or the row of a tensor that the batch was indexed from."""
+    seed = group.seed
+    if seed.from_loader:
+        indices = seed.group.indices
+        keys = indices if isinstance(indices, list | tuple) else [indices]
+        return (
+            [item_of(seed.group.loader.dataset, key) for key in keys]
+            if len(keys) == group.size
+            else [None] * group.size
+        )
+    for op, written in trace.writers_of(seed.value)[:1]:
+        rows = op.inputs[-1].data if op.name in ("index", "index_select") and len(op.inputs) == 2 else None
+        is_row_choice = rows is not None and rows.shape == (group.size,) and written.size[1:] == op.inputs[0].size[1:]
+        if rows is not None and is_row_choice and op.inputs[-1].dtype.itemsize > 1:
+            return list(rows.tolist())
+    return [None] * group.size
+
+
+def item_of(dataset: Any, key: Any) -> int | str | None:
+    """Through subsets, to the dataset that the user would look the item up in."""
+    while isinstance(dataset, Subset) and hasattr(key, "__index__"):
+        dataset, key = dataset.dataset, dataset.indices[int(key)]
+    return None if key is None else int(key) if hasattr(key, "__index__") else str(key)
+
+
+def as_records(trace: Trace, group: Group, positions: list[int]) -> tuple[Sample, ...]:
+    indices = dataset_indices(trace, group)
+    return tuple(Sample(position=position, dataset_index=indices[position]) for position in positions)

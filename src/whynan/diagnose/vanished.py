@@ -1,0 +1,81 @@
+"""A fault that the replay did not repeat is a finding too. The values from the run itself are still here."""
+
+from __future__ import annotations
+
+from whynan import kernels, torch_compat
+from whynan.diagnose import births
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.probe import operands_of
+from whynan.diagnose.rules import Explanation
+from whynan.diagnose.symptoms import Observation
+from whynan.figures import places
+from whynan.replay.trace import Where
+from whynan.watcher import calls, finiteness
+from whynan.watcher.tape import Entry, has_storage
+
+_NATIVE_CALLS = 8
+
+
+def examine(finding: Finding, observation: Observation | None) -> None:
+    alarm, tape = finding.alarm, finding.alarm.tape
+    finding.blame_line(alarm.site, "unknown", alarm.step, Explanation("unknown", "", ""))
+    if observation is not None and _blame_native_code(finding):
+        return
+    alive = [
+        (known[1], tensor)
+        for known in tape.known.values()
+        if (tensor := known[0]()) is not None and has_storage(tensor)
+    ]
+    bad = {
+        slot: tensor
+        for slot, tensor in alive
+        if slot not in tape.held and tensor.is_floating_point() and finiteness.is_bad(tensor)
+    }
+    makers = ((number, slot) for number in sorted(tape.results) for slot in tape.results_of(number) if slot in bad)
+    with_nan = sorted(makers, key=lambda pair: not finiteness.has_nan(bad[pair[1]]))
+    detail = "The birth was not found."
+    if with_nan:
+        number, slot = with_nan[0]
+        entry, mask = Entry._make(tape.entries[number]), finiteness.non_finite(bad[slot])
+        module = entry.function() if entry.kind == calls.MODULE else None
+        finding.where = Where(() if entry.site is None else (entry.site,), module=module, step=alarm.step)
+        finding.original = mask
+        detail = f"Of the run's own tensors that still exist, this is the first to be non-finite{places(int(mask.sum()), mask.numel())}."
+    has_run = observation is not None and not (observation.errors or observation.severed or alarm.has_lost_weights)
+    is_compiled = bool(tape.compiled_calls) or any(
+        map(torch_compat.is_compiled_module, (m for root in tape.modules() for m in root.modules()))
+    )
+    summary = "birth not seen"
+    if has_run and is_compiled:
+        summary = "only the compiled code shows it"
+        finding.notes.append(
+            "The same step is finite when run eagerly. Either the compiler's code differs, or it drew other random "
+            "numbers, as it does for dropout."
+        )
+    elif has_run and not (observation and observation.is_local_to_rank):
+        summary = "it does not recur"
+        finding.notes.append(
+            "The same step is finite when run again. That points to something outside the step: a kernel that is "
+            "not deterministic, memory read out of bounds, faulty hardware, or state that a module keeps in Python."
+        )
+    finding.replay = "vanished" if has_run else "none"
+    finding.explanation = Explanation("unknown", summary, detail)
+
+
+def _blame_native_code(finding: Finding) -> bool:
+    """A read out of bounds comes and goes with what lies there. Guard zones show it on any call."""
+    suspects = {
+        op.function: op
+        for op in finding.trace.ops
+        if op.has_data and (op.is_native or not op.traits.is_builtin) and not op.traits.is_collective
+    }
+    for op in list(suspects.values())[:_NATIVE_CALLS]:
+        evidence = kernels.judge_native(op.function, *operands_of(op))
+        if evidence.verdict == "kernel":
+            finding.kernel, finding.where, finding.replay = evidence, op.where, "vanished"
+            finding.explanation = births.kernel_explanation(op.label, finding)
+            finding.notes.append(
+                "The NaN did not recur in the replay, but this call of the same step has a memory fault."
+            )
+            return True
+    return False

@@ -1,0 +1,28 @@
+"""Numbers as a reader wants them."""
+
+from __future__ import annotations
+
+import math
+
+
+def number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "inf" if value > 0 else "-inf"
+    if 1000 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    # Enough digits to show that a value is not quite 1.
+    return f"{value + 0.0:.8g}" if 0 < abs(abs(value) - 1) < 1e-3 else f"{value + 0.0:.4g}"
+
+
+def places(count: int, total: int) -> str:
+    return "" if total == 1 else f" in {count:,} of {total:,} places"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

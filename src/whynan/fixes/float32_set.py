@@ -1,0 +1,115 @@
+"""The smallest set of modules to keep in float32.
+
+Promoting one operator does not cure an overflow, since the cast back overflows again. So modules are added where
+each next birth appears, and then each is taken out again to see whether it is needed.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from whynan.diagnose import slicing
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.symptoms import Observer
+from whynan.fixes.proposals import Proposal
+from whynan.fixes.trials import Change, run_trial
+
+_MAX_MODULES = 24
+
+# What the user pastes is what the trials run.
+_UNDER_AUTOCAST = """\
+def keep_in_float32(module):
+    forward = module.float().forward
+    def wide(value):
+        return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+    def run(*args, **kwargs):
+        with torch.autocast("{device}", enabled=False):
+            return forward(*map(wide, args), **{{key: wide(value) for key, value in kwargs.items()}})
+    module.forward = run
+"""
+_IN_HALF_WEIGHTS = """\
+def keep_in_float32(module):
+    forward = module.float().forward
+    def cast(value, dtype=torch.float32):
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+    def run(*args, **kwargs):
+        return cast(forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}}), {dtype})
+    module.forward = run
+"""
+
+
+class Float32Search:
+    def __init__(self, finding: Finding, narrow: torch.dtype, deadline: float) -> None:
+        assert finding.birth is not None
+        self._finding, self._deadline = finding, deadline
+        module = finding.where.module
+        has_half_weights = module is not None and any(
+            p.dtype == narrow for p in finding.names.outermost(module).parameters()
+        )
+        template = _IN_HALF_WEIGHTS if has_half_weights else _UNDER_AUTOCAST
+        self._code = template.format(device=finding.birth.point.value.device.type, dtype=narrow)
+        namespace: dict[str, Any] = {"torch": torch}
+        exec(compile(self._code, "<float32 modules>", "exec"), namespace)
+        self._promote = namespace["keep_in_float32"]
+
+    def _change(self, modules: list[Module]) -> Change:
+        def apply() -> None:
+            for module in modules:
+                if getattr(module.forward, "__globals__", None) is not self._promote.__globals__:
+                    self._promote(module)
+
+        return Change(on_modules=apply)
+
+    def search(self) -> Proposal | None:
+        modules = self._grow()
+        if modules is None:
+            return None
+        is_minimal = True
+        for module in modules[:-1]:
+            rest = [other for other in modules if other is not module]
+            outcome = run_trial(self._finding, self._change(rest), self._deadline, forward_only=True)
+            is_minimal &= outcome.verdict != "not tried"
+            modules = rest if outcome.works else modules
+        names = [self._finding.names.of(module) or "" for module in modules]
+        code = f"{self._code}for name in {names}:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
+        remark = "no module can be left out" if is_minimal and len(names) > 1 else ""
+        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), "cures", remark, code)
+
+    def _grow(self) -> list[Module] | None:
+        modules: list[Module] = []
+        culprit = self._finding.where.module
+        while culprit is not None and len(modules) < _MAX_MODULES and time.monotonic() < self._deadline:
+            # A birth inside a promoted module, or at the cast on its way out, calls for the module around it.
+            family = [culprit, *(parent for parent, _ in self._finding.names.lineage(culprit))]
+            promoted = next((index for index, member in enumerate(family) if member in modules), None)
+            chosen = family[0] if promoted is None else family[promoted + 1] if family[promoted + 1 :] else None
+            if chosen is None or not self._finding.names.of(chosen):
+                return None
+            modules = [*(module for module in modules if module not in set(chosen.modules())), chosen]
+            is_cured, culprit = self._next_birth(modules)
+            if is_cured:
+                return modules
+        return None
+
+    def _next_birth(self, modules: list[Module]) -> tuple[bool, Module | None]:
+        finding, change = self._finding, self._change(modules)
+        change.scale = 1.0
+        observation = Observer(finding.watcher, finding.alarm, change, deadline=self._deadline).observe()
+        if observation.symptom is None:
+            fails = any(site not in finding.failed_sites for site, _ in observation.errors)
+            return not fails, modules[-1]
+        chain = slicing.follow(observation.trace, *observation.symptom)
+        return False, chain.links[-1].point.op.where.module if chain.end == "computed" else None
+
+
+def _abbreviated(names: list[str]) -> str:
+    """`block.2.wo` and `block.6.wo` as `block.{2,6}.wo`."""
+    parts = [name.split(".") for name in names]
+    columns = list(zip(*parts, strict=False)) if len({len(part) for part in parts}) == 1 else []
+    if sum(len(set(column)) > 1 for column in columns) != 1:
+        return ", ".join(names)
+    return ".".join(column[0] if len(set(column)) == 1 else "{" + ",".join(column) + "}" for column in columns)

@@ -1,0 +1,194 @@
+"""Changes to one expression of the user's. One template gives both the code that is shown and the code that is run."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan import source
+from whynan.diagnose import expressions
+from whynan.diagnose.expressions import Call
+from whynan.records import Edit
+from whynan.replay.locator import Shared
+from whynan.sites import Site
+from whynan.watcher.provenance import Notes
+
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
+_REFLECTED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub", "radd": "add", "rmul": "mul"}
+_IN_PLACE = {"idiv": "div", "itruediv": "div", "ipow": "pow", "imul": "mul", "iadd": "add", "isub": "sub"}
+
+# Nested calls, outermost first, and the one stable call that equals them. `{0}` is the innermost operand, and
+# `{1}` the other arguments of the call in the middle or at the end that has any.
+STABLE_FORMS = (
+    (("log", "softmax"), "{0}.log_softmax({1})"),
+    (("log", "sigmoid"), "torch.nn.functional.logsigmoid({0})"),
+    (("log", "sum", "exp"), "{0}.logsumexp({1})"),
+    (("log1p", "exp"), "torch.nn.functional.softplus({0})"),
+    (("log", "add", "exp"), "torch.nn.functional.softplus({0})"),
+    (("sqrt", "sum", "square"), "torch.linalg.vector_norm({0}, 2, {1})"),
+    (("sqrt", "sum", "pow"), "torch.linalg.vector_norm({0}, 2, {1})"),
+)
+# The constant that a two-operand step of a stable form must have.
+_CONSTANTS = {"add": 1, "pow": 2}
+
+
+def evaluate(template: str, *values: Any) -> Any:
+    """The templates are whynan's own constants. The user's text is never evaluated."""
+    names = {f"x{index}": value for index, value in enumerate(values)}
+    return eval(template.format(*names), {"torch": torch, **names})
+
+
+@dataclass
+class Rewrite:
+    """Wrap an operand or the result in a template, add keywords, keep one operand alone, or call another function."""
+
+    site: Site
+    call: Call
+    operand: int | None = None
+    template: str = "{0}"
+    keywords: dict[str, Any] = field(default_factory=dict)
+    only_operand: bool = False
+    rename: str | None = None
+    hits: int = 0
+
+    def edit(self) -> Edit:
+        node, old = self.call.node, source.text_of(self.site, self.call.node)
+        if self.only_operand:
+            new = source.text_of(self.site, self.call.operands[self.operand or 0])
+        elif self.rename is not None:
+            new = old.replace(self.call.name, self.rename, 1)
+        elif self.keywords:
+            assert isinstance(node, ast.Call)
+            kept = [source.text_of(self.site, argument) for argument in node.args]
+            kept += [source.text_of(self.site, k) for k in node.keywords if k.arg not in (*self.keywords, "unbiased")]
+            added = [f"{name}={value!r}" for name, value in self.keywords.items()]
+            new = f"{source.text_of(self.site, node.func)}({', '.join(kept + added)})"
+        elif self.operand is None:
+            new = self.template.format(atom(self.site, node))
+        else:
+            new = _replace_operand(self.site, node, self.call.operands[self.operand], self.template)
+        return Edit(file=source.place_of(self.site).file, line=node.lineno, old=old, new=new)
+
+    def intercept(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: Shared) -> Any:
+        name, is_reflected = _name_of(function)
+        if (
+            name != self.call.name
+            or len(args) < len(self.call.operands)
+            or shared.site_at(sys._getframe(1)) != self.site
+        ):
+            return function(*args, **kwargs)
+        position = None if self.operand is None else 1 - self.operand if is_reflected else self.operand
+        if position is not None and not (self.only_operand or isinstance(args[position], Tensor)):
+            return function(*args, **kwargs)
+        self.hits += 1
+        if self.only_operand and position is not None:
+            return args[position]
+        if self.rename is not None:
+            owner = torch.Tensor if self.call.name.startswith("new_") else torch
+            return getattr(owner, self.rename)(*args, **kwargs)
+        if self.keywords:
+            return function(*args, **{key: value for key, value in kwargs.items() if key != "unbiased"} | self.keywords)
+        if position is None:
+            return evaluate(self.template, function(*args, **kwargs))
+        changed = [evaluate(self.template, value) if index == position else value for index, value in enumerate(args)]
+        return function(*changed, **kwargs)
+
+
+@dataclass
+class StableForm:
+    site: Site
+    calls: list[Call]
+    template: str
+    hits: int = 0
+    # For each result of a call in the form: that call's arguments.
+    _made_from: Notes[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=Notes)
+
+    def edit(self) -> Edit:
+        node = self.calls[0].node
+        rest = [
+            part
+            for call in self.calls[1:]
+            if call.name not in _CONSTANTS
+            for part in (*call.operands[1:], *call.keywords)
+        ]
+        arguments = ", ".join(source.text_of(self.site, part) for part in rest)
+        new = self.template.format(atom(self.site, _inner(self.calls[-1])), arguments).replace(", )", ")")
+        return Edit(
+            file=source.place_of(self.site).file, line=node.lineno, old=source.text_of(self.site, node), new=new
+        )
+
+    def intercept(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: Shared) -> Any:
+        name = _name_of(function)[0]
+        if name == self.calls[0].name and shared.site_at(sys._getframe(1)) == self.site:
+            tensor, rest, named = args[0], (), {}
+            for call in self.calls[1:]:
+                made = self._made_from.get(tensor)
+                if made is None:
+                    return function(*args, **kwargs)
+                tensor = next(value for value in made[0] if isinstance(value, Tensor))
+                if call.name not in _CONSTANTS:
+                    rest, named = (
+                        rest + made[0][1:],
+                        named | {k: v for k, v in made[1].items() if k in ("dim", "keepdim")},
+                    )  # type: ignore[assignment]
+            self.hits += 1
+            return evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and any(name == call.name for call in self.calls[1:]):
+            self._made_from.set(result, (args, kwargs))
+        return result
+
+
+def stable_form_at(site: Site | None) -> StableForm | None:
+    outer = expressions.call_at(site)
+    for names, template in STABLE_FORMS if outer is not None and site is not None else ():
+        calls, call = [], outer
+        while (
+            call is not None
+            and call.operands
+            and len(calls) < len(names)
+            and call.name == names[len(calls)]
+            and _has_constant(call)
+        ):
+            calls.append(call)
+            call = expressions.as_call(_inner(call))
+        if len(calls) == len(names) and site is not None:
+            return StableForm(site, calls, template)
+    return None
+
+
+def _has_constant(call: Call) -> bool:
+    constants = [operand.value for operand in call.operands if isinstance(operand, ast.Constant)]
+    return call.name not in _CONSTANTS or constants == [_CONSTANTS[call.name]]
+
+
+def _inner(call: Call) -> ast.expr:
+    return next((operand for operand in call.operands if not isinstance(operand, ast.Constant)), call.operands[0])
+
+
+def _name_of(function: Any) -> tuple[str, bool]:
+    name = expressions.canonical(getattr(function, "__name__", ""))
+    return _REFLECTED.get(name) or _IN_PLACE.get(name, name), name in _REFLECTED
+
+
+def atom(site: Site, node: ast.AST) -> str:
+    text = source.text_of(site, node)
+    return text if isinstance(node, _ATOMS) else f"({text})"
+
+
+def _replace_operand(site: Site, node: ast.AST, operand: ast.expr, template: str) -> str:
+    whole, own = source.text_of(site, node), source.text_of(site, operand)
+    lines = whole.split("\n")
+    row = operand.lineno - node.lineno  # type: ignore[attr-defined]
+    column = operand.col_offset - (0 if row else node.col_offset)  # type: ignore[attr-defined]
+    start = sum(len(line) + 1 for line in lines[:row]) + len(lines[row].encode()[:column].decode(errors="ignore"))
+    before, after = whole[:start], whole[start + len(own) :]
+    is_enclosed = before.endswith(("(", ", ")) and after.startswith((")", ","))
+    if template.startswith("({0} + ") and is_enclosed and not isinstance(operand, ast.IfExp | ast.Compare | ast.BoolOp):
+        return before + template[1:-1].format(own) + after
+    return before + template.format(atom(site, operand)) + after

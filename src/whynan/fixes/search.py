@@ -1,0 +1,99 @@
+"""Try the proposals within a time limit, and measure what each that works does to the results."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from whynan.diagnose.finding import Finding
+from whynan.fixes import proposals
+from whynan.fixes.float32_set import Float32Search
+from whynan.fixes.proposals import Proposal
+from whynan.fixes.trials import Change, Outcome, distance, run_trial
+from whynan.records import Fix
+from whynan.replay.trace import OutOfReach
+
+
+class FixSearch:
+    def __init__(self, finding: Finding, seconds: float, is_interrupted: Callable[[], bool] = bool) -> None:
+        self._finding, self._is_interrupted = finding, is_interrupted
+        self._deadline = time.monotonic() + seconds
+        self._narrow = proposals.half_type(finding)
+        self._references: dict[str, Outcome] = {}
+
+    def run(self) -> tuple[Fix, ...]:
+        candidates = list(proposals.propose(self._finding))
+        if self._narrow is not None and self._finding.explanation.cause in ("overflow", "underflow", "kernel"):
+            # First, since in half precision it is the answer that costs the user least.
+            candidates[:0] = self._float32_modules(self._narrow)
+            candidates.sort(key=lambda proposal: proposal.change is not None and proposal.change.leave_out is not None)
+        fixes: dict[object, Fix] = {}
+        for proposal in candidates:
+            key = proposal.family or id(proposal)
+            if key not in fixes or not fixes[key].verified:
+                fix = self._try(proposal)
+                if key not in fixes or fix.verified:
+                    fixes[key] = fix
+        return tuple(sorted(fixes.values(), key=lambda fix: (not fix.verified, fix.effect != "cures")))
+
+    def _float32_modules(self, narrow: torch.dtype) -> list[Proposal]:
+        try:
+            found = Float32Search(self._finding, narrow, self._deadline).search()
+        except (TimeoutError, MemoryError, torch.OutOfMemoryError, OutOfReach):
+            return [Proposal("float32 for a few modules only", None, remark="the search ran out of time or memory")]
+        return [] if found is None else [found]
+
+    def _trial(self, change: Change) -> Outcome:
+        if self._is_interrupted() or time.monotonic() > self._deadline:
+            return Outcome("not tried", "out of time")
+        return run_trial(self._finding, change, self._deadline)
+
+    def _reference(self, name: str) -> Outcome:
+        if name not in self._references:
+            is_wide = name == "float32" and self._narrow is not None
+            change = (
+                Change(precision=(self._narrow, torch.float32))
+                if is_wide and self._narrow
+                else Change(leave_out=self._finding.samples)
+            )
+            self._references[name] = self._trial(change)
+        return self._references[name]
+
+    def _try(self, proposal: Proposal) -> Fix:
+        change = proposal.change
+        if change is None:
+            return Fix(summary=proposal.summary, remark=proposal.remark)
+        is_float32 = change.precision is not None and change.precision[1] is torch.float32
+        is_reference = is_float32 or change.leave_out is not None
+        outcome = (
+            self._reference("float32" if is_float32 else "the other samples") if is_reference else self._trial(change)
+        )
+        fix = Fix(summary=proposal.summary, outcome=outcome.verdict, remark=outcome.remark, loss=outcome.loss)
+        if not outcome.works:
+            return fix
+        fix = dataclasses.replace(
+            fix, verified=True, effect=proposal.effect, remark=proposal.remark, code=proposal.code, edit=proposal.edit
+        )
+        return fix if is_reference else self._measured(fix, change, outcome)
+
+    def _measured(self, fix: Fix, change: Change, outcome: Outcome) -> Fix:
+        finding = self._finding
+        has_others = finding.samples is not None and len(finding.samples[1]) < finding.samples[0].size
+        run_loss = sum(value for _, value in finding.alarm.losses) if finding.alarm.losses else math.nan
+        if self._narrow is not None and self._reference("float32").works:
+            name, reference = "a float32 run", self._reference("float32")
+        elif has_others and self._reference("the other samples").works:
+            name, reference = "the unfixed run, on the other samples", self._reference("the other samples")
+            outcome = self._trial(dataclasses.replace(change, leave_out=finding.samples))
+        elif math.isfinite(run_loss):
+            name, reference = "the run", Outcome("works", loss=run_loss)
+        else:
+            return fix
+        loss, gradients = distance(outcome, reference) if outcome.works else (None, None)
+        if loss is None and gradients is None:
+            return fix
+        return dataclasses.replace(fix, loss_change=loss, gradient_change=gradients, compared_with=name)

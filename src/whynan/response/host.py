@@ -1,0 +1,23 @@
+"""What differs between a run under the launcher and a `with whynan.watch():` block."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Protocol
+
+from whynan.records import Report
+from whynan.watcher.alarms import Alarm
+
+
+class Host(Protocol):
+    prints_report: bool
+    writes_incident: bool
+
+    def mark_fault(self) -> None:
+        """Called as soon as a fault is sure to end the run, since the process may be killed before it gets further."""
+
+    def extras(self, alarm: Alarm, report: Report) -> dict[str, bytes]:
+        """More files for the incident."""
+
+    def stop(self, report: Report, folder: Path | None) -> None:
+        """Raise something that the script's `except Exception` will not catch. Returns if the run is over anyway."""
