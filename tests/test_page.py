@@ -19,7 +19,7 @@ EXTREMES = {
     "ends of float64": [sys.float_info.max, -sys.float_info.max, sys.float_info.max],
     "smallest to largest": [5e-324, sys.float_info.max],
     "all zero": [0.0, 0.0],
-    "one": [1.0],
+    "one": [1.0, None],
     "gaps": [1.0, None, math.nan, 2.0, -math.inf, 3.0, None],
     "nothing finite": [math.nan] * 1000,
 }
@@ -98,7 +98,7 @@ def test_the_first_screen_of_a_phone_gives_the_verdict_and_underlines_the_expres
 def test_every_part_of_the_report_is_shown_in_words_as_well_as_colour(show):
     tab = show()
 
-    assert [" ".join(text.split()) for text in tab.locator(".path li > p:first-child").all_inner_texts()] == [
+    assert [" ".join(text.split()) for text in tab.locator(".path span:has(.role)").all_inner_texts()] == [
         "Origin data.py:12",
         "Setting train.py:8",
         "Passes through losses.py:30",
@@ -107,7 +107,8 @@ def test_every_part_of_the_report_is_shown_in_words_as_well_as_colour(show):
         "Symptom at step 12",
     ]
     assert tab.locator(".fixes .outcome").all_inner_texts() == ["✓ works", "✗ no help", "? not tried"]
-    assert tab.locator(".peaks li").first.inner_text().split() == ["blocks.11.mlp", "9,528", "✗", "overflowed"]
+    assert tab.locator(".peaks code:visible").all_inner_texts() == [f"blocks.{at}.mlp" for at in range(4, 14)]
+    assert tab.inner_text(".peaks li:has(.striped)").split() == ["blocks.11.mlp", "9,528", "✗", "overflowed"]
     assert "Guilty sample 2" in tab.locator(".pictures li").first.inner_text()
     assert tab.evaluate("[...document.images].map((image) => image.naturalWidth)") == [132] * 8
     assert tab.locator("#history figcaption").all_inner_texts() == [
@@ -145,7 +146,7 @@ def test_the_keyboard_reaches_every_control_in_order_and_shows_where_it_is(show)
     tab = show()
     tab.evaluate(OPEN_ALL)
     tab.evaluate("""() => {
-      window.controls = [...document.querySelectorAll("a, button, summary, .scrolls")];
+      window.controls = [...document.querySelectorAll("a, button, summary, .scrolls, .lines")];
       window.reached = [];
       onkeyup = ({target}) => reached.push([controls.indexOf(target), getComputedStyle(target).outlineStyle]);
     }""")
@@ -174,7 +175,7 @@ def test_a_button_copies_the_code_of_a_fix(show, has_clipboard_api):
 def test_without_scripts_a_click_selects_the_code_and_no_dead_button_shows(show):
     tab = show(java_script_enabled=False)
 
-    tab.locator("#fixes pre").first.click()
+    tab.locator("#fixes .copyable pre").first.click()
 
     assert tab.evaluate("getSelection().toString()").strip() == "overlap / area.clamp(min=1)"
     assert tab.locator("button:visible").count() == 0
@@ -254,6 +255,19 @@ def test_any_history_is_drawn_inside_its_chart(values):
     assert heights == sorted(heights, reverse=True)
     assert len(set(heights)) == len(set(finite))
     assert ('class="cross"' in chart) == any(value is not None and not math.isfinite(value) for value in values)
+
+
+def test_the_ticks_of_a_nearly_flat_series_differ():
+    ticks = re.findall(r'<text x="-6"[^>]*>([^<]*)', page.render(history_of([2.0, 2.002, 2.001])))
+
+    assert sorted(ticks) == ["2", "2.001", "2.002"]
+
+
+def test_a_sample_is_not_called_guilty_of_a_faulty_kernel():
+    document = page.render(replace(full_report(), cause="kernel"), full_previews())
+
+    assert "Affected" in document
+    assert "Guilty" not in document
 
 
 def test_senseless_numbers_still_give_a_page(show):

@@ -23,6 +23,8 @@ _LANE, _TOP, _BOTTOM, _HEIGHT = 27, 46, 146, 170
 _LEFT, _RIGHT = 2.0, 98.0
 _MOST_DOTS = 40
 _WIDE_RATIO = 100
+# A series that varies by less is drawn flat, or its rounding noise would fill the chart.
+_NOISE = 1e-4
 _LIMIT_AT = 86.0
 _CELL = 12
 _MOST_CELLS = 64
@@ -45,12 +47,13 @@ class Scale:
 def scale_for(values: Sequence[float]) -> Scale:
     """A scale for finite values: logarithmic when a linear one would flatten most of them."""
     low, high = min(values, default=0.0), max(values, default=0.0)
+    if math.isclose(low, high, rel_tol=_NOISE):
+        return Scale("", lambda _: 0.0, low, high, [high] if values else [])
     sizes = sorted(abs(value) for value in values if value)
     # Around zero the smallest size is an accident, so signed values are judged by the median.
-    if not sizes or sizes[-1] / _WIDE_RATIO <= (sizes[0] if low > 0 else sizes[len(sizes) // 2]):
+    if sizes[-1] / _WIDE_RATIO <= (sizes[0] if low > 0 else sizes[len(sizes) // 2]):
         # Halved, so that the span of values near the ends of float64 stays finite.
-        ticks = [low, high, low / 2 + high / 2] if values else []
-        return Scale("", lambda value: value / 2, low, high, ticks)
+        return Scale("", lambda value: value / 2, low, high, [low, high, low / 2 + high / 2])
     if low > 0:
         first, last = math.ceil(math.log10(low)), math.floor(math.log10(high))
         powers = [10.0**power for power in range(first, last + 1, max(1, (last - first) // 4))]
@@ -122,13 +125,17 @@ def _square(across: int, down: int, side: float) -> str:
 
 
 def _axis(scale: Scale) -> Iterator[Markup]:
+    # Enough digits to tell the ticks of a nearly flat series apart.
+    digits = next(
+        (n for n in range(3, 7) if len({number(tick, n) for tick in scale.ticks}) == len(set(scale.ticks))), 3
+    )
     taken: list[float] = []
     for tick in scale.ticks:
         height = scale.height(tick)
         if all(abs(height - other) >= 18 for other in taken):
             taken.append(height)
             yield _tag("line", class_="grid", x1=0, x2="100%", y1=height, y2=height)
-            yield _tag("text", number(tick, 3), x=-6, y=height + 4, text_anchor="end")
+            yield _tag("text", number(tick, digits), x=-6, y=height + 4, text_anchor="end")
 
 
 def _line(positions: list[tuple[float, float | None]]) -> Iterator[Markup]:

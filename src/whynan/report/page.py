@@ -23,6 +23,7 @@ from whynan.report import charts, page_text, wording
 from whynan.report.previews import Preview
 
 _MOST_READINGS = 2000
+_SHOWN_PEAKS = 10
 _SERIES = {"loss": "Loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate", "loss_scale": "Loss scale"}
 _OUTCOMES = ("works", "no help")
 
@@ -53,7 +54,7 @@ def render(report: Report, previews: Sequence[Preview] = ()) -> str:
         series=series,
         curves=[_curve(history, key, title, report.step) for key, title in series.items()],
         maps=_maps(report.pattern) if report.pattern else [],
-        peaks=sorted(report.peaks, key=_peak_rank),
+        peaks=_split_peaks(report.peaks),
         style=Markup(style),
         script=Markup(script),
         policy=(
@@ -68,8 +69,10 @@ def _fix_rank(fix: Fix) -> tuple[bool, bool]:
     return not fix.verified, fix.outcome not in _OUTCOMES
 
 
-def _peak_rank(peak: Peak) -> tuple[bool, float]:
-    return not peak.overflowed, -_share_of_limit(peak)
+def _split_peaks(peaks: Sequence[Peak]) -> tuple[list[Peak], list[Peak]]:
+    """Those nearest their limit, and the rest. Both keep the model's order, which shows where values build up."""
+    ranked = sorted(range(len(peaks)), key=lambda at: (not peaks[at].overflowed, -_share_of_limit(peaks[at])))
+    return [peaks[at] for at in sorted(ranked[:_SHOWN_PEAKS])], [peaks[at] for at in sorted(ranked[_SHOWN_PEAKS:])]
 
 
 def _share_of_limit(peak: Peak) -> float:
@@ -93,8 +96,11 @@ def _curve(history: Sequence[Reading], key: str, title: str, fault_step: int) ->
 
 def _maps(pattern: Pattern) -> list[_Figure]:
     shape = pattern.shape
-    views = []
-    if len(shape) >= 2:
+    views: list[tuple[charts.Grid, str, str]] = []
+    if len(shape) >= 2 and shape[1] == 1:
+        in_a_row = (tuple(share for row in pattern.by_sample for share in row),)
+        views.append((in_a_row, "By sample", f"{page_text.counted(shape[0], 'sample')} across"))
+    elif len(shape) >= 2:
         across = {2: "column", 3: "row"}.get(len(shape), "channel")
         views.append((pattern.by_sample, f"By sample and {across}", _axes(shape[0], "sample", shape[1], across)))
     if len(shape) > 2 or (len(shape) == 2 and not pattern.by_sample):
@@ -104,7 +110,8 @@ def _maps(pattern: Pattern) -> list[_Figure]:
     return [
         _Figure(title, axes, charts.heat_map(grid, f"Bad elements {title.lower()}: {axes}"))
         for grid, title, axes in views
-        if sum(map(len, grid)) > 1
+        # An even map would show nothing that the words do not.
+        if len({share for row in grid for share in row}) > 1
     ]
 
 
