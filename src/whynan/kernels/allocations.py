@@ -1,0 +1,112 @@
+"""Catching the tensors and arrays that a kernel allocates for itself, to move them between guard zones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from whynan.kernels.blocks import Extent, extent_of
+from whynan.kernels.private_names import call_backend_kernel
+from whynan.kernels.values import map_leaves, tensors_in
+from whynan.torch_compat import EagerDispatchMode, OpOverload, compiler_off, schema_of
+
+UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"},
+)
+INITIALISED = frozenset({"zeros", "zeros_like", "ones", "ones_like", "full", "full_like"})
+TORCH_ALLOCATORS = UNINITIALISED | INITIALISED | {"new_zeros", "new_ones", "new_full", "clone", "_to_copy"}
+NUMPY_ALLOCATORS = INITIALISED | {"empty", "empty_like", "copy", "ascontiguousarray", "asfortranarray"}
+# Native code may be handed any operator's result, but guards around thousands of temporaries would exhaust memory.
+MOST_GUARDED_TEMPORARIES = 128
+
+# Takes the new memory and whether it is uninitialised; returns the guarded copy.
+Rehouse = Callable[[Extent, bool], Any]
+
+
+@contextlib.contextmanager
+def guarded_allocations(rehouse: Rehouse) -> Iterator[None]:
+    mode = _GuardingMode(rehouse)
+    with compiler_off(), _numpy_allocators_through(mode), mode:
+        yield
+
+
+class _GuardingMode(EagerDispatchMode):
+    def __init__(self, rehouse: Rehouse) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._rehouse = rehouse
+        self._temporaries = 0
+        self._rehousing = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._rehousing or not isinstance(func, OpOverload):  # Higher-order operators have no schema.
+            return func(*args, **kwargs)
+        namespace, _, name = schema_of(func).name.partition("::")
+        operands = tensors_in((args, kwargs))
+        if namespace != "aten":
+            return self._enter_custom_operator(func, operands, args, kwargs)
+        if name in ("resize_", "resize_as_") and not args[0].untyped_storage().resizable():
+            args[0].set_(args[0].clone())  # A block cannot grow, so this tensor goes on without guards.
+        result = func(*args, **kwargs)
+        if any(returned.alias_info for returned in schema_of(func).returns):
+            return result
+        if name not in TORCH_ALLOCATORS:
+            if self._temporaries >= MOST_GUARDED_TEMPORARIES:
+                return result
+            self._temporaries += 1
+        # Some operators, such as _unsafe_view, return an alias without declaring it.
+        taken = {tensor.untyped_storage().data_ptr() for tensor in operands if extent_of(tensor)}
+
+        def guard_if_new(leaf: Any) -> Any:
+            is_new = extent_of(leaf) and leaf.untyped_storage().data_ptr() not in taken
+            return self.guard(leaf, name) if is_new else leaf
+
+        return map_leaves(guard_if_new, result)
+
+    def guard(self, made: Any, allocator: str) -> Any:
+        if self._rehousing or (extent := extent_of(made)) is None:
+            return made
+        self._rehousing = True
+        try:
+            return self._rehouse(extent, allocator in UNINITIALISED)
+        finally:
+            self._rehousing = False
+
+    def _enter_custom_operator(self, func: Any, operands: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        if not operands or not all(extent_of(tensor) or not tensor.numel() for tensor in operands):
+            return func(*args, **kwargs)
+        device = next((tensor.device for tensor in operands if tensor.device.type != "cpu"), operands[0].device)
+        with self:
+            return call_backend_kernel(func, device, args, kwargs)
+
+
+@contextlib.contextmanager
+def _numpy_allocators_through(mode: _GuardingMode) -> Iterator[None]:
+    """NumPy's allocator hook is for C only, so its allocating functions are wrapped, for this thread alone."""
+    threads = {threading.get_ident()}
+
+    def wrap(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(allocate)
+        def allocate_guarded(*args: Any, **kwargs: Any) -> Any:
+            made = allocate(*args, **kwargs)
+            is_new = isinstance(made, np.ndarray) and made.flags.owndata
+            is_new = is_new and not any(made is given for given in (*args, *kwargs.values()))
+            return mode.guard(made, name) if is_new and threading.get_ident() in threads else made
+
+        return allocate_guarded
+
+    originals = {name: getattr(np, name) for name in NUMPY_ALLOCATORS}
+    try:
+        for name, allocate in originals.items():
+            setattr(np, name, wrap(name, allocate))
+        yield
+    finally:
+        threads.clear()  # A module imported meanwhile may have kept a wrapper.
+        for name, allocate in originals.items():
+            setattr(np, name, allocate)

@@ -1,0 +1,47 @@
+"""Running code without moving the global random generators."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from whynan.kernels.values import leaves, tensors_in
+
+
+class KeptRandomness:
+    """Puts back the generators of torch, NumPy and Python, and any among `operands`, and notes whether one moved."""
+
+    def __init__(self, operands: Any) -> None:
+        devices = {tensor.device for tensor in tensors_in(operands) if tensor.device.type not in ("cpu", "meta")}
+        self._accelerators = [(torch.get_device_module(device), device) for device in devices]
+        self._generators = [torch.default_generator]
+        self._generators += [leaf for _, leaf in leaves(operands) if isinstance(leaf, torch.Generator)]
+        self.drawn = False
+
+    def __enter__(self) -> KeptRandomness:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state(legacy=False)
+        self._torch = self._torch_states()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        numpy_states = zip(leaves(self._numpy), leaves(np.random.get_state(legacy=False)), strict=True)
+        self.drawn |= (
+            self._python != random.getstate()
+            or not all(np.array_equal(before, after) for (_, before), (_, after) in numpy_states)
+            or not all(map(torch.equal, self._torch, self._torch_states()))
+        )
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        states = iter(self._torch)
+        for generator in self._generators:
+            generator.set_state(next(states))
+        for module, device in self._accelerators:
+            module.set_rng_state(next(states), device)
+
+    def _torch_states(self) -> list[torch.Tensor]:
+        on_devices = [module.get_rng_state(device) for module, device in self._accelerators]
+        return [generator.get_state() for generator in self._generators] + on_devices

@@ -1,0 +1,136 @@
+"""One call of a kernel between guard zones. Every zone holds zeros but those that the plan poisons."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from whynan.kernels.allocations import guarded_allocations
+from whynan.kernels.blocks import Block, Extent, Fill, Side, copy_into_blocks, fill_value
+from whynan.kernels.randomness import KeptRandomness
+from whynan.kernels.values import Path, leaves, snapshot
+
+# Blocks are numbered as they are made, operands first, so a number means the same buffer in every run.
+Zone = tuple[int, Side]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    fill: Fill = Fill.ZERO
+    # None poisons every zone.
+    zones: Collection[Zone] | None = None
+    # This many elements next to the data stay zero.
+    spare: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    name: str
+    itemsize: int
+    guard_elements: int
+
+
+@dataclass(slots=True)
+class Trial:
+    """Copies of what the call returned and of its operands afterwards, by name."""
+
+    returned: dict[str, Tensor] = field(default_factory=dict)
+    operands: dict[str, Tensor] = field(default_factory=dict)
+    buffers: list[Buffer] = field(default_factory=list)
+    zones: list[Zone] = field(default_factory=list)
+    # Elements written out of bounds, as `Block.overwritten` counts them.
+    writes: dict[Zone, int] = field(default_factory=dict)
+    error: Exception | None = None
+
+    @property
+    def results(self) -> dict[str, Tensor]:
+        return self.returned | self.operands
+
+
+def operand_name(path: Path) -> str:
+    return f"operand {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class Bench:
+    """Calls `fn` again and again on fresh copies of its operands, with the same random draws."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Collection[int | str] = (),
+        guard_bytes: int | None = None,
+    ) -> None:
+        self._fn = fn
+        self._guard_bytes = guard_bytes
+        self.operands: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        self.outputs = outputs
+        self.randomness = KeptRandomness(self.operands)
+        self.runs = 0
+
+    def run(self, plan: Plan) -> Trial:
+        self.runs += 1
+        trial = Trial()
+        operands, blocks = copy_into_blocks(self.operands, self._guard_bytes)
+        named = list(leaves(operands))
+        names = []
+        for number, block in enumerate(blocks):
+            paths = [path for path, leaf in named if any(leaf is made for made in block.copies)]
+            names.append(operand_name(paths[0]))
+            _poison(block, number, all(path[0] in self.outputs for path in paths), plan, trial)
+        for (_, original), (_, made) in zip(leaves(self.operands), named, strict=True):
+            if isinstance(original, Tensor) and original.is_leaf and original.requires_grad:
+                made.requires_grad_()
+
+        def rehouse(extent: Extent, uninitialised: bool) -> Any:
+            block = Block([extent], self._guard_bytes)
+            _poison(block, len(blocks), uninitialised, plan, trial)
+            blocks.append(block)
+            return block.copies[0]
+
+        args = [value for key, value in operands.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in operands.items() if isinstance(key, str)}
+        returned = None
+        _synchronise(blocks)
+        try:
+            with self.randomness, guarded_allocations(rehouse):
+                returned = self._fn(*args, **kwargs)
+            _synchronise(blocks)
+        except Exception as error:
+            trial.error = error
+
+        results = [(leaf, kept) for _, leaf in leaves(returned) if (kept := snapshot(leaf)) is not None]
+        trial.returned = {f"result {index}": kept for index, (_, kept) in enumerate(results)}
+        in_memory = [(path, leaf) for path, leaf in named if hasattr(leaf, "shape")]
+        trial.operands = {operand_name(path): kept for path, leaf in in_memory if (kept := snapshot(leaf)) is not None}
+        names += [_allocation_name(block, [leaf for leaf, _ in results]) for block in blocks[len(names) :]]
+        for number, (name, block) in enumerate(zip(names, blocks, strict=True)):
+            trial.buffers.append(Buffer(name, block.dtype.itemsize, block.guard // block.dtype.itemsize))
+            trial.writes |= {(number, side): far for side in block.guarded_sides if (far := block.overwritten(side))}
+        return trial
+
+
+def _poison(block: Block, number: int, uninitialised: bool, plan: Plan, trial: Trial) -> None:
+    for side in block.guarded_sides + ([Side.INSIDE] if uninitialised else []):
+        trial.zones.append((number, side))
+        fill = plan.fill if plan.zones is None or (number, side) in plan.zones else Fill.ZERO
+        if fill is not Fill.ZERO or side is Side.INSIDE:
+            block.fill(side, fill_value(fill, block.dtype, number), plan.spare)
+
+
+def _allocation_name(block: Block, results: list[Any]) -> str:
+    for index, result in enumerate(results):
+        if block.holds(result):
+            return f"result {index}"
+    return f"its own buffer of shape {list(block.copies[0].shape)}"
+
+
+def _synchronise(blocks: list[Block]) -> None:
+    """Native code may launch on a stream that torch does not know."""
+    for device in {block.device for block in blocks if block.device.type != "cpu"}:
+        torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))
