@@ -12,8 +12,9 @@ def number(value: float) -> str:
         return "inf" if value > 0 else "-inf"
     if 1000 <= abs(value) < 1e7:
         return f"{value:,.0f}"
+    text = f"{value + 0.0:.4g}"
     # Enough digits to show that a value is not quite 1.
-    return f"{value + 0.0:.8g}" if 0 < abs(abs(value) - 1) < 1e-3 else f"{value + 0.0:.4g}"
+    return f"{value:.9g}" if text.lstrip("-") == "1" and abs(value) != 1 else text
 
 
 def places(count: int, total: int) -> str:

@@ -49,4 +49,8 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._finder.leave()
-        self._finder.callback()
+        try:
+            self._finder.callback()
+        except Exception as error:
+            # The import itself went well, and must be seen to.
+            print(f"whynan: could not hook {module.__name__} ({error!r}), and will see less.", file=sys.stderr)

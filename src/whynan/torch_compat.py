@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 _C: Any = torch._C
 
 # Operators
@@ -326,3 +328,26 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
 
 def wait_for_collective(tensor: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def with_native_warnings_in_python(action: Callable[[], Result]) -> Result:
+    """An operator that is called directly prints its C++ warnings to standard error, where no filter reaches them.
+
+    Inside a call from torch's Python binding they become Python warnings, and `apply_` is one that calls back.
+    """
+    results = []
+
+    def call(_: float) -> float:
+        results.append(action())
+        return 0.0
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.zeros(1, device="cpu").apply_(call)
+    return results[0]
+
+
+def call_backend_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Run the device's kernel for `op` directly, so that an active dispatch mode sees the operators inside it."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)

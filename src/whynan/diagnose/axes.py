@@ -53,7 +53,9 @@ class Axes:
     def _plant(self, seed: Seed) -> None:
         size = seed.value.size
         group = next((g for g in self.groups if g.seed.group is seed.group or _same_call(g.seed, seed)), None)
-        if not seed.from_loader and (existing := self.label_of(seed.value)) is not None:
+        existing = None if seed.from_loader else self.label_of(seed.value)
+        # What a rollout gathered without gradients becomes a batch of its own when it is trained on.
+        if existing is not None and (existing.group.seed.with_grad or not seed.with_grad):
             # The other inputs of this call belong to the same batch.
             if group is None and existing.axis is not None:
                 self.groups.append(Group(seed, existing.group.size))
@@ -155,7 +157,7 @@ def _surviving_axis(op: Op, value: Value, axis: int, output: Value) -> int | Non
     length = value.size[axis]
     if axis < len(output.size) and output.size[axis] == length:
         return axis
-    return output.size.index(length) if output.size.count(length) == 1 else None
+    return output.size.index(length) if output.size.count(length) == 1 and op.name not in _MOVES else None
 
 
 def _moved(op: Op, labels: dict[int, Label], output: Value) -> Label | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from whynan.watcher.history import FieldHistory, Inputs
 from whynan.watcher.tape import Tape, has_storage
 
 # Growth by this factor over the best that the run had reached is divergence.
-_GROWTH = 1e3
+_GROWTH = 100.0
 _OUTSIDE_RANGE = 4.0
 _FIELDS_SHOWN = 16
 
@@ -35,26 +36,22 @@ def history_of(finding: Finding) -> tuple[Reading, ...]:
     )
 
 
-def growth(history: tuple[Reading, ...], step: int) -> str | None:
-    """A sentence if the loss, or failing that the gradient norm, grew by orders of magnitude before `step`."""
-    for name, noun in (("loss", "The loss"), ("grad_norm", "The gradient norm")):
-        series = [
-            (r.step, abs(v))
-            for r in history
-            if r.step <= step and (v := getattr(r, name)) is not None and math.isfinite(v)
-        ]
-        before = [point for point in series if point[0] < step or name == "loss"]
-        if len(before) < 2:
-            continue
-        # Against the usual level too, since a loss that touches zero makes any later one look huge.
-        typical = sorted(value for _, value in before[: max(2, len(before) // 10)])[0]
-        lowest = max(min(value for _, value in before), typical * 1e-2, 1e-12)
-        if before[-1][1] >= _GROWTH * max(lowest, typical):
-            start, level = next(point for point in reversed(before) if point[1] <= 2 * lowest or point is before[0])
-            return (
-                f"{noun} grew from {number(level)} at step {start} to {number(before[-1][1])} at step {before[-1][0]}."
-            )
-    return None
+def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> str | None:
+    """A sentence if the loss, or the gradient norm, grew by orders of magnitude over the steps before `step`."""
+    # The last reading is the failing step's own. One outlier there is no trend.
+    earlier = history[:-1] if history and history[-1].step >= step else history
+    series = [(r.step, abs(value)) for r in earlier if (value := getattr(r, name)) is not None and math.isfinite(value)]
+    if len(series) < 2:
+        return None
+    values = [value for _, value in series]
+    # Medians, since a loss that touches zero once makes any later one look huge.
+    lowest = min(statistics.median_low(values[start : start + 5]) for start in range(max(1, len(values) - 5)))
+    lowest = max(min(lowest, values[0]) if len(values) <= 5 else lowest, 1e-12)
+    if values[-1] < _GROWTH * lowest or values[-1] < 10 * values[0]:
+        return None
+    start, level = next((point for point in reversed(series) if point[1] <= 2 * lowest), series[0])
+    noun = "loss" if name == "loss" else "gradient norm"
+    return f"The {noun} grew from {number(level)} at step {start} to {number(values[-1])} at step {series[-1][0]}."
 
 
 def batch_fields(finding: Finding) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
@@ -120,7 +117,7 @@ def _field(name: str, tensor: Tensor) -> BatchField:
 def changes(
     finding: Finding, fetch: Fetch | None, batch: Batch | None, history: tuple[Reading, ...]
 ) -> tuple[str, ...]:
-    found = [growth(history, finding.where.step)]
+    found = [growth(history, finding.where.step) or growth(history, finding.where.step, "grad_norm")]
     inputs, number_of_batch = (fetch.notes.inputs, fetch.number) if fetch else _module_inputs(finding)
     if inputs is not None and batch is not None:
         known = [(field, inputs.fields[field.name]) for field in batch.fields if field.name in inputs.fields]
@@ -177,7 +174,7 @@ def _setting_changes(history: tuple[Reading, ...]) -> list[str | None]:
         if len(series) < 2:
             continue
         now = series[-1][1]
-        step, then = max(series[:-1], key=lambda point: abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))))
+        step, then = max(series[:-1], key=lambda point: (abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))), point[0]))
         if not math.isfinite(now):
             step, then = series[-2]
         has_risen, has_fallen = now > 2 * then, name == "loss_scale" and now < then / 8

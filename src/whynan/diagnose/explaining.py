@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import torch
@@ -139,12 +140,10 @@ def masking_op(trace: Trace, chain: Chain) -> Op | None:
         return None
     for operand in Probe(start.point).operands:
         if operand.data.numel() == 1 and operand.numbers == 0:
-            for point in zero_passage(trace, operand.value, operand.element(0)):
-                where = point.op.where
-                if where.maker is None:
-                    break
-                if where.maker.name in _MASKS:
-                    return where.maker
+            passage = (point.op.where.maker for point in zero_passage(trace, operand.value, operand.element(0)))
+            masks = [maker for maker in itertools.takewhile(bool, passage) if maker and maker.name in _MASKS]
+            if masks:
+                return masks[-1]
     return None
 
 

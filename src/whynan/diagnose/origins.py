@@ -196,7 +196,7 @@ def name_settings(finding: Finding) -> None:
         trainer = _optimizer_of(
             finding, alarm.parameter if alarm.is_after_update else parameters_of(alarm.optimizer)[0]
         )
-        rate = learning_rate(alarm.optimizer)
+        rate = learning_rate(alarm.optimizer, alarm.parameter if alarm.is_after_update else None)
         seen = f"sets up {type(alarm.optimizer).__name__}" + (
             "" if rate is None else f"; the learning rate is now {number(rate)}"
         )

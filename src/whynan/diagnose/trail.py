@@ -230,8 +230,9 @@ def _describe(
             trail.flushed = exact, dtype_name(value.dtype), exact in probe.scalars.values()
         return hop._replace(seen=f"{number(exact)} rounds to 0 in {dtype_name(value.dtype)}", is_origin=True)
     if not is_passed_on:
-        how = _ZERO_MAKERS.get(op.name, "made as zeros" if choice is None else "first zero")
-        return hop._replace(seen=f"{how}: {seen}" if value.numel > 1 else how, is_origin=True)
+        made = "is false" if value.dtype is torch.bool else "made as zeros" if choice is None and is_all else "first 0"
+        where = "" if is_all else places(zeros, value.numel)
+        return hop._replace(seen=_ZERO_MAKERS.get(op.name, made) + where, is_origin=True)
     assert choice is not None
     if is_all and _is_first_all_zero(trace, choice[0].value):
         return hop._replace(seen="first all-zero tensor, cut from an input that is not", is_origin=True)

@@ -37,7 +37,8 @@ def keep_in_float32(module):
     def cast(value, dtype=torch.float32):
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
     def run(*args, **kwargs):
-        return cast(forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}}), {dtype})
+        result = forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}})
+        return cast(result, {dtype})
     module.forward = run
 """
 

@@ -177,7 +177,7 @@ def _for_term(finding: Finding) -> Iterator[Proposal]:
 
 
 def for_samples(finding: Finding) -> Iterator[Proposal]:
-    if finding.samples is None:
+    if finding.samples is None or finding.explanation.cause in ("kernel", "divergence"):
         return
     group, positions = finding.samples
     records = samples.as_records(finding.trace, group, positions)
@@ -199,6 +199,8 @@ def for_samples(finding: Finding) -> Iterator[Proposal]:
 def for_precision(finding: Finding) -> Iterator[Proposal]:
     if finding.birth is None or finding.explanation.cause in ("uninitialized", "bad-state", "bad-input"):
         return
+    if any(op.is_native for op in finding.trace.ops):
+        return  # Native code would read the new dtype's bytes as the old one's.
     narrow = half_type(finding)
     is_range = finding.explanation.cause in ("overflow", "underflow")
     effect = "cures" if is_range else "hides"
@@ -287,8 +289,8 @@ def _for_state(finding: Finding) -> Iterator[Proposal]:
 
 
 def _zero_weight(finding: Finding) -> Owned | None:
-    hop = next((hop for hop in finding.trail.hops if hop.is_origin and hop.value.memory.is_leaf), None)
-    return None if hop is None else finding.names.owner_of(hop.value.memory.storage())
+    storages = (hop.value.memory.storage() for hop in reversed(finding.trail.hops) if hop.value.memory.is_leaf)
+    return next((owned for owned in map(finding.names.owner_of, storages) if owned and owned.is_parameter), None)
 
 
 def _on_tensor(

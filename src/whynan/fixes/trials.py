@@ -23,7 +23,7 @@ from whynan.replay.operators import substitute
 from whynan.replay.player import Player, Take, bad_gradient
 from whynan.replay.stage import Stage
 from whynan.replay.variation import Autocast, Variation
-from whynan.watcher import finiteness, optimizers
+from whynan.watcher import calls, finiteness, optimizers
 from whynan.watcher.patches import Patches
 from whynan.watcher.provenance import Notes
 from whynan.watcher.snapshots import parameters_of
@@ -170,7 +170,10 @@ class _Interceptor(TorchFunctionMode):
             if _CASTS.get(name) == old:
                 return args[0].to(new)
             # Random numbers are drawn in the dtype that the run used, or they would be other numbers.
-            if "rand" not in name:
+            if calls.is_random(func) and not any(word in name for word in ("drop", "attention", "lstm", "gru", "rnn")):
+                if not name.endswith("_") and new is torch.float64:
+                    args = substitute(tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor)
+            else:
                 args, kwargs = substitute(
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
                 )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from whynan.kernels.blocks import Extent, extent_of
-from whynan.kernels.private_names import call_backend_kernel
+from whynan.torch_compat import call_backend_kernel
 from whynan.kernels.values import map_leaves, tensors_in
 from whynan.torch_compat import EagerDispatchMode, OpOverload, compiler_off, schema_of
 

@@ -108,7 +108,7 @@ class Guard(torch_compat.EagerDispatchMode):
     def note_held(self, tensor: Tensor, held: Any) -> None:
         pass
 
-    def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]]) -> None:
+    def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]], with_grad: bool) -> None:
         pass
 
     def note_module_output(self, result: Any) -> None:

@@ -64,6 +64,7 @@ class Player:
         self.take = Take(Stage(alarm.tapes, roots, optimizers, guard))
         self._caught: dict[Slot, list[Tensor]] = {}
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
+        self._remade: dict[Slot, Tensor] = {}
         self._context: Context | None = None
         self._scale = 1.0
         self._is_scaled = False
@@ -75,6 +76,9 @@ class Player:
         """Run the step up to its update. The block sees the program as the replay left it."""
         watcher, stage = self._watcher, self.take.stage
         alarm = self._alarm
+        trained = set() if alarm.optimizer is None else set(map(id, parameters_of(alarm.optimizer)))
+        self._remade = {slot: leaf for slot, leaf in alarm.tape.own_leaves().items() if id(leaf) in trained}
+        keep = [*keep, *self._remade]
         acts = [] if alarm.has_lost_weights else plan(alarm.tapes, alarm.tape, keep, until, alarm.kind == "crash")
         with stage.borrowed():
             previous, watcher.observer = watcher.observer, self
@@ -136,7 +140,7 @@ class Player:
         function = self._function(entry, args)
         if entry.kind == calls.MODULE or number in tape.compiled_calls:
             self._variation.before_module_call()
-            guard.note_module_call(id(entry.args), named_inputs(tuple(args), kwargs))
+            guard.note_module_call(id(entry.args), named_inputs(tuple(args), kwargs), entry.context.grad)
         if entry.random is not None:
             set_random_state(entry.random)
         first_node = torch_compat.next_node_number()
@@ -146,6 +150,7 @@ class Player:
         if entry.kind == calls.MODULE or number in tape.compiled_calls:
             guard.note_module_output(result)
         if entry.kind == calls.BACKWARD:
+            self._run(entry.context._replace(grad=False), self._hand_over_gradients, (), {})
             self._exchange_gradients(entry.context)
         for result_slot, tensor in zip(tape.results_of(number), tensors_in(result), strict=False):
             take.values[result_slot] = self._variation.result(tensor, args)
@@ -234,6 +239,14 @@ class Player:
             with self._guard:
                 alias = alias.detach().requires_grad_().clone()
         return self._variation.held(alias, held)
+
+    def _hand_over_gradients(self) -> None:
+        """A weight that was made on this tape is made again by the replay, but the optimizer has the original."""
+        for slot, original in self._remade.items():
+            twin = self.take.values.get(slot)
+            if twin is not None and twin.is_leaf and twin.grad is not None and twin.dtype == original.dtype:
+                original.grad = twin.grad if original.grad is None else original.grad + twin.grad
+                twin.grad = None
 
     def _exchange_gradients(self, context: Context) -> None:
         """A communication hook can spoil a gradient that was fine, so its local part is run too."""

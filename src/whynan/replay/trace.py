@@ -161,6 +161,7 @@ class Seed(NamedTuple):
     group: Any
     name: str
     from_loader: bool
+    with_grad: bool = True
 
 
 class OutOfReach(Exception):

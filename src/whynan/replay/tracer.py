@@ -203,10 +203,10 @@ class Tracer(Guard):
             if isinstance(held.source, BatchPart):
                 self.trace.seeds.append(Seed(value, held.source.fetch, held.source.name, from_loader=True))
 
-    def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]]) -> None:
+    def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]], with_grad: bool) -> None:
         values = [(name, self._seen(tensor)) for name, tensor in inputs]
         self.trace.seeds += [
-            Seed(value, number, name, from_loader=False) for name, value in values if value is not None
+            Seed(value, number, name, False, with_grad) for name, value in values if value is not None
         ]
 
     def note_module_output(self, result: Any) -> None:

@@ -62,7 +62,9 @@ class Screen:
 
     def footer(self, more: str) -> Iterator[Text]:
         yield Text()
-        yield from self._paragraph(" ".join(filter(None, (wording.footer(self.report), more))), indent="")
+        parts = list(filter(None, (wording.footer(self.report), more)))
+        for line in [" ".join(parts)] if len(" ".join(parts)) <= self.width else parts:
+            yield Text(clean(line))
 
     def whole(self, more: str = "") -> list[Text]:
         return [*self.verdict(), *self.fixes(), *self.footer(more)]

@@ -40,6 +40,8 @@ def headline(report: Report) -> str:
 def samples(report: Report) -> str:
     if not report.samples:
         return ""
+    if report.batch is not None and len(report.samples) == report.batch.size != 1:
+        return "Every sample of the batch."
     shown = report.samples[:_LISTED_SAMPLES]
     more = f" and {len(report.samples) - len(shown)} more" if len(report.samples) > len(shown) else ""
     plural = "s" if len(report.samples) > 1 else ""

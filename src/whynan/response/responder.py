@@ -20,6 +20,7 @@ from whynan.report import terminal
 from whynan.response import debugger, ranks, recovery
 from whynan.response.filing import Filing
 from whynan.response.host import Host
+from whynan.torch_compat import with_native_warnings_in_python as quietly
 from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.context import autocast_as
 from whynan.watcher.state import Watcher, describe_error, say
@@ -51,7 +52,7 @@ class Responder:
         policy = self._policy_for(alarm)
         with self._neutral(), self._finishing_despite_sigterm():
             meeting = ranks.Meeting(alarm.step, lambda: self._terminated)
-            diagnosis = self._diagnose(alarm, meeting)
+            diagnosis = quietly(lambda: self._diagnose(alarm, meeting))
             if diagnosis is None:
                 meeting.withdraw()
                 return Answer.HARMLESS
@@ -140,7 +141,7 @@ class Responder:
                 search = FixSearch(
                     finding, min(seconds, _DISTRIBUTED_FIX_SECONDS) if world > 1 else seconds, lambda: self._terminated
                 )
-                report = dataclasses.replace(report, fixes=search.run())
+                report = dataclasses.replace(report, fixes=quietly(search.run))
             except Exception as error:
                 report = dataclasses.replace(
                     report, unseen=(*report.unseen, f"Fixes: the search failed ({describe_error(error)}).")

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from weakref import ref
+
 from torch import Tensor
 
+from whynan.torch_compat import storage_id
 from whynan.watcher import finiteness
+from whynan.watcher.tape import has_storage
 from whynan.watcher.alarms import Answer
 from whynan.watcher.structures import Slot
 from whynan.watcher.updates import Updates, loss_alarm
@@ -18,9 +22,18 @@ class HandUpdates:
         # A bad gradient is about, which the script may yet clean: each write is checked as it happens.
         self.is_wary = False
         self.is_skipping = False
+        self._leaves: tuple[object, dict[int, ref[Tensor]]] = None, {}
 
     def could_be_update(self) -> bool:
         return self._watcher.tape.passes > 0 and self._watcher.updates == 0
+
+    def own_leaf_behind(self, target: Tensor) -> Tensor | None:
+        tape = self._watcher.tape
+        if self._leaves[0] != (tape.first_slot, tape.passes):
+            leaves = {storage_id(leaf): ref(leaf) for leaf in tape.own_leaves().values() if has_storage(leaf)}
+            self._leaves = (tape.first_slot, tape.passes), leaves
+        found = self._leaves[1].get(storage_id(target)) if has_storage(target) else None
+        return None if found is None else found()
 
     def begin(self) -> None:
         """Called before the first write."""
@@ -28,6 +41,7 @@ class HandUpdates:
         tape.updated_by_hand = True
         watcher.hand_updates += 1
         leaves = [held.fetch() for held in tape.held.values() if held.live]
+        leaves += [*tape.own_leaves().values()]
         leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
         gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
         squares = finiteness.squared_norms([gradient for gradient in gradients if gradient is not None])
@@ -45,6 +59,7 @@ class HandUpdates:
         """Called after a write while wary, or with the slot of a new tensor that replaces a parameter."""
         if self._updates.side.is_harmed(parameter):
             self.is_wary = False
+            slot = slot or next((s for s, leaf in self._watcher.tape.own_leaves().items() if leaf is parameter), None)
             alarm = self._watcher.alarm("parameter", parameter=parameter, slot=slot, weights="overwritten")
             alarm.step -= 1
             self.is_skipping = self._watcher.respond(alarm) is Answer.SKIP

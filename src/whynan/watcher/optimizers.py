@@ -76,8 +76,12 @@ def has_safe_settings(optimizer: Any) -> bool:
     return True
 
 
-def learning_rate(optimizer: Any) -> float | None:
-    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+def learning_rate(optimizer: Any, parameter: Tensor | None = None) -> float | None:
+    """Of the group that holds `parameter`, or else of the first."""
+    groups = optimizer.param_groups
+    if parameter is not None:
+        groups = [group for group in groups if any(member is parameter for member in group["params"])]
+    rate = groups[0].get("lr") if groups else None
     if isinstance(rate, Tensor):
         return float(rate) if rate.is_cpu and rate.numel() == 1 else None
     return float(rate) if isinstance(rate, int | float) else None

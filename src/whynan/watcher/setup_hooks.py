@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -76,9 +77,7 @@ class SetupHooks:
         noting(torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
 
     def _hook_safetensors(self, paused: Any) -> None:
-        import safetensors.torch
-
-        paused(safetensors.torch, "load_file", self._load_file)
+        paused(sys.modules["safetensors.torch"], "load_file", self._load_file)
 
     def _built(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
         self.provenance.of_module(args[0]).built = building_site(args[0])

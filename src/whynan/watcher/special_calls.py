@@ -83,6 +83,13 @@ class SpecialCalls:
                 continue
             holder = tape.holder_of(target)
             if holder is None:
+                if by_hand.could_be_update() and (leaf := by_hand.own_leaf_behind(target)) is not None:
+                    if not tape.updated_by_hand:
+                        by_hand.begin()
+                    if by_hand.is_skipping:
+                        tape.skip_last()
+                        return True
+                    updated.append(leaf)
                 if watcher.provenance.writes.get(target.untyped_storage()) is not None or not watcher.step:
                     watcher.provenance.note_write(target, write)
                 continue
@@ -144,6 +151,10 @@ class SpecialCalls:
             if not tape.keep_before_rebinding(target):
                 tape.skip_last()
             return self._checker([target] if is_update else [])
+        elif name == "data" and by_hand.could_be_update() and by_hand.own_leaf_behind(target) is not None:
+            if not tape.updated_by_hand:
+                by_hand.begin()
+            return self._checker([target])
         elif holder is not None and holder.live:
             # The flag has to be what it is now, whatever it was at the start of the step.
             tape.skip_last()

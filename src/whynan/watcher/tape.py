@@ -154,6 +154,15 @@ class Tape:
                 if type(held.fetch) is weakref.ref and held.fetch() is tensor:
                     self.held[slot] = held._replace(fetch=_nothing)
 
+    def own_leaves(self) -> dict[Slot, Tensor]:
+        """Results of this tape that have since been made to gather gradients, as a first step's weights may."""
+        alive = ((slot, reference()) for reference, slot, _ in self.known.values() if slot not in self.held)
+        return {
+            slot: tensor
+            for slot, tensor in alive
+            if slot is not None and tensor is not None and tensor.requires_grad and tensor.is_leaf
+        }
+
     def holder_of(self, tensor: Tensor) -> Held | None:
         """The held tensor whose memory `tensor` shares."""
         if self._indexed < len(self.held):
@@ -208,6 +217,8 @@ class Tape:
 
     def was_copied(self, tensor: Tensor) -> bool:
         storage = torch_compat.storage_id(tensor)
+        if any(torch_compat.storage_id(buffer) == storage for copy in self.buffers for buffer in copy.tensors):
+            return True
         return self._copied.get((storage,), True) and any(key[0] == storage for key in self._copied)
 
 
