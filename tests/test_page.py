@@ -109,7 +109,7 @@ def test_every_part_of_the_report_is_shown_in_words_as_well_as_colour(show):
     assert tab.locator(".fixes .outcome").all_inner_texts() == ["✓ works", "✗ no help", "? not tried"]
     assert tab.locator(".peaks code:visible").all_inner_texts() == [f"blocks.{at}.mlp" for at in range(4, 14)]
     assert tab.inner_text(".peaks li:has(.striped)").split() == ["blocks.11.mlp", "9,528", "✗", "overflowed"]
-    assert "Guilty sample 2" in tab.locator(".pictures li").first.inner_text()
+    assert tab.locator(".pictures li").first.inner_text().split()[1:4] == ["Guilty", "sample", "2"]
     assert tab.evaluate("[...document.images].map((image) => image.naturalWidth)") == [132] * 8
     assert tab.locator("#history figcaption").all_inner_texts() == [
         "Loss from 2 to NaN",
@@ -277,7 +277,7 @@ def test_senseless_numbers_still_give_a_page(show):
         step=10**400,
         birth=Birth(source="x / y", column=90, end_column=-3),
         peaks=tuple(Peak(module="m", dtype="d", largest=a, limit=b) for a in numbers for b in numbers),
-        pattern=Pattern(shape=(0, -1, 3), bad=-5, plane=(numbers, (), (2.0,)), by_sample=((), ())),
+        pattern=Pattern(shape=(-2, -1, 3), bad=-5, plane=(numbers, (), (2.0,)), by_sample=((), ())),
     )
 
     assert show(page.render(report)).inner_text("header .source") == "x / y"
