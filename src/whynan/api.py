@@ -26,6 +26,7 @@ class _BlockHost:
         self.fault: Fault | None = None
         self.is_ending = False
         self.retire: Any = None
+        self.unwind: Any = None
 
     def mark_fault(self) -> None:
         """Nobody waits outside."""
@@ -40,7 +41,7 @@ class _BlockHost:
         self.fault = Fault(text.removeprefix("whynan: "), report, folder)
         self.retire()
         if not self.is_ending:
-            raise Halt(text)
+            self.unwind(text)
 
 
 class watch:
@@ -82,9 +83,12 @@ class watch:
 
         host = _BlockHost(self._writes_incident)
         session = Session(self._settings, host)
-        host.retire = session.watcher.retire
+        host.retire, host.unwind = session.watcher.retire, self._unwind
         session.start()
         self._running.append((session, host))
+
+    def _unwind(self, text: str) -> None:
+        raise Halt(text)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         __tracebackhide__ = True
@@ -96,6 +100,17 @@ class watch:
         if isinstance(error, Halt):
             raise host.fault.with_traceback(_without_own_frames(traceback)) from None
         raise host.fault from error
+
+
+class UnboundedWatch(watch):
+    """For a callback, which has no block around the training to turn a `Halt` into a `Fault`."""
+
+    def _unwind(self, text: str) -> None:
+        self.__exit__(None, None, None)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._running:
+            super().__exit__(kind, error, traceback)
 
 
 def _without_own_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -20,7 +20,7 @@ from whynan.replay.variation import Variation
 from whynan.source import place_fields, place_of
 from whynan.watcher import finiteness
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.state import Watcher, describe_error
+from whynan.watcher.state import Watcher, describe_error, show_if_debugging
 
 _SHORT_BUDGET = 32 << 20
 
@@ -60,6 +60,7 @@ def investigate(watcher: Watcher, alarm: Alarm, is_together: bool = False) -> Di
     except (MemoryError, torch.OutOfMemoryError, OutOfReach):
         reason = "The birth: there was not enough memory to replay the step."
     except Exception as error:
+        show_if_debugging()
         reason = f"The birth: the diagnosis failed ({describe_error(error)})."
     return None if _is_unproven(alarm) else _without_birth(Finding(watcher, alarm), reason)
 
@@ -84,6 +85,11 @@ def _diagnose(observer: Observer) -> Diagnosis | None:
     births.blame(finding, observation.trace, chain)
     if finding.explanation.cause == "overflow" and changes.growth(changes.history_of(finding), finding.where.step):
         finding.explanation = finding.explanation._replace(cause="divergence", summary="training diverged")
+    if (earlier := chain.unchecked_source) is not None:
+        place = place_of(earlier.where.site)
+        inside = finding.names.of(earlier.where.module)
+        where = f"{place.file}:{place.line}" + (f" in {inside}" if inside else "")
+        finding.unseen.append(f"Whether an earlier non-finite value, from {where}, matters too: memory was short.")
     origins.name_settings(finding)
     finding.term = spread.loss_term(finding)
     finding.mask = explaining.masking_op(observation.trace, chain)

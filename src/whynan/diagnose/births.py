@@ -90,7 +90,7 @@ def _blame_operator(finding: Finding, trace: Trace, link: Link) -> None:
     elif (choice := trail.choose(Probe(point), sought)) is not None:
         finding.trail = trail.follow(trace, choice[0].value, choice[0].element(choice[1]), choice[2])
     _refine_by_trail(finding)
-    origins.describe_trail(finding, trace, finding.trail)
+    origins.describe_trail(finding, finding.trail)
 
 
 def kernel_explanation(label: str, finding: Finding) -> Explanation:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from whynan.diagnose import expressions, rules
+from whynan.diagnose import expressions, reach, rules
 from whynan.diagnose.probe import Operand, Probe, comparable, number_at
 from whynan.diagnose.rules import Argument, Evidence, Explanation
 from whynan.diagnose.slicing import Chain, Link
@@ -45,16 +45,12 @@ def born_mask(point: Point) -> Tensor:
     assert point.value.data is not None
     numbers = comparable(point.value.data)
     mask = ~numbers.isfinite()
-    if not point.op.traits.is_pointwise:
-        return mask
-    born = mask.clone()
-    for value in point.op.inputs:
-        if value.is_inexact and value.data is not None and len(value.size) <= mask.dim():
-            born &= comparable(value.data).isfinite().to(mask.device)
+    outputs = zip(point.op.outputs, reach.born_here(point.op), strict=False) if point.op.has_data else ()
+    born = next((own for value, own in outputs if value is point.value), mask)
     if not born[point.element]:
         return numbers.isnan() if numbers[point.element].isnan() else mask
     # A log makes -inf of zeros and NaN of negatives, and the first may well be harmless.
-    return born & numbers.isnan() if numbers[point.element].isnan() and point.op.name != "div" else born
+    return born & numbers.isnan() if numbers[point.element].isnan() and point.op.name.startswith(("log", "pow", "rsqrt")) else born
 
 
 def _evidence(probe: Probe, point: Point) -> Evidence:

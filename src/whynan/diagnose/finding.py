@@ -55,6 +55,8 @@ class Finding:
     def add_stop(self, site: Site | None, seen: str, role: str, op: Op | None = None) -> None:
         if site is not None:
             module = None if op is None else self.names.of(op.where.module)
+            # One call of a library's model is many places, which only their modules tell apart.
+            seen += f" in {module}" if module and op is not None and op.where.library is not None else ""
             self.stops.append(stop_at(site, seen, role, module, None if op is None else op.label))
 
     def blame_line(self, site: Site | None, phase: str, step: int, explanation: Explanation) -> None:

@@ -23,6 +23,9 @@ class Owned(NamedTuple):
 
 
 class Names:
+    def __init__(self) -> None:
+        self._lineages: dict[int, list[tuple[Module, str]]] = {}
+
     @functools.cached_property
     def _modules(self) -> list[Module]:
         # The outermost owner may never be called, as a LightningModule is not, so every live module is looked at.
@@ -36,15 +39,17 @@ class Names:
                 parents.setdefault(id(child), []).append((module, name))
         return parents
 
-    def lineage(self, module: Module, below: frozenset[int] = frozenset()) -> list[tuple[Module, str]]:
+    def lineage(self, module: Module) -> list[tuple[Module, str]]:
         """Its owners, innermost first, each with the name of the step down. Of several, the longest way wins."""
-        ways = [
-            [(parent, name), *self.lineage(parent, below | {id(module)})]
-            for parent, name in self._parents.get(id(module), [])[:8]
-            if id(parent) not in below and parent is not module
-        ]
-        # Slicing a Sequential makes another that shares its layers, under other numbers.
-        return max(ways, key=lambda way: (len(way), sum(1 for _ in way[-1][0].modules())), default=[])
+        if id(module) not in self._lineages:
+            # Set first, in case a module is its own ancestor.
+            self._lineages[id(module)] = []
+            owners = self._parents.get(id(module), [])
+            ways = [[(parent, name), *self.lineage(parent)] for parent, name in owners if parent is not module]
+            # Slicing a Sequential makes another that shares its layers, under other numbers.
+            best = max(ways, key=lambda way: (len(way), len(torch_compat.child_table(way[-1][0]))), default=[])
+            self._lineages[id(module)] = best
+        return self._lineages[id(module)]
 
     def of(self, module: Module | None) -> str | None:
         if module is None:
@@ -59,19 +64,19 @@ class Names:
             outer = inner[0]
         return outer
 
-    def owner_of(self, storage: object) -> Owned | None:
-        if storage is None:
-            return None
+    @functools.cached_property
+    def _owners(self) -> dict[int, Owned]:
+        owners: dict[int, Owned] = {}
         for module in self._modules:
-            for is_parameter, table in (
-                (True, torch_compat.parameter_table(module)),
-                (False, torch_compat.buffer_table(module)),
-            ):
+            tables = (True, torch_compat.parameter_table(module)), (False, torch_compat.buffer_table(module))
+            for is_parameter, table in tables:
                 for attribute, tensor in table.items():
-                    local = None if tensor is None else torch_compat.local_part(tensor)
-                    if local is not None and has_storage(local) and local.untyped_storage() is storage:
-                        return Owned(module, attribute, tensor, is_parameter)
-        return None
+                    if tensor is not None and has_storage(local := torch_compat.local_part(tensor)):
+                        owners.setdefault(id(local.untyped_storage()), Owned(module, attribute, tensor, is_parameter))
+        return owners
+
+    def owner_of(self, storage: object) -> Owned | None:
+        return None if storage is None else self._owners.get(id(storage))
 
     def of_owned(self, owned: Owned) -> str:
         return ".".join(filter(None, (self.of(owned.module), owned.attribute)))

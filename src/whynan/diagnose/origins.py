@@ -17,7 +17,7 @@ from whynan.diagnose.trail import Trail
 from whynan.figures import dtype_name, number
 from whynan.records import Stop
 from whynan.replay import comm_hooks
-from whynan.replay.trace import Element, Op, Trace, Value
+from whynan.replay.trace import Element, Op, Value
 from whynan.sites import Site
 from whynan.torch_compat import version_of
 from whynan.watcher.batches import BatchPart
@@ -30,7 +30,7 @@ TRAIL_LINES = 8
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
-def describe_trail(finding: Finding, trace: Trace, trail: Trail) -> None:
+def describe_trail(finding: Finding, trail: Trail) -> None:
     for hop in trail.hops:
         finding.add_stop(hop.op.where.site, hop.seen, "origin" if hop.is_origin else "passage", hop.op)
     if trail.leaf is not None:
@@ -79,15 +79,15 @@ def _describe_batch(finding: Finding, value: Value, element: Element | None, sou
         return
     again, field, inside = entered
     inner = trails.follow(again.trace, field, inside, sought)
-    describe_trail(finding, again.trace, inner)
+    in_collate = [hop for hop in inner.hops if hop.op.index >= again.first_collate_op]
+    in_item = Trail(inner.hops[len(in_collate) :], inner.leaf)
+    describe_trail(finding, Trail(in_collate))
     position = position_in(part, field, inside)
-    if position is not None and position in again.returns:
-        is_only_clue = not any(hop.is_origin and hop.op.where.site for hop in inner.hops)
-        finding.add_stop(
-            again.returns[position],
-            f"returns the item behind `{part.name}`",
-            "origin" if is_only_clue and sought != "value" else "passage",
-        )
+    if position is not None:
+        is_only_clue = sought != "value" and not any(hop.op.where.site for hop in in_item.hops)
+        seen = f"returns the item behind `{part.name}`"
+        finding.add_stop(again.returns.get(position), seen, "origin" if is_only_clue else "passage")
+    describe_trail(finding, in_item)
 
 
 def describe_item(finding: Finding, again: Refetched, chain: Chain, position: int | None) -> None:
@@ -230,13 +230,13 @@ def _name_constructor_argument(finding: Finding, op: Op) -> None:
 
 
 def tidy(stops: list[Stop]) -> tuple[Stop, ...]:
-    """One stop per line, and few enough lines: settings and origins first, then the nearest and the furthest."""
+    """One stop per line, and few enough: settings and origins first, then the nearest and the furthest."""
     ranks = {"origin": 0, "setting": 0, "passage": 1}
     by_line: dict[tuple[str, int], Stop] = {}
     for stop in stops:
-        kept = by_line.setdefault((stop.file, stop.line), stop)
-        if ranks[stop.role] < ranks[kept.role]:
-            by_line[stop.file, stop.line] = stop
+        key = stop.file, stop.line
+        if ranks[stop.role] < ranks[by_line.setdefault(key, stop).role]:
+            by_line[key] = stop
     lines = list(by_line.values())
     last = max((index for index, stop in enumerate(lines) if stop.role != "setting"), default=0)
     chosen = sorted(range(len(lines)), key=lambda index: (ranks[lines[index].role], index != last, index))[:TRAIL_LINES]

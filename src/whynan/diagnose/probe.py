@@ -37,6 +37,9 @@ class Operand:
         local = unravel(flat_index, tuple(self.data.shape))
         return tuple(mine if fixed is None else fixed for mine, fixed in zip(local, self.cut, strict=True))
 
+    def part_of(self, whole: Tensor) -> Tensor:
+        return _cut_out(whole, self.cut)
+
     @property
     def numbers(self) -> Tensor:
         """The data in a form that every comparison takes. A complex element counts as its magnitude."""
@@ -53,8 +56,7 @@ class Probe:
             if value.data is None:
                 raise OutOfReach
             cut = cuts.get(id(value), (None,) * len(value.size))
-            window = tuple(slice(None) if index is None else slice(index, index + 1) for index in cut)
-            self.operands.append(Operand(value, op.parameter_of(value), cut, value.data[window] if cut else value.data))
+            self.operands.append(Operand(value, op.parameter_of(value), cut, _cut_out(value.data, cut)))
         self.scalars = {
             name: float(number)
             for name, given in op.named.items()
@@ -67,33 +69,9 @@ class Probe:
         self, changed: dict[Operand, Tensor] | None = None, finite_scalars: bool = False, wide: bool = False
     ) -> float | None:
         """The element, with some operands replaced. None if the operator refuses them."""
-        op = self.op
         given = {id(operand.value): (changed or {}).get(operand, operand.data) for operand in self.operands}
-        written = {id(value) for value in written_arguments(op.traits, op.args, op.kwargs, Value)}
-
-        def tensor_of(value: Value) -> Tensor:
-            tensor = given[id(value)]
-            if wide and tensor.is_floating_point():
-                tensor = tensor.to("cpu", torch.float64, copy=True)
-            elif wide or id(value) in written or op.is_native:
-                tensor = tensor.to("cpu" if wide else tensor.device, copy=True)
-            return tensor if value.layout is torch.strided else tensor.to_sparse(layout=value.layout)
-
-        try:
-            args, kwargs = substitute((op.args, op.kwargs), Value, tensor_of)
-            if wide:
-                args, kwargs = substitute((args, kwargs), torch.dtype, _widened)
-                args, kwargs = substitute((args, kwargs), torch.device, lambda _: torch.device("cpu"))
-            if finite_scalars:
-                args, kwargs = _with_finite_scalars(op, args, kwargs)
-            with _same_randomness(op):
-                result = op.function(*args, **kwargs)
-            output = outputs_of(result, written_arguments(op.traits, args, kwargs, Tensor))[self._output]
-            return to_number((output if output.layout is torch.strided else output.to_dense())[self._element])
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception:
-            return None
+        outputs = run_whole(self.op, lambda value: given[id(value)], finite_scalars, wide)
+        return None if outputs is None else to_number(outputs[self._output][self._element])
 
     def first_needed(self, operand: Operand, order: Tensor, shows: Callable[[Tensor], bool]) -> int | None:
         """The first element in `order` that makes a difference, given `shows(mask)` is true once `mask` has it."""
@@ -123,6 +101,41 @@ class Probe:
         return torch.cat([order[order == own], order[order != own]])
 
 
+def run_whole(
+    op: Op, data_of: Callable[[Value], Tensor], finite_scalars: bool = False, wide: bool = False
+) -> list[Tensor] | None:
+    """The outputs of `op` for other data, which it leaves unchanged. `wide` is float64 on the CPU."""
+    written = {id(value) for value in written_arguments(op.traits, op.args, op.kwargs, Value)}
+
+    def tensor_of(value: Value) -> Tensor:
+        tensor = data_of(value)
+        if wide:
+            tensor = tensor.to("cpu", _widened(tensor.dtype), copy=True)
+        elif id(value) in written or op.is_native:
+            tensor = tensor.clone()
+        return tensor if value.layout is torch.strided else tensor.to_sparse(layout=value.layout)
+
+    if op.traits.is_collective or (wide and (op.is_native or not op.traits.is_builtin)):
+        return None
+    try:
+        args, kwargs = substitute((op.args, op.kwargs), Value, tensor_of)
+        if wide:
+            args, kwargs = substitute((args, kwargs), torch.dtype, _widened)
+            args, kwargs = substitute((args, kwargs), torch.device, lambda _: torch.device("cpu"))
+        if finite_scalars:
+            args, kwargs = _with_finite_scalars(op, args, kwargs)
+        with _same_randomness(op):
+            result = op.function(*args, **kwargs)
+        outputs = outputs_of(result, written_arguments(op.traits, args, kwargs, Tensor))
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        return None
+    if len(outputs) != len(op.outputs):
+        return None
+    return [output if output.layout is torch.strided else output.to_dense() for output in outputs]
+
+
 def _focus(op: Op, output: Value, element: Element, which: int) -> tuple[dict[int, Cut], Element]:
     """Cuts for the operands of the common operators. Any other is run whole."""
     name, named, inputs = op.name, op.named, op.inputs
@@ -149,6 +162,10 @@ def _focus(op: Op, output: Value, element: Element, which: int) -> tuple[dict[in
     if name in ("convolution", "native_layer_norm") and which == 0 and len(element) > 2 and _is_per_sample(op):
         return {id(inputs[0]): (element[0], *(None,) * (len(element) - 1))}, (0, *element[1:])
     return {}, element
+
+
+def _cut_out(whole: Tensor, cut: Cut) -> Tensor:
+    return whole[tuple(slice(None) if index is None else slice(index, index + 1) for index in cut)] if cut else whole
 
 
 def _is_per_sample(op: Op) -> bool:

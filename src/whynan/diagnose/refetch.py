@@ -37,6 +37,7 @@ class Refetched:
     # By position in the batch; None is the collate function.
     warnings: dict[int | None, list[NumpyWarning]] = field(default_factory=dict)
     returns: dict[int, Site] = field(default_factory=dict)
+    first_collate_op: int = 0
     error: Exception | None = None
 
 
@@ -89,6 +90,7 @@ def _load(fetch: Fetch, result: Refetched) -> Any:
         for position, index in enumerate(fetch.indices if is_batching else [fetch.indices]):
             with _listening(fetch, result, position):
                 result.items.append(dataset[index])
+    result.first_collate_op = len(result.trace.ops)
     with _listening(fetch, result, None):
         return collate(result.items if is_batching else result.items[0])
 

@@ -75,6 +75,8 @@ def _pattern(finding: Finding, axes: Axes | None) -> Pattern | None:
     label = axes.label_of(source[0])
     is_plain = label is not None and label.ids.tolist() == list(range(label.group.size))
     axis = label.axis if label is not None and is_plain else None
+    if label is not None and label.group.size == 1 and source[0].size[:1] == (1,):
+        axis = 0
     return pattern.describe(source[1].cpu().numpy(), axis)
 
 

@@ -14,13 +14,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from whynan.diagnose import reach
+from whynan.diagnose.reach import Taint
 from whynan.diagnose.probe import Operand, Probe, comparable, number_at, worst_element
 from whynan.replay.stage import same_bits
-from whynan.replay.trace import Element, Point, Trace, Value
+from whynan.replay.trace import Element, Op, Point, Trace, Value
 
 # Any two finite values would do. Two, because one might happen to be a singularity of the operator.
 _FILLS = (0.5, 2.0)
 _OTHER_BRANCHES = 8
+_EARLIER_SOURCES = 3
 
 
 class Link(NamedTuple):
@@ -39,6 +42,8 @@ class Chain:
     end: str = "leaf"
     leaf: tuple[Value, Element] | None = None
     number: float = math.nan
+    # An earlier birth that may reach the symptom too, where memory did not allow the check.
+    unchecked_source: Op | None = None
 
     @property
     def nan_maker(self) -> Link | None:
@@ -49,11 +54,31 @@ class Chain:
 
 
 def follow(trace: Trace, value: Value, element: Element) -> Chain:
-    """The chain to a computed source if there is one, else the first chain found."""
+    """The chain to the earliest computed source that reaches `value`, or failing that to the first source found."""
+    chain = find_one(trace, value, element)
+    found_at = chain.nan_maker if _is_meant(chain) else chain.links[-1] if chain.end == "computed" else None
+    if found_at is None:
+        return chain
+    ops = reach.bad_ancestors(trace, value)
+    earlier = [op for op in ops if op.index < found_at.point.op.index and reach.is_computed_source(trace, op)]
+    for source in earlier[:_EARLIER_SOURCES]:
+        if not all(op.has_data for op in ops if op.index >= source.index):
+            chain.unchecked_source = source
+            break
+        taint = reach.taint_from(source, ops, value)
+        if taint is not None and value.data is not None and (start := worst_element(value.data, taint[id(value)])) is not None:
+            better = find_one(trace, value, start, taint)
+            if better.end == "computed" and better.links[-1].point.op.index < found_at.point.op.index:
+                return better
+    return chain
+
+
+def find_one(trace: Trace, value: Value, element: Element, taint: Taint | None = None) -> Chain:
+    """The chain to any computed source, through tainted elements only if `taint` is given."""
     branches: list[tuple[list[Link], Value, Element, float]] = [([], value, element, number_at(value, element))]
     first = None
     for _ in range(_OTHER_BRANCHES):
-        chain = _descend(trace, branches)
+        chain = _descend(trace, branches, taint)
         if not _is_meant(chain):
             return chain
         first = first or chain
@@ -67,7 +92,7 @@ def _is_meant(chain: Chain) -> bool:
     return chain.end in ("literal", "leaf") and math.isinf(chain.number)
 
 
-def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, float]]) -> Chain:
+def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, float]], taint: Taint | None) -> Chain:
     links, value, element, number = branches.pop()
     while True:
         point = trace.writer_of(value, element) or _twin(trace, value, element)
@@ -81,7 +106,7 @@ def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, floa
             return Chain(links, "unseen", None, number)
         if op.name == "lift_fresh":
             return Chain(links, "literal" if math.isinf(number) else "leaf", (point.value, point.element), number)
-        causes, end = _causes(trace, point, number)
+        causes, end = _causes(trace, point, number, taint)
         if not causes:
             op.pinned = True
             return Chain(links, end, None, number)
@@ -90,7 +115,7 @@ def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, floa
         value, element, number = causes[0]
 
 
-def _causes(trace: Trace, point: Point, number: float) -> tuple[list[tuple[Value, Element, float]], str]:
+def _causes(trace: Trace, point: Point, number: float, taint: Taint | None) -> tuple[list[tuple[Value, Element, float]], str]:
     """The bad input elements that this one needs, likeliest first; or none, and why the chain ends."""
     op = point.op
     if op.traits.is_collective:
@@ -118,7 +143,7 @@ def _causes(trace: Trace, point: Point, number: float) -> tuple[list[tuple[Value
 
     found = []
     for operand in masks:
-        for kind in _kinds_in(operand):
+        for kind in _kinds_in(operand, taint):
             # What gives the very same result is a better suspect than what gives any bad one.
             is_same = _alike(run({operand: kind}), number)
             order = probe.likely_first(operand, kind.reshape(-1).nonzero().flatten())
@@ -147,9 +172,13 @@ def _bad_in(trace: Trace, value: Value) -> Element | None:
     return None if writer is None or writer.op.traits.is_empty else element
 
 
-def _kinds_in(operand: Operand) -> list[Tensor]:
+def _kinds_in(operand: Operand, taint: Taint | None) -> list[Tensor]:
     numbers = operand.numbers
-    return [mask for mask in (numbers.isnan(), numbers == math.inf, numbers == -math.inf) if mask.any()]
+    if taint is not None and id(operand.value) not in taint:
+        return []
+    allowed = True if taint is None else operand.part_of(taint[id(operand.value)])
+    kinds = (mask & allowed for mask in (numbers.isnan(), numbers == math.inf, numbers == -math.inf))
+    return [mask for mask in kinds if mask.any()]
 
 
 def _alike(first: float, second: float) -> bool:

@@ -24,7 +24,7 @@ def path_to_symptom(finding: Finding) -> tuple[Stop, ...]:
     if finding.birth in links:
         links = links[: links.index(finding.birth)]
     stops: dict[tuple[str, int, bool], Stop] = {}
-    previous = finding.number
+    previous, birth_place = finding.number, source.place_of(finding.where.site)
     for link in reversed(links):
         op, where = link.point.op, link.point.op.where
         turns = previous is not None and math.isnan(link.number) and not math.isnan(previous)
@@ -33,7 +33,8 @@ def path_to_symptom(finding: Finding) -> tuple[Stop, ...]:
             seen = ("becomes NaN" if turns else f"is {number(link.number)}") + (" in backward" if where.node else "")
             stop = source.stop_at(where.site, seen, "passage", finding.names.of(where.module), op.label)
             key = stop.file, stop.line, where.node is not None
-            if turns or key not in stops:
+            is_birth_line = finding.where.site is not None and key[:2] == (birth_place.file, birth_place.line)
+            if turns or not (key in stops or is_birth_line):
                 stops[key] = stop
     lines = list(stops.values())
     turning = [stop for stop in lines[2:-3] if stop.seen.startswith("becomes")]

@@ -79,6 +79,7 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: str, t
     deadline = time.monotonic() + _MAX_SECONDS
     idle_lines: set[tuple[str, int]] = set()
     jumps: list[tuple[float, int]] = []
+    start = 0.0 if value.data is None else number_at(value, element)
     try:
         while len(trail.hops) < _MAX_HOPS and time.monotonic() < deadline:
             point = _writer(trace, value, element, sought)
@@ -97,7 +98,8 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: str, t
                 return
             operand, index, following = choice
             value, element = operand.value, operand.element(index)
-            if sought == following == "large" and number_at(value, element):
+            is_sizeable = probe.result**2 >= abs(start) if abs(probe.result) < 1e100 else True
+            if sought == following == "large" and is_sizeable and number_at(value, element):
                 jumps.append((abs(probe.result / number_at(value, element)), len(trail.hops) - 1))
             sought = following
     finally:
@@ -216,6 +218,8 @@ def _describe(
         exact = probe.run(wide=True) if abs(result) == 1 and value.is_inexact and op.traits.is_pointwise else None
         if exact is not None and exact != result and op.name in ("sigmoid", "tanh", "exp", "erf"):
             return hop._replace(seen=f"rounds to {number(result)} in {dtype_name(value.dtype)}", is_origin=True)
+        if sought == "large" and choice is None:
+            return hop._replace(seen=f"makes {number(result)}", is_origin=True)
         is_origin = sought == "negative" and not is_passed_on
         return hop._replace(seen=f"turns negative: {number(result)}" if is_origin else seen, is_origin=is_origin)
 

@@ -75,10 +75,13 @@ class Float32Search:
             outcome = run_trial(self._finding, self._change(rest), self._deadline, forward_only=True)
             is_minimal &= outcome.verdict != "not tried"
             modules = rest if outcome.works else modules
+        order = list(self._finding.names.outermost(modules[0]).modules())
+        modules.sort(key=lambda module: order.index(module) if module in order else len(order))
         names = [self._finding.names.of(module) or "" for module in modules]
-        code = f"{self._code}for name in {names}:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
-        remark = "no module can be left out" if is_minimal and len(names) > 1 else ""
-        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), "cures", remark, code)
+        listed = "".join(f"\n    {name!r}," for name in names) + "\n" if len(names) > 1 else repr(names[0])
+        code = f"{self._code}for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
+        remark = "each of them is needed" if is_minimal and len(names) > 1 else ""
+        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), "hides" if self._finding.explanation.cause == "kernel" else "cures", remark, code)
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []
@@ -103,7 +106,7 @@ class Float32Search:
         if observation.symptom is None:
             fails = any(site not in finding.failed_sites for site, _ in observation.errors)
             return not fails, modules[-1]
-        chain = slicing.follow(observation.trace, *observation.symptom)
+        chain = slicing.find_one(observation.trace, *observation.symptom)
         return False, chain.links[-1].point.op.where.module if chain.end == "computed" else None
 
 

@@ -115,13 +115,17 @@ def _rewrites(
                 "finite",
             )
     elif name == "div" or name in _POSITIVE:
-        if finding.mask is not None and guarded < len(call.operands) and isinstance(call.operands[guarded], ast.Name):
+        is_name = guarded < len(call.operands) and isinstance(call.operands[guarded], ast.Name)
+        if finding.mask is not None and is_name:
             safe = "{0}.where({0} != 0, 1.0)" if is_zero else "{0}.where({0} > 0, 1.0)"
             yield Rewrite(site, call, guarded, safe), "cures", "masks the input, where the result was masked anyway", ""
         at_edge = cause in ("singular-gradient", "underflow")
         effect, remark = ("cures", "keeps the operand off the singular point") if at_edge else ("hides", stays)
         for size in sizes:
             yield Rewrite(site, call, guarded, f"({{0}} + {size})"), effect, remark, "epsilon"
+        if name == "div" and is_zero and not at_edge and math.isinf(finding.number or 0):
+            # For a count or a total. A tiny epsilon would turn x / 0 into a huge finite number.
+            yield Rewrite(site, call, 1, "{0}.masked_fill({0} == 0, 1)" if is_name else "{0}.clamp(min=1)"), effect, remark, ""
         for size in sizes if name != "div" else ():
             yield Rewrite(site, call, guarded, f"{{0}}.clamp(min={size})"), effect, remark, "clamp"
     elif name in _BOUNDED:
@@ -154,7 +158,7 @@ def _rewrites(
             "the loss is 0 when there is nothing to average",
             "",
         )
-    if cause == "overflow" and dtype is torch.float16 and call.operands and not finding.where.node:
+    if cause == "overflow" and dtype is torch.float16 and call.operands and not (finding.where.node or finding.where.library):
         yield Rewrite(site, call, 0, "{0}.float()"), "cures", "this expression in float32", ""
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
+from whynan.diagnose import changes
 from whynan.diagnose.finding import Finding
+from whynan.figures import number
 from whynan.fixes import proposals
 from whynan.fixes.float32_set import Float32Search
 from whynan.fixes.proposals import Proposal
@@ -17,12 +20,16 @@ from whynan.fixes.trials import Change, Outcome, distance, run_trial
 from whynan.records import Fix
 from whynan.replay.trace import OutOfReach
 
+_WILD = 100.0
+
 
 class FixSearch:
     def __init__(self, finding: Finding, seconds: float, is_interrupted: Callable[[], bool] = bool) -> None:
         self._finding, self._is_interrupted = finding, is_interrupted
         self._deadline = time.monotonic() + seconds
         self._narrow = proposals.half_type(finding)
+        losses = [abs(r.loss) for r in changes.history_of(finding) if r.loss is not None and math.isfinite(r.loss)]
+        self._usual_loss = statistics.median_low(losses[:50]) if losses else None
         self._references: dict[str, Outcome] = {}
 
     def run(self) -> tuple[Fix, ...]:
@@ -38,7 +45,19 @@ class FixSearch:
                 fix = self._try(proposal)
                 if key not in fixes or fix.verified:
                     fixes[key] = fix
-        return tuple(sorted(fixes.values(), key=lambda fix: (not fix.verified, fix.effect != "cures")))
+        ranked = sorted(fixes.values(), key=lambda fix: (not fix.verified, self._is_wild(fix), fix.effect != "cures"))
+        return tuple(map(self._with_warning, ranked))
+
+    def _is_wild(self, fix: Fix) -> bool:
+        """Finite, but so far from the losses of the healthy steps that the update would wreck the weights."""
+        usual = self._usual_loss
+        return fix.verified and fix.loss is not None and usual is not None and abs(fix.loss) > _WILD * max(usual, 1)
+
+    def _with_warning(self, fix: Fix) -> Fix:
+        if not self._is_wild(fix):
+            return fix
+        remark = f"finite, but the loss is {number(fix.loss or 0)}, where about {number(self._usual_loss or 0)} is usual"
+        return dataclasses.replace(fix, effect="hides", remark=remark, loss_change=None, gradient_change=None)
 
     def _float32_modules(self, narrow: torch.dtype) -> list[Proposal]:
         try:

@@ -20,7 +20,7 @@ from whynan.watcher.batches import data_random_state, set_data_random_state
 from whynan.watcher.context import autocast_as, has_generator, random_state, set_random_state
 from whynan.watcher.snapshots import parameters_of, write_quietly
 from whynan.watcher.structures import rebuild
-from whynan.watcher.tape import ABSENT, Tape
+from whynan.watcher.tape import ABSENT, Tape, has_storage
 
 _CONTAINER_ITEMS = 100_000
 
@@ -160,7 +160,7 @@ def _keep_parameter(parameter: Tensor) -> Callable[[], None]:
     def undo() -> None:
         parameter.grad = None
         if not torch_compat.is_sharded(parameter) and (
-            parameter.dtype != data.dtype or (data.layout is torch.strided and not parameter.is_set_to(data))
+            parameter.dtype != data.dtype or (has_storage(data) and not parameter.is_set_to(data))
         ):
             parameter.data = data
         parameter.grad = gradient

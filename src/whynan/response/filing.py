@@ -19,7 +19,7 @@ from whynan.investigate import Diagnosis
 from whynan.records import Report
 from whynan.replay.trace import OutOfReach
 from whynan.report import page, previews
-from whynan.watcher.state import describe_error, say
+from whynan.watcher.state import describe_error, say, show_if_debugging
 from whynan.watcher.tape import has_storage
 
 
@@ -61,6 +61,7 @@ class Filing:
         except (OutOfReach, MemoryError):
             say("the step was too large to store, so this incident cannot be replayed.")
         except Exception as error:
+            show_if_debugging()
             say(f"could not store the step ({describe_error(error)}), so this incident cannot be replayed.")
         self._attempt(store.mark_complete)
 

@@ -23,7 +23,7 @@ from whynan.response.host import Host
 from whynan.torch_compat import with_native_warnings_in_python as quietly
 from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.context import autocast_as
-from whynan.watcher.state import Watcher, describe_error, say
+from whynan.watcher.state import Watcher, describe_error, say, show_if_debugging
 
 # Other ranks wait meanwhile, perhaps in a collective that has a time limit.
 _DISTRIBUTED_FIX_SECONDS = 20.0
@@ -143,6 +143,7 @@ class Responder:
                 )
                 report = dataclasses.replace(report, fixes=quietly(search.run))
             except Exception as error:
+                show_if_debugging()
                 report = dataclasses.replace(
                     report, unseen=(*report.unseen, f"Fixes: the search failed ({describe_error(error)}).")
                 )

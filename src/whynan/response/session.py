@@ -27,6 +27,10 @@ _LINES_ABOVE_RAISE = 3
 _active: list[Session] = []
 
 
+def is_watching() -> bool:
+    return bool(_active)
+
+
 class Session:
     def __init__(self, settings: Settings, host: Host, shared_folder: str | None = None) -> None:
         settings.check()

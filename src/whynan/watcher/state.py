@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from whynan import torch_compat
 from whynan.config import Settings
+from whynan.errors import Fault
 from whynan.sites import calling_site
 from whynan.torch_compat import function_mode_count, pop_function_mode, push_function_mode
 from whynan.watcher.alarms import Alarm, Answer
@@ -116,7 +119,10 @@ class Watcher:
 
     def step_aside(self, error: Exception) -> None:
         """An error of ours must never end or change the run."""
+        if isinstance(error, Fault):
+            raise error
         if self.owner != RETIRED:
+            show_if_debugging()
             self.retire()
             self.tape, self.earlier, self.older = Tape(0, 0, 0), [], {}
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
@@ -166,5 +172,13 @@ def say(message: str) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
+    lines = str(error).strip().splitlines() or [""]
+    # A loader wraps its worker's error, which then stands last.
+    first_line = lines[-1].partition(": ")[2] if lines[0].startswith("Caught ") else lines[0]
     return f"{type(error).__name__}: {first_line[:200]}".rstrip(": ")
+
+
+def show_if_debugging() -> None:
+    """Print the traceback of the error being handled, for someone who works on whynan."""
+    if os.environ.get("WHYNAN_DEBUG"):
+        traceback.print_exc()

@@ -1,0 +1,1 @@
+"""A small training script with a real fault, for `whynan demo`."""

@@ -1,0 +1,61 @@
+"""`%load_ext whynan`, and then `%%whynan` at the top of a cell."""
+
+from __future__ import annotations
+
+import argparse
+import html
+import shlex
+from typing import Any, NoReturn
+
+from whynan import api, config
+from whynan.errors import Fault
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def whynan(line: str, cell: str) -> None:
+        """Watch this cell, and explain the first NaN or Inf that harms it. Takes --out, --on-fault and the like."""
+        source = shell.transform_cell(cell)
+        # Registered like any cell's, so that the report can show its lines.
+        code = compile(source, shell.compile.cache(source, shell.execution_count, cell), "exec")
+        try:
+            with api.watch(**_options(line)):
+                exec(code, shell.user_global_ns, shell.user_ns)
+        except Fault as fault:
+            _display(fault)
+            raise
+
+    shell.register_magic_function(whynan, "cell")
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    shell.magics_manager.magics["cell"].pop("whynan", None)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        from IPython.core.error import UsageError
+
+        raise UsageError(f"%%whynan: {message}")
+
+
+def _options(line: str) -> dict[str, Any]:
+    parser = _Parser(prog="%%whynan", add_help=False)
+    parser.add_argument("--on-fault", choices=config.POLICIES)
+    parser.add_argument("--save-state", action=argparse.BooleanOptionalAction)
+    for flag in ("--out", "--fix-seconds", "--max-skips"):
+        parser.add_argument(flag)
+    return vars(parser.parse_args(shlex.split(line)))
+
+
+def _display(fault: Fault) -> None:
+    from IPython.display import display
+
+    from whynan.report import page, previews, wording
+
+    pictures = [] if fault.incident is None else previews.load(fault.incident)
+    # In a frame of its own, so that neither page restyles the other.
+    frame = (
+        f'<iframe title="whynan report" sandbox="allow-scripts" style="width:100%;height:46rem;border:0" '
+        f'srcdoc="{html.escape(page.render(fault.report, pictures))}"></iframe>'
+    )
+    display({"text/html": frame, "text/plain": f"whynan: {wording.headline(fault.report)}"}, raw=True)  # type: ignore[no-untyped-call]
