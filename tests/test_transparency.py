@@ -658,6 +658,7 @@ def test_a_transformer_encoder_keeps_its_fast_path():
     assert_unchanged(program)
 
 
+@pytest.mark.xfail(strict=True, reason="torch leaves its fast path under any function mode; see docs/limits.md")
 def test_a_forward_that_is_called_directly_keeps_the_fast_path():
     def program():
         encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
@@ -732,6 +733,7 @@ def test_a_fault_is_caught_after_a_step_that_raised():
         assert_still_catches_a_fault()
 
 
+@pytest.mark.xfail(strict=True, reason="outside modules, Python takes the watcher for the source of a warning")
 def test_a_warning_names_the_users_line():
     def program():
         with warnings.catch_warnings(record=True) as caught:

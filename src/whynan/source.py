@@ -101,4 +101,4 @@ def _short_path(filename: str) -> str:
     return filename.removeprefix(_START_FOLDER)
 
 
-_START_FOLDER = os.environ.get("WHYNAN_START_FOLDER", os.getcwd()).rstrip(os.sep) + os.sep
+_START_FOLDER = (os.environ.get("WHYNAN_START_FOLDER") or os.getcwd()).rstrip(os.sep) + os.sep

@@ -6,6 +6,7 @@ import contextlib
 import operator
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -184,12 +185,30 @@ FUNCTIONAL_CALL = (torch.nn.utils.stateless, "_functional_call")
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
+class _ScriptTable(torch.jit._script.OrderedDictWrapper):
+    """A ScriptModule's table, with the two methods of a dict that torch leaves out."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+# One per table, since tables are told apart by identity.
+_script_tables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _as_dict(table: Any) -> Any:
+    return table if isinstance(table, dict) else _script_tables.setdefault(table, _ScriptTable(table._c))
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return _as_dict(module._buffers)  # type: ignore[no-any-return]
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return _as_dict(module._parameters)  # type: ignore[no-any-return]
 
 
 def child_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from whynan.import_hooks import when_imported
 
 
 def wait_for_torch() -> None:
-    seeds.at_start()
+    when_imported("random", seeds.at_start)
     when_imported("torch", _arm)
 
 

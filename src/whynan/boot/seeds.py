@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import random
 import sys
 from typing import Any
 
@@ -12,8 +11,11 @@ _own_identity = ""
 
 
 def at_start() -> None:
-    """Before the script runs, since it may draw from `random` before it imports torch."""
+    """As soon as `random` is imported, since the script may draw from it before it imports torch."""
     global _python_state
+    random = sys.modules["random"]
+    if not hasattr(random, "getstate"):
+        return  # The script's own module of that name.
     if os.environ.get("WHYNAN_RERUN") and not _is_spawned():
         _restore_python(_recorded(_identity(claim=False)))
     _python_state = random.getstate()
@@ -21,6 +23,7 @@ def at_start() -> None:
 
 def after_torch(folder: str) -> None:
     import json
+    import random
 
     import numpy
     import torch
@@ -95,4 +98,4 @@ def _recorded(identity: str) -> Any:
 def _restore_python(recorded: Any) -> None:
     if recorded is not None:
         version, key, gauss = recorded["python"]
-        random.setstate((version, tuple(key), gauss))
+        sys.modules["random"].setstate((version, tuple(key), gauss))

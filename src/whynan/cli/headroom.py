@@ -41,4 +41,6 @@ def run(options: argparse.Namespace) -> int:
         return status
 
     settings = config.load(on_fault="stop", light=False)
-    return launcher.launch(script.command_from(options), settings, {"WHYNAN_HEADROOM": str(options.steps)}, None, conclude)
+    return launcher.launch(
+        script.command_from(options), settings, {"WHYNAN_HEADROOM": str(options.steps)}, None, conclude
+    )

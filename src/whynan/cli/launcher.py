@@ -71,7 +71,7 @@ def launch(
         status = _wait_for(command, environment, folder)
         if marks.is_left(scratch, marks.FAULT):
             status = FAULT_STATUS
-        elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
+        elif not marks.is_left(scratch, marks.WATCHED) and status >= 0 and sys.stderr is not None:
             print(
                 "whynan: nothing was watched: no process of this command imported torch where whynan could see it.",
                 file=sys.stderr,
@@ -109,6 +109,7 @@ def _die_of(number: int) -> int:
     """As the command did, so that a shell sees the same."""
     with contextlib.suppress(OSError, ValueError):
         signal.signal(number, signal.SIG_DFL)
-    sys.stderr.flush()
+    with contextlib.suppress(AttributeError, OSError):
+        sys.stderr.flush()
     os.kill(os.getpid(), number)
     return 128 + number

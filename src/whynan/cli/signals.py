@@ -41,6 +41,7 @@ class _Witness:
     """
 
     def __init__(self, numbers: list[int], command: int) -> None:
+        self._numbers = numbers
         questions, self._ask = os.pipe()
         self._hear, answers = os.pipe()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -58,11 +59,15 @@ class _Witness:
         os.close(answers)
 
     def also_got(self, number: int) -> bool:
+        # The handler of a second signal would otherwise run inside this one, and take its answer.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
         try:
             os.write(self._ask, bytes([number]))
             return os.read(self._hear, 1) == b"y"
         except OSError:
             return False
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def dismiss(self) -> None:
         with contextlib.suppress(OSError):

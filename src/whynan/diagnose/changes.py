@@ -174,7 +174,9 @@ def _setting_changes(history: tuple[Reading, ...]) -> list[str | None]:
         if len(series) < 2:
             continue
         now = series[-1][1]
-        step, then = max(series[:-1], key=lambda point: (abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))), point[0]))
+        step, then = max(
+            series[:-1], key=lambda point: (abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))), point[0])
+        )
         if not math.isfinite(now):
             step, then = series[-2]
         has_risen, has_fallen = now > 2 * then, name == "loss_scale" and now < then / 8

@@ -50,7 +50,11 @@ def born_mask(point: Point) -> Tensor:
     if not born[point.element]:
         return numbers.isnan() if numbers[point.element].isnan() else mask
     # A log makes -inf of zeros and NaN of negatives, and the first may well be harmless.
-    return born & numbers.isnan() if numbers[point.element].isnan() and point.op.name.startswith(("log", "pow", "rsqrt")) else born
+    return (
+        born & numbers.isnan()
+        if numbers[point.element].isnan() and point.op.name.startswith(("log", "pow", "rsqrt"))
+        else born
+    )
 
 
 def _evidence(probe: Probe, point: Point) -> Evidence:

@@ -47,7 +47,9 @@ def taint_from(source: Op, ops: list[Op], symptom: Value) -> Taint | None:
     def shadow_of(value: Value) -> Tensor:
         key = id(value.memory)
         if key not in shadows:
-            shadows[key] = torch.zeros(value.memory.nbytes // value.dtype.itemsize + 1, dtype=torch.bool, device=value.device)
+            shadows[key] = torch.zeros(
+                value.memory.nbytes // value.dtype.itemsize + 1, dtype=torch.bool, device=value.device
+            )
         return shadows[key].as_strided(value.size, value.stride, value.offset)
 
     def read(value: Value) -> Tensor | None:

@@ -11,12 +11,11 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from whynan.diagnose import reach
-from whynan.diagnose.reach import Taint
 from whynan.diagnose.probe import Operand, Probe, comparable, number_at, worst_element
+from whynan.diagnose.reach import Taint
 from whynan.replay.stage import same_bits
 from whynan.replay.trace import Element, Op, Point, Trace, Value
 
@@ -66,7 +65,11 @@ def follow(trace: Trace, value: Value, element: Element) -> Chain:
             chain.unchecked_source = source
             break
         taint = reach.taint_from(source, ops, value)
-        if taint is not None and value.data is not None and (start := worst_element(value.data, taint[id(value)])) is not None:
+        if (
+            taint is not None
+            and value.data is not None
+            and (start := worst_element(value.data, taint[id(value)])) is not None
+        ):
             better = find_one(trace, value, start, taint)
             if better.end == "computed" and better.links[-1].point.op.index < found_at.point.op.index:
                 return better
@@ -115,7 +118,9 @@ def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, floa
         value, element, number = causes[0]
 
 
-def _causes(trace: Trace, point: Point, number: float, taint: Taint | None) -> tuple[list[tuple[Value, Element, float]], str]:
+def _causes(
+    trace: Trace, point: Point, number: float, taint: Taint | None
+) -> tuple[list[tuple[Value, Element, float]], str]:
     """The bad input elements that this one needs, likeliest first; or none, and why the chain ends."""
     op = point.op
     if op.traits.is_collective:

@@ -271,7 +271,7 @@ def _follow_shape(trace: Trace, value: Value, trail: Trail) -> None:
         op, written = writers[0]
         is_selection = op.name in _SELECTIONS and len(op.inputs) > 1
         source = op.inputs[-1] if is_selection else next(iter(op.inputs), None)
-        shrinks = source is None or source.numel > written.numel and len(source.size) <= len(written.size)
+        shrinks = source is None or (source.numel > written.numel and len(source.size) <= len(written.size))
         seen = f"{'selects' if is_selection else 'has'} shape {list(value.size if source is None else written.size)}"
         trail.hops.append(Hop(op, written, None, "shape", seen, is_selection or (shrinks and source is not None)))
         if source is None:

@@ -81,7 +81,13 @@ class Float32Search:
         listed = "".join(f"\n    {name!r}," for name in names) + "\n" if len(names) > 1 else repr(names[0])
         code = f"{self._code}for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
         remark = "each of them is needed" if is_minimal and len(names) > 1 else ""
-        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), "hides" if self._finding.explanation.cause == "kernel" else "cures", remark, code)
+        return Proposal(
+            f"float32 for {_abbreviated(names)} only",
+            self._change(modules),
+            "hides" if self._finding.explanation.cause == "kernel" else "cures",
+            remark,
+            code,
+        )
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []

@@ -125,7 +125,12 @@ def _rewrites(
             yield Rewrite(site, call, guarded, f"({{0}} + {size})"), effect, remark, "epsilon"
         if name == "div" and is_zero and not at_edge and math.isinf(finding.number or 0):
             # For a count or a total. A tiny epsilon would turn x / 0 into a huge finite number.
-            yield Rewrite(site, call, 1, "{0}.masked_fill({0} == 0, 1)" if is_name else "{0}.clamp(min=1)"), effect, remark, ""
+            yield (
+                Rewrite(site, call, 1, "{0}.masked_fill({0} == 0, 1)" if is_name else "{0}.clamp(min=1)"),
+                effect,
+                remark,
+                "",
+            )
         for size in sizes if name != "div" else ():
             yield Rewrite(site, call, guarded, f"{{0}}.clamp(min={size})"), effect, remark, "clamp"
     elif name in _BOUNDED:
@@ -158,7 +163,12 @@ def _rewrites(
             "the loss is 0 when there is nothing to average",
             "",
         )
-    if cause == "overflow" and dtype is torch.float16 and call.operands and not (finding.where.node or finding.where.library):
+    if (
+        cause == "overflow"
+        and dtype is torch.float16
+        and call.operands
+        and not (finding.where.node or finding.where.library)
+    ):
         yield Rewrite(site, call, 0, "{0}.float()"), "cures", "this expression in float32", ""
 
 
@@ -202,6 +212,8 @@ def for_samples(finding: Finding) -> Iterator[Proposal]:
 
 def for_precision(finding: Finding) -> Iterator[Proposal]:
     if finding.birth is None or finding.explanation.cause in ("uninitialized", "bad-state", "bad-input"):
+        return
+    if finding.alarm.is_sharded:
         return
     if any(op.is_native for op in finding.trace.ops):
         return  # Native code would read the new dtype's bytes as the old one's.

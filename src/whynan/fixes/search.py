@@ -56,7 +56,9 @@ class FixSearch:
     def _with_warning(self, fix: Fix) -> Fix:
         if not self._is_wild(fix):
             return fix
-        remark = f"finite, but the loss is {number(fix.loss or 0)}, where about {number(self._usual_loss or 0)} is usual"
+        remark = (
+            f"finite, but the loss is {number(fix.loss or 0)}, where about {number(self._usual_loss or 0)} is usual"
+        )
         return dataclasses.replace(fix, effect="hides", remark=remark, loss_change=None, gradient_change=None)
 
     def _float32_modules(self, narrow: torch.dtype) -> list[Proposal]:

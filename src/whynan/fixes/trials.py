@@ -172,7 +172,9 @@ class _Interceptor(TorchFunctionMode):
             # Random numbers are drawn in the dtype that the run used, or they would be other numbers.
             if calls.is_random(func) and not any(word in name for word in ("drop", "attention", "lstm", "gru", "rnn")):
                 if not name.endswith("_") and new is torch.float64:
-                    args = substitute(tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor)
+                    args = substitute(
+                        tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor
+                    )
             else:
                 args, kwargs = substitute(
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype

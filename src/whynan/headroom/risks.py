@@ -52,7 +52,9 @@ def merged(surveys: Iterable[Survey]) -> Survey:
 def describe(survey: Survey) -> list[str]:
     span = plural(survey.steps, "step") if survey.steps else plural(survey.module_calls, "module call")
     if not survey.risks:
-        return [f"whynan: nothing came close to failing in {span}. The largest activation was {number(survey.largest)}."]
+        return [
+            f"whynan: nothing came close to failing in {span}. The largest activation was {number(survey.largest)}."
+        ]
     lines = [f"whynan: closest to failing, in {span}"]
     for kind, title in (
         ("autocast", "Near or past float16's 65,504, in operators that autocast runs in float16"),

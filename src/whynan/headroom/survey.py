@@ -127,7 +127,13 @@ def _has_children(module: Module) -> bool:
 
 
 def _is_plain_float(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and has_storage(tensor) and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+    return (
+        isinstance(tensor, Tensor)
+        and has_storage(tensor)
+        and tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and tensor.numel() > 0
+    )
 
 
 def _largest(tensor: Tensor) -> float:

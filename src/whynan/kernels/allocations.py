@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from whynan.kernels.blocks import Extent, extent_of
-from whynan.torch_compat import call_backend_kernel
 from whynan.kernels.values import map_leaves, tensors_in
-from whynan.torch_compat import EagerDispatchMode, OpOverload, compiler_off, schema_of
+from whynan.torch_compat import EagerDispatchMode, OpOverload, call_backend_kernel, compiler_off, schema_of
 
 UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"},

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from whynan.torch_compat import negative_view
 from whynan.portable.steps import FlatTape, Step, Summary, View
+from whynan.torch_compat import negative_view
 
 Leaf = TypeVar("Leaf")
 

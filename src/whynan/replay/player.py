@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,6 +66,7 @@ class Player:
         self._caught: dict[Slot, list[Tensor]] = {}
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._remade: dict[Slot, Tensor] = {}
+        self._update_site: Site | None = None
         self._context: Context | None = None
         self._scale = 1.0
         self._is_scaled = False
@@ -274,7 +276,8 @@ class Player:
                 gradient = own.get(id(parameter))
                 parameter.grad = None if gradient is None else gradient.to(parameter.dtype, copy=True)
         self._variation.before_update(optimizer)
-        self._shared.base = Where(() if alarm.site is None else (alarm.site,), phase="optimizer", step=alarm.step)
+        site = self._update_site or alarm.site
+        self._shared.base = Where(() if site is None else (site,), phase="optimizer", step=alarm.step)
         needs_closure = isinstance(optimizer, torch.optim.LBFGS) and alarm.closure is not None
         self._is_updating = True
         try:
@@ -318,6 +321,8 @@ class Player:
 
     def before_step(self, optimizer: Any) -> None:
         if not self._is_updating:
+            # The step is inside a taped call, as in a compiled function.
+            self._update_site = self._shared.site_at(sys._getframe(1))
             raise EndOfReplay
 
 

@@ -205,9 +205,7 @@ class Tracer(Guard):
 
     def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]], with_grad: bool) -> None:
         values = [(name, self._seen(tensor)) for name, tensor in inputs]
-        self.trace.seeds += [
-            Seed(value, number, name, False, with_grad) for name, value in values if value is not None
-        ]
+        self.trace.seeds += [Seed(value, number, name, False, with_grad) for name, value in values if value is not None]
 
     def note_module_output(self, result: Any) -> None:
         for value in filter(None, map(self._seen, tensors_in(result))):

@@ -243,7 +243,7 @@ def show(lines: list[Text], stream: TextIO) -> None:
         for line in lines:
             console.print(line)
     # One write, so that ranks and progress bars do not break into it.
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(AttributeError, OSError, ValueError):
         stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from whynan import portable
 from whynan.diagnose import changes, flattening, samples
 from whynan.diagnose.finding import Finding
-from whynan.errors import UsageError
 from whynan.incident import store
 from whynan.investigate import Diagnosis
 from whynan.records import Report
@@ -37,7 +36,7 @@ class Filing:
         try:
             self.folder = self.folder or store.create(self._out)
             action(self.folder)
-        except (OSError, UsageError) as error:
+        except Exception as error:
             self._has_failed = True
             reason = error.strerror if isinstance(error, OSError) and error.strerror else describe_error(error)
             say(f"could not write the incident under {self._out}: {reason}. The report here is whole.")

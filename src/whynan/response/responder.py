@@ -16,7 +16,7 @@ from whynan import torch_compat
 from whynan.fixes.search import FixSearch
 from whynan.investigate import Diagnosis, investigate
 from whynan.records import Report
-from whynan.report import terminal
+from whynan.report import terminal, wording
 from whynan.response import debugger, ranks, recovery
 from whynan.response.filing import Filing
 from whynan.response.host import Host
@@ -82,8 +82,7 @@ class Responder:
         return "stop" if is_lost or self._in_a_row > settings.max_skips else "skip"
 
     def _diagnose(self, alarm: Alarm, meeting: ranks.Meeting) -> Diagnosis | None:
-        notes = None if alarm.optimizer is None else self._watcher.optimizers.get(alarm.optimizer)
-        is_sharded = notes is not None and notes.is_sharded and not alarm.is_after_update
+        is_sharded = alarm.is_sharded and not alarm.is_after_update
         diagnosis = None if is_sharded and meeting.size > 1 else investigate(self._watcher, alarm)
         if meeting.size > 1 and (is_sharded or (diagnosis is not None and diagnosis.finding.needs_other_ranks)):
             if not self._watcher.settings.light and meeting.can_replay_together():
@@ -108,7 +107,12 @@ class Responder:
                 self._count_again(key, across_ranks)
                 folder = self._seen[key][1].folder if key in self._seen else None
             elif is_writer:
-                report, folder = self._publish(diagnosis, report, key, policy, meeting.size)
+                try:
+                    report, folder = self._publish(diagnosis, report, key, policy, meeting.size)
+                except Exception as error:
+                    # The fault is certain, so the policy still has to act.
+                    show_if_debugging()
+                    say(f"{wording.headline(report)}. The rest of the report failed ({describe_error(error)}).")
             if policy == "pdb" and is_writer:
                 debugger.debug(diagnosis.finding)
             if policy != "continue":
@@ -130,7 +134,8 @@ class Responder:
         filing = Filing(self._watcher.settings.out if host.writes_incident else None)
         filing.write_report(report)
         if is_printed:
-            sys.stdout.flush()
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stdout.flush()
             terminal.show([terminal.Text(), *terminal.Screen(report).verdict()], sys.stderr)
         for name, data in host.extras(finding.alarm, report).items():
             filing.write_extra(name, data)

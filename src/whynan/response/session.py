@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import math
 import re
@@ -48,8 +49,13 @@ class Session:
             _active[-1]._suspend()
         _active.append(self)
         if self._owns_folder:
-            self.watcher.shared_folder = tempfile.mkdtemp(prefix="whynan-")
-        self._attachment.attach()
+            with contextlib.suppress(OSError):
+                self.watcher.shared_folder = tempfile.mkdtemp(prefix="whynan-")
+        try:
+            self._attachment.attach()
+        except Exception as error:
+            self.watcher.step_aside(error)
+            self._attachment.detach()
 
     def _suspend(self) -> None:
         """A block inside a watched run has its own settings, so the outer watcher looks away meanwhile."""

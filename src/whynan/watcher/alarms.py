@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan import torch_compat
 from whynan.sites import Site
 from whynan.watcher.batches import Fetch
 from whynan.watcher.buffers import BufferKey
-from whynan.watcher.snapshots import UpdateSnapshot
+from whynan.watcher.snapshots import UpdateSnapshot, parameters_of
 from whynan.watcher.structures import Slot
 from whynan.watcher.tape import Tape
 
@@ -67,6 +68,10 @@ class Alarm:
         return self.kind in ("parameter", "optimizer-state") and self.optimizer is not None
 
     @property
+    def is_sharded(self) -> bool:
+        return self.optimizer is not None and any(map(torch_compat.is_sharded, parameters_of(self.optimizer)))
+
+    @property
     def has_lost_weights(self) -> bool:
-        """Whether the weights that the forward pass used are gone, so that only the update can be run again."""
-        return self.is_after_update and (self.snapshot is None or self.tape.is_inside_update)
+        """Whether the weights that the forward pass used are gone or sharded, so that only the update can run again."""
+        return self.is_after_update and (self.snapshot is None or self.tape.is_inside_update or self.is_sharded)

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from whynan import torch_compat
 from whynan.import_hooks import when_imported
 from whynan.torch_compat import is_being_traced, next_node_number, without_function_modes
 from whynan.watcher import calls, finiteness
+from whynan.watcher.optimizers import OptimizerNotes
 from whynan.watcher.patches import Patches, disguised, hide_frame
 from whynan.watcher.recorder import Recorder
 from whynan.watcher.roots import Root
-from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.snapshots import UpdateSnapshot, parameters_of
 from whynan.watcher.special_calls import SpecialCalls
 from whynan.watcher.structures import leaves, tensors_in
 from whynan.watcher.tape import ABSENT, Strong, Tape, has_storage
@@ -37,6 +40,8 @@ def paused_hook(watcher: Any, original: Any, before: Before, observe: str | None
     """
 
     def hook(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
         if watcher.listening != get_ident():
             try:
                 if observe is None or watcher.observer is None:
@@ -175,11 +180,14 @@ class CallHooks:
         def make(original: Any) -> Any:
             def compile_hook(context: Any, function: Any) -> Any:
                 compiled = original(context, function)
-                if not (isinstance(compiled, types.FunctionType) and torch_compat.is_compiling_context(context)):
-                    return compiled
-                hook = disguised(paused_hook(self.watcher, compiled, self._compiled), compiled)
-                torch_compat.claim_compiled_wrapper(hook)
-                return hook
+                try:
+                    if isinstance(compiled, types.FunctionType) and torch_compat.is_compiling_context(context):
+                        hook = disguised(paused_hook(self.watcher, compiled, self._compiled), compiled)
+                        torch_compat.claim_compiled_wrapper(hook)
+                        return hook
+                except Exception as error:
+                    self.watcher.step_aside(error)
+                return compiled
 
             return compile_hook
 
@@ -208,14 +216,14 @@ class CallHooks:
     def _unseen_update_check(self) -> Callable[[], None]:
         """Compiled code may step an optimizer without its hooks. The versions of its parameters give that away."""
         updates, count = self.recorder.updates, self.watcher.updates
-        marks = [(optimizer, notes, _version_mark(optimizer)) for optimizer, notes in updates.notes.items()]
+        marks = [(o, notes, _version_mark(o), _snapshot_if_cheap(o, notes)) for o, notes in updates.notes.items()]
 
         def check() -> None:
-            if self.watcher.updates == count:
-                for optimizer, notes, mark in marks:
-                    if _version_mark(optimizer) != mark:
-                        notes.review(optimizer)
-                        updates.finish(Update(optimizer, notes, check_afterwards=True))
+            for optimizer, notes, mark, snapshot in marks if self.watcher.updates == count else ():
+                if _version_mark(optimizer) != mark:
+                    notes.review(optimizer)
+                    notes.steps_when_compiled = True
+                    updates.finish(Update(optimizer, notes, snapshot=snapshot, check_afterwards=True))
 
         return check
 
@@ -228,8 +236,8 @@ class CallHooks:
 
     def _clip_hook(self, original: Any) -> Any:
         def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # A tuple of parameters is kept by reference: they are no inputs to copy or to number.
-            parameters = Strong(args[0])
+            # The parameters are no inputs to copy or to number.
+            parameters = _weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
             function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
             tape = self.recorder.append(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1))
             number = len(tape.entries) - 1
@@ -268,7 +276,7 @@ class CallHooks:
     def _unscale(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if args[0].is_enabled():
             optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
-            self.recorder.append(calls.UNSCALE, Strong(parameters_of(optimizer)), (), None, sys._getframe(1))
+            self.recorder.append(calls.UNSCALE, _weakly(parameters_of(optimizer)), (), None, sys._getframe(1))
 
     def _attribute_hook(self, original: Any) -> Any:
         watcher, note = self.watcher, torch_compat.hide_from_compiler(CallHooks._note_attribute, callees_too=True)
@@ -322,6 +330,19 @@ def _native_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
 torch_compat.hide_from_compiler(_native_apply)
 
 
+def _weakly(tensors: Any) -> Callable[[], list[Tensor]]:
+    references = list(map(weakref.ref, tensors))
+    return lambda: [tensor for reference in references if (tensor := reference()) is not None]
+
+
 def _version_mark(optimizer: Any) -> int:
     ends = [group["params"][end] for group in optimizer.param_groups if group["params"] for end in (0, -1)]
     return sum(map(torch_compat.version_of, ends))
+
+
+def _snapshot_if_cheap(optimizer: Any, notes: OptimizerNotes) -> UpdateSnapshot | None:
+    """On an accelerator the copies would cost as many launches as the compiler saves, so only before a first step."""
+    if notes.needs_review:
+        notes.review(optimizer)
+    is_due = notes.needs_review or (notes.steps_when_compiled and optimizer.param_groups[0]["params"][0].is_cpu)
+    return UpdateSnapshot(optimizer, to_host=False) if is_due and notes.fits_each_step() else None

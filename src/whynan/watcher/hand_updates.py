@@ -8,9 +8,9 @@ from torch import Tensor
 
 from whynan.torch_compat import storage_id
 from whynan.watcher import finiteness
-from whynan.watcher.tape import has_storage
 from whynan.watcher.alarms import Answer
 from whynan.watcher.structures import Slot
+from whynan.watcher.tape import has_storage
 from whynan.watcher.updates import Updates, loss_alarm
 
 

@@ -25,10 +25,13 @@ REVIEW_INTERVAL = 256
 
 class OptimizerNotes:
     def __init__(self) -> None:
+        # The thread that last cleared or applied its gradients.
+        self.thread: int | None = None
         self.group_sites: list[Site | None] = []
         self.steps = 0
         # Set when its parameters or state may have changed behind the watcher's back.
         self.needs_review = True
+        self.steps_when_compiled = False
         self.is_narrow = False
         self.is_sharded = False
         self.size = 0

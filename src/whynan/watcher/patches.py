@@ -18,7 +18,15 @@ class Patches:
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """`make` is given the original, and returns the hook."""
         original = getattr(owner, name)
-        self.replace(owner, name, disguised(make(original), original))
+        hook = disguised(make(original), original)
+        if not isinstance(owner, type):
+            # pickle looks a function up by these, and insists on finding the same object.
+            hook.__module__, hook.__qualname__ = owner.__name__, name
+        elif not name.startswith("__"):
+            # After a graph break the compiler would call what this names without `self`. These hooks step aside
+            # for the compiler themselves.
+            del hook._torchdynamo_inline
+        self.replace(owner, name, hook)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)

@@ -143,6 +143,7 @@ class NumpyWarnings:
 
     def __init__(self) -> None:
         self.step: Callable[[], int] = int
+        self.on_error: Callable[[Exception], object] = repr
         # The first warning from each line. A line that warned on healthy steps is no suspect.
         self.first: dict[Any, NumpyWarning] = {}
         self._filter = ("default", self, RuntimeWarning, None, 0)
@@ -150,8 +151,11 @@ class NumpyWarnings:
 
     def match(self, text: str) -> None:
         if len(self.first) < 256 and self._FLOATING_POINT.match(text):
-            site = user_site(sys._getframe(1))
-            self.first.setdefault(site, NumpyWarning(site, text, self.step()))
+            try:
+                site = user_site(sys._getframe(1))
+                self.first.setdefault(site, NumpyWarning(site, text, self.step()))
+            except Exception as error:
+                self.on_error(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # joblib sends the filters to its workers.

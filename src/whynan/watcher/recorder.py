@@ -77,9 +77,7 @@ class Recorder:
             known = known_tensors.get(id(value))
             if known is not None and known[0]() is value:
                 frozen.append(known[1])
-            elif type(value) in ATOMS:
-                frozen.append(value)
-            elif type(value) is tuple and _is_constant_index(value):
+            elif type(value) in ATOMS or (type(value) is tuple and _is_constant_index(value)):
                 frozen.append(value)
             else:
                 frozen.append(self.slot_of(value) if isinstance(value, Tensor) else freeze(value, self.slot_of))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as registration
 
@@ -31,6 +32,8 @@ def noting_hook(watcher: Watcher, original: Any, note: Callable[[Any, Any, Any],
     torch_compat.hide_from_compiler(getattr(note, "__func__", note), callees_too=True)
 
     def hook(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -92,7 +95,10 @@ class SetupHooks:
 
     def _module_assigned(self, module: Module, name: str, child: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            self.watcher.roots.changed(module)
+            try:
+                self.watcher.roots.changed(module)
+            except Exception as error:
+                self.watcher.step_aside(error)
 
     def _entered_autocast(self, args: Any, kwargs: Any, _: Any) -> None:
         if self.watcher.listening == get_ident() and torch_compat.any_autocast_enabled():
@@ -147,7 +153,9 @@ class SetupHooks:
             if notes.loaded is None or any(map(self.provenance.file_of, state.values())):
                 notes.loaded = self._describe_load(list(state.items()))
             self.watcher.roots.forget_buffers_of(module)
-            if not self.watcher.step:
+            # What was taped so far ran on other weights. In mid-step the tape has to go on all the same.
+            tape = self.watcher.tape
+            if not (tape.training_calls or tape.passes):
                 self.watcher.turn_tape()
 
         return finish
@@ -170,9 +178,12 @@ class SetupHooks:
         """`swap_tensors` refuses a tensor that anything refers to weakly."""
 
         def swap_tensors(t1: Tensor, t2: Tensor) -> None:
-            for tensor in (t1, t2):
-                self.watcher.forget_tensor(tensor)
-                self.recorder.updates.side.forget(tensor)
+            try:
+                for tensor in (t1, t2):
+                    self.watcher.forget_tensor(tensor)
+                    self.recorder.updates.side.forget(tensor)
+            except Exception as error:
+                self.watcher.step_aside(error)
             with torch_compat.without_function_modes():
                 original(t1, t2)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from whynan import torch_compat
 from whynan.sites import user_site
 from whynan.watcher import calls, finiteness
+from whynan.watcher.batches import BatchPart
 from whynan.watcher.context import has_generator
 from whynan.watcher.finiteness import Figure
 from whynan.watcher.provenance import Write
@@ -158,6 +159,11 @@ class SpecialCalls:
         elif holder is not None and holder.live:
             # The flag has to be what it is now, whatever it was at the start of the step.
             tape.skip_last()
+        elif name.startswith("requires_grad") and holder is not None and holder.node is None:
+            if not isinstance(holder.source, BatchPart):
+                # It is a weight from here on, and is held as one at its next use.
+                tape.skip_last()
+                watcher.older[id(target)] = tape.known.pop(id(target))
         elif name.startswith("requires_grad") and holder is None and by_hand.could_be_update():
             self._note_new_leaf(target, slot)
         return None

@@ -66,6 +66,7 @@ class Watcher:
         self.history = History()
         self.provenance = Provenance()
         self.provenance.numpy.step = lambda: self.step
+        self.provenance.numpy.on_error = self.step_aside
         self._older_limit = 1024
         self._handovers = 0
 
@@ -165,6 +166,8 @@ class Watcher:
 
 
 def say(message: str) -> None:
+    if sys.stderr is None:
+        return  # `print` would fall back on standard output.
     try:  # noqa: SIM105
         print(f"whynan: {message}", file=sys.stderr, flush=True)
     except (OSError, ValueError):

@@ -135,7 +135,8 @@ class Tape:
         live = node is None and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
         size = tensor.numel() * tensor.element_size()
         version = None if tensor.is_inference() else torch_compat.version_of(tensor)
-        if self.held_bytes + size > HELD_BYTES:
+        # A large parameter lives as long as its owner wants it to, so that `del model` frees it.
+        if self.held_bytes + size > HELD_BYTES or (isinstance(tensor, torch.nn.Parameter) and size > 1 << 18):
             fetch: Callable[[], Tensor | None] = weakref.ref(tensor)
         else:
             self.held_bytes += size

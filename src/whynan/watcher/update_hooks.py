@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from whynan import torch_compat
 from whynan.sites import calling_site
@@ -52,6 +53,7 @@ class UpdateHooks:
     def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
         """None for a step inside another, or on a thread that is not watched."""
         watcher = self.watcher
+        self.updates.notes_of(optimizer).thread = get_ident()
         if watcher.owner != get_ident():
             watcher.follow_thread()
             if watcher.owner != get_ident():
@@ -111,7 +113,11 @@ class UpdateHooks:
         if update.closure is None:
             self._guarded(self.updates.judge, update)
             return None
-        closure = self._watched_closure(update)
+        try:
+            closure = self._watched_closure(update)
+        except Exception as error:
+            self.watcher.step_aside(error)
+            return None
         return ((args[0], closure, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": closure})
 
     def _watched_closure(self, update: Update) -> Any:
@@ -140,6 +146,8 @@ class UpdateHooks:
 
     def _scaler_hook(self, original: Any) -> Any:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(scaler, optimizer, *args, **kwargs)
             frame, update = sys._getframe(), None
             if self.watcher.observer is not None:
                 self.watcher.observer.before_step(optimizer)
@@ -165,7 +173,9 @@ class UpdateHooks:
         return step
 
     def _group_hook(self, original: Any) -> Any:
-        def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> None:
+        def add_param_group(optimizer: Any, param_group: dict[str, Any]) -> Any:
+            if is_dynamo_compiling():
+                return original(optimizer, param_group)
             watcher = self.watcher
             try:
                 if watcher.observer is None and watcher.owner != RETIRED:
@@ -191,11 +201,17 @@ class UpdateHooks:
         watcher = self.watcher
 
         def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            if watcher.listening != get_ident() and watcher.observer is None:
-                if watcher.owner != get_ident():
-                    watcher.follow_thread()
-                elif self._running is not None:
-                    self._recover()
+            if is_dynamo_compiling():
+                return original(*args, **kwargs)
+            try:
+                self.updates.notes_of(args[0]).thread = get_ident()
+                if watcher.listening != get_ident() and watcher.observer is None:
+                    if watcher.owner != get_ident():
+                        watcher.follow_thread()
+                    elif self._running is not None:
+                        self._recover()
+            except Exception as error:
+                watcher.step_aside(error)
             try:
                 return original(*args, **kwargs)
             except BaseException as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor
@@ -92,7 +93,9 @@ class Updates:
     def _other_optimizers(self, optimizer: Any) -> list[Any]:
         if len(self.notes) < 2 or not self.watcher.tape.passes:
             return []
-        return [other for other, notes in self.notes.items() if other is not optimizer and other.param_groups]
+        # Another thread's backward pass writes `.grad` without the GIL, and reading it meanwhile can crash.
+        ours = [other for other, notes in self.notes.items() if notes.thread == get_ident()]
+        return [other for other in ours if other is not optimizer and other.param_groups]
 
     def _keep_step_for(self, others: list[Any], update: Update) -> None:
         """Their turn may come next, and a replay then needs the weights that this update is about to move."""
