@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 torch.manual_seed(0)
 features = torch.rand(16, 4) + 0.5
 features[9] = 0
-dataset = TensorDataset(features)
+dataset, steps = TensorDataset(features), torch.arange(4)
 model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
 # PASTE
 optimizer = torch.optim.SGD(model.parameters(), 1e-3)
@@ -35,7 +35,7 @@ LOSSES = {
     "(1 / x).mean() * y.mean()": "1 / (x + 1e-6)",
     "(y * torch.log(x)).mean()": "torch.log(x.clamp(min=1e-6))",
     "y.square().sum(1).sqrt().mean()": "torch.linalg.vector_norm(y, 2, 1)",
-    "(y + 200 * empty * torch.arange(4)).softmax(dim=1).log().mean()": "(y + 200 * empty * torch.arange(4)).log_softmax(dim=1)",
+    "(y + 99 * empty * steps).softmax(dim=1).log().mean()": "(y + 99 * empty * steps).log_softmax(dim=1)",
     "(y + 200 * empty).exp().sum(1).log().mean()": "(y + 200 * empty).logsumexp(1)",
     "F.cosine_similarity(y + empty, y + 1).acos().mean()": None,
     "y[: 1 if empty.any() else 4, 0].std()": "y[: 1 if empty.any() else 4, 0].std(correction=0)",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]:
@@ -33,7 +33,7 @@ class _Finder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         # The finder stays until the module really runs: libraries probe with `find_spec` and import later.
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self)
+            spec.loader = cast(Any, _Loader(spec.loader, self))
         return spec
 
 

@@ -138,6 +138,9 @@ class EagerDispatchMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
@@ -189,7 +192,7 @@ class _ScriptTable(torch.jit._script.OrderedDictWrapper):
     """A ScriptModule's table, with the two methods of a dict that torch leaves out."""
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+        return iter(self.keys())  # type: ignore[no-any-return,no-untyped-call]
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import Any, cast
 
 _python_state: tuple[object, ...] | None = None
 _own_identity = ""
@@ -36,13 +36,13 @@ def after_torch(folder: str) -> None:
             _restore_python(recorded)
         if recorded["numpy"] is not None:
             name, key, *rest = recorded["numpy"]
-            numpy.random.set_state((name, numpy.array(key, numpy.uint32), *rest))
+            numpy.random.set_state(cast(Any, (name, numpy.array(key, numpy.uint32), *rest)))
         if recorded.get("cuda") is not None:
             torch.cuda.manual_seed_all(recorded["cuda"])
-    name, key, *rest = numpy.random.get_state()
+    name, key, *rest = cast(Any, numpy.random.get_state())
     state = {"python": random.getstate() if _is_spawned() else _python_state, "torch": torch.initial_seed()}
     with open(os.path.join(folder, f"start-{identity}.json"), "w", encoding="utf-8") as file:
-        json.dump({**state, "numpy": (name, key.tolist(), *rest)}, file)  # type: ignore[union-attr]
+        json.dump({**state, "numpy": (name, key.tolist(), *rest)}, file)
 
 
 def all_recorded(folder: str) -> dict[str, object]:
@@ -51,7 +51,7 @@ def all_recorded(folder: str) -> dict[str, object]:
 
     import torch
 
-    found = {}
+    found: dict[str, Any] = {}
     for name in sorted(os.listdir(folder)):
         if name.startswith("start-") and len(found) < 64:
             with open(os.path.join(folder, name), encoding="utf-8") as file:

@@ -36,6 +36,14 @@ class Label(NamedTuple):
 class Axes:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._carry(0)
+        # A sequence layer that finds the supposed samples on its time axis shows that the batch is time-major.
+        labels = filter(None, map(self.label_of, trace.time_major))
+        if any(label.axis == 0 and not label.group.seed.from_loader for label in labels):
+            self._carry(1)
+
+    def _carry(self, batch_axis: int) -> None:
+        trace, self._batch_axis = self._trace, batch_axis
         self._written: dict[int, Label] = {}
         self._seeded: dict[int, list[tuple[Value, Label]]] = {}
         self.groups: list[Group] = []
@@ -61,27 +69,38 @@ class Axes:
                 self.groups.append(Group(seed, existing.group.size))
             return
         if group is None:
-            indices = seed.group.indices if seed.from_loader else None
-            is_counted = isinstance(indices, list | tuple)
-            is_lone = (not seed.from_loader and len(size) < 2) or (
-                seed.from_loader and not seed.group.loader.is_batching
-            )
-            if not size or (is_lone and not seed.from_loader):
+            count = self._count_samples(seed)
+            if count is None:
                 return
-            group = Group(seed, 1 if is_lone and indices is not None else len(indices) if is_counted else size[0])  # type: ignore[arg-type]
+            group = Group(seed, count)
             self.groups.append(group)
-        if group.size == 1:
-            label = Label(group, None, numpy.zeros(1, numpy.int64))
-        elif group.size in size[: 2 if seed.from_loader else 1]:
-            label = Label(group, size.index(group.size), numpy.arange(group.size))
-        else:
+        axes = (0, 1) if seed.from_loader else (min(self._batch_axis, len(size) - 1),)
+        axis = next((axis for axis in axes if 0 <= axis < len(size) and size[axis] == group.size), None)
+        if group.size > 1 and axis is None:
             return
+        label = Label(group, None if group.size == 1 else axis, numpy.arange(group.size))
         self._seeded.setdefault(id(seed.value.memory), []).append((seed.value, label))
+
+    def _count_samples(self, seed: Seed) -> int | None:
+        size = seed.value.size
+        if not seed.from_loader:
+            # A vector may as well be one sample as many.
+            return size[self._batch_axis] if len(size) > 1 else None
+        indices = seed.group.indices
+        if isinstance(indices, list | tuple):
+            return len(indices)
+        return 1 if indices is not None else size[0] if size else None
 
     def label_of(self, value: Value) -> Label | None:
         if id(value) in self._written:
             return self._written[id(value)]
-        seeds = [(seen, label) for seen, label in self._seeded.get(id(value.memory), ()) if seen.time <= value.time]
+        start, end = value.byte_range
+        # Batches may be slices of one tensor, so a seed only speaks for its own bytes.
+        seeds = [
+            (seen, label)
+            for seen, label in self._seeded.get(id(value.memory), ())
+            if seen.time <= value.time and seen.byte_range[0] <= start and end <= seen.byte_range[1]
+        ]
         writes = [(written, self._written.get(id(written))) for _, written in self._trace.writers_of(value)[:4]]
         for source, label in (*reversed(seeds), *writes):
             if label is not None and (mapped := _as_seen_by(value, source, label)) is not None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import os
 
+import torch
+
 from whynan import kernels
-from whynan.diagnose import explaining, origins, slicing, trail
+from whynan.diagnose import explaining, expressions, origins, slicing, trail
 from whynan.diagnose.finding import Finding
-from whynan.diagnose.probe import Probe, comparable, operands_of
+from whynan.diagnose.probe import Probe, comparable, operands_of, worst_element
 from whynan.diagnose.refetch import Refetched
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.figures import number, places
 from whynan.replay.trace import Element, Trace, Value
+from whynan.torch_compat import version_of
 from whynan.watcher import optimizers
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.provenance import Load, NumpyWarning
@@ -47,6 +50,9 @@ def blame(finding: Finding, trace: Trace, chain: Chain) -> None:
     assert last is not None
     if chain.end == "computed":
         _blame_operator(finding, trace, last)
+    elif chain.end == "literal" and (function := _torch_function_behind(chain)) is not None:
+        detail = f"`{function}` has no value for this input, and returns NaN to say so."
+        _blame_link(finding, chain.links[-2], Explanation("domain", f"outside the domain of {function}", detail))
     elif chain.end == "literal" and math.isnan(chain.number):
         _blame_python_number(finding, last)
     elif chain.end == "literal":
@@ -63,6 +69,14 @@ def blame(finding: Finding, trace: Trace, chain: Chain) -> None:
     else:
         detail = "This tensor was finite when it was made. Something that is no torch operator wrote to it afterwards."
         _blame_link(finding, last, Explanation("unknown", "a write from outside torch", detail))
+
+
+def _torch_function_behind(chain: Chain) -> str | None:
+    """Some of torch's functions, such as `logdet`, pick a NaN of their own with `where`."""
+    ops = [link.point.op for link in chain.links[-2:]]
+    is_picked = [op.name for op in ops] == ["where", "scalar_tensor"] and ops[0].where.site == ops[1].where.site
+    call = expressions.call_at(ops[0].where.site) if is_picked and math.isnan(chain.number) else None
+    return call.name if call is not None and call.name != "where" and hasattr(torch, call.name) else None
 
 
 def _blame_link(finding: Finding, link: Link, explanation: Explanation) -> None:
@@ -108,9 +122,8 @@ def _refine_by_trail(finding: Finding) -> None:
             detail = f"{explanation.detail} It would be {number(lost)}, which rounds to 0 in {dtype}."
             finding.explanation = explanation._replace(cause="underflow", detail=detail)
     is_garbage = bool(found.hops) and found.hops[-1].op.traits.is_empty and found.hops[-1].sought != "value"
-    if is_garbage or (
-        found.leaf is not None and found.leaf[2] != "value" and origins.unwritten_site(finding, found.leaf[0])
-    ):
+    blank = found.leaf and found.leaf[2] != "value" and origins.unwritten_site(finding, found.leaf[0])
+    if is_garbage or (blank and blank.unwritten):
         detail = f"{explanation.detail} The value comes from memory that was never written."
         finding.explanation = explanation._replace(cause="uninitialized", detail=detail)
 
@@ -183,7 +196,8 @@ def _blame_leaf(finding: Finding, trace: Trace, chain: Chain, value: Value, elem
     finding.state, finding.arrived = owned, value
     if unwritten is not None:
         subject = "This tensor" if owned is None else f"`{finding.names.of_owned(owned)}`"
-        detail = f"{subject} was made with `empty`, and holds {bad}. Nothing was seen to write it."
+        detail = f"{subject} was made with `empty`, and holds {bad}. "
+        detail += "Nothing was seen to write it." if unwritten.unwritten else "Only a part of it was seen written."
         finding.blame_line(
             unwritten.site,
             "setup" if not unwritten.step else "forward",
@@ -217,6 +231,7 @@ def _optimizer_state_key(finding: Finding, value: Value) -> str | None:
 
 
 def _blame_state(finding: Finding, value: Value, reader: Link | None, bad: str, step: int) -> None:
+    assert value.data is not None
     owned = finding.state
     if owned is None:
         name, load = (
@@ -235,8 +250,11 @@ def _blame_state(finding: Finding, value: Value, reader: Link | None, bad: str, 
         finding.blame_line(finding.alarm.site, "optimizer", step, explanation)
     else:
         finding.where, finding.explanation = reader.point.op.where, explanation
-    origins.describe_leaf(finding, value, None, "value")
-    finding.unseen.append("When it went bad: that was before this step. `whynan rerun` looks further back.")
+    origins.describe_leaf(finding, value, worst_element(value.data), "bad")
+    if owned is not None and owned.is_parameter and not owned.tensor.is_inference() and not version_of(owned.tensor):
+        finding.notes.append("No operator has written to it since it was made, so it was made from values like these.")
+    else:
+        finding.unseen.append("When it went bad: that was before this step. `whynan rerun` looks further back.")
 
 
 def _blame_checkpoint(finding: Finding, load: Load, key: str, explanation: Explanation) -> None:
@@ -252,7 +270,9 @@ def _blame_dataset(finding: Finding, value: Value, element: Element, part: Batch
     """Look for the birth in the code that made the batch. False if it is not there."""
     entered = origins.enter_dataset(finding, value, element, part)
     if entered is None:
-        finding.unseen.append("Inside the Dataset: fetching these items again did not give the same batch.")
+        is_stream = part.fetch.indices is None
+        why = "its items have no index to fetch again" if is_stream else "a second fetch did not give the same batch"
+        finding.unseen.append(f"Inside the Dataset: {why}.")
         return False
     again, field, inside = entered
     chain = slicing.follow(again.trace, field, inside)

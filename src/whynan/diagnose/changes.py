@@ -143,7 +143,7 @@ def _layout_change(field: BatchField, past: FieldHistory) -> Iterator[str]:
         return
     (shape, dtype), others = (
         next(iter(counts)),
-        f"In all {plural(healthy, 'healthy batch').replace('batchs', 'batches')}",
+        f"In all {plural(healthy, 'healthy batch')}",
     )
     if shape != field.shape:
         yield f"`{field.name}` is {list(field.shape)}. {others} it was {list(shape)}."
@@ -156,7 +156,7 @@ def _range_change(field: BatchField, past: FieldHistory, number_of_batch: int) -
     if not ranges or not all(math.isfinite(low) and math.isfinite(high) for low, high in ranges):
         return
     low, high = min(pair[0] for pair in ranges), max(pair[1] for pair in ranges)
-    usual = f"In {len(ranges)} earlier {'batch' if len(ranges) == 1 else 'batches'} it lay between {number(low)} and {number(high)}."
+    usual = f"In {plural(len(ranges), 'earlier batch')} it lay between {number(low)} and {number(high)}."
     if field.non_finite:
         yield f"`{field.name}` holds {plural(field.non_finite, 'non-finite value')}. {usual}"
     elif field.finite_range is not None:

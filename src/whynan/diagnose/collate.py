@@ -59,7 +59,7 @@ def diagnose(finding: Finding, fetch: Fetch) -> tuple[tuple[Sample, ...], Batch,
 def _usual_shape(fetch: Fetch, name: str, shapes: list[tuple[int, ...] | None]) -> tuple[int, ...] | None:
     """The shape of earlier batches settles a tie, as between two items."""
     past = fetch.notes.inputs.fields.get(name)
-    earlier = (
+    earlier: Counter[tuple[int, ...] | None] = (
         Counter() if past is None else Counter({tuple(shape[1:]): count for (shape, _), count in past.layouts.items()})
     )
     return max(shapes, key=lambda shape: (earlier[shape], shapes.count(shape)))

@@ -140,14 +140,16 @@ def file_holding(finding: Finding, value: Value) -> tuple[LoadedFile, str] | Non
 
 
 def unwritten_site(finding: Finding, value: Value) -> Write | None:
-    """The `empty` call behind a tensor that nothing has written to since, by its version and by the tape."""
+    """The `empty` call behind a tensor that the tape saw written only in part, or that nothing has written at all."""
     storage = value.memory.storage()
     write = None if storage is None else finding.watcher.provenance.writes.get(storage)
-    if write is None or not write.unwritten:
+    if write is None or write.blank is None:
         return None
-    owned = finding.names.owner_of(storage)
-    held = value.memory.held
+    if not write.unwritten:
+        return Write(*write.blank[:2], unwritten=False)
+    owned, held = finding.names.owner_of(storage), value.memory.held
     tensor = owned.tensor if owned is not None else None if held is None else held[0].fetch()
+    # A write inside a module is not on the tape, but it shows in the version.
     return write if tensor is not None and not tensor.is_inference() and version_of(tensor) == 0 else None
 
 
@@ -185,9 +187,9 @@ def name_settings(finding: Finding) -> None:
     """Add the lines that chose a setting which has a part in the fault."""
     op = None if finding.birth is None else finding.birth.point.op
     where, cause, alarm = finding.where, finding.explanation.cause, finding.alarm
-    if op is not None and finding.birth is not None and cause in ("overflow", "underflow", "kernel"):
-        if finding.birth.point.value.dtype in _HALF_TYPES:
-            _name_precision(finding, dtype_name(finding.birth.point.value.dtype))
+    dtype = None if finding.birth is None else finding.birth.point.value.dtype
+    if cause in ("overflow", "underflow", "kernel") and dtype in _HALF_TYPES:
+        _name_precision(finding, dtype_name(dtype))
     for suspect in filter(None, (where.maker, op, *(hop.op for hop in finding.trail.hops if hop.is_origin))):
         _name_constructor_argument(finding, suspect)
     if alarm.optimizer is not None and (

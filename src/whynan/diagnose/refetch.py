@@ -48,7 +48,7 @@ def refetch(
     if fetch.indices is None:
         return None
     rings = (WorkerStates(watcher.shared_folder, os.getpid(), worker) for worker in range(fetch.loader.workers))
-    states = (
+    states: list[tuple[Any, ...] | None] = (
         [fetch.random] if fetch.random is not None else [state for ring in rings for state in ring.find(fetch.indices)]
     )
     for state in states[::-1] or [None]:

@@ -146,7 +146,7 @@ def _causes(
         operand = next(operand for operand in masks if operand.numbers.isnan().any())
         return [(operand.value, operand.element(0), math.nan)], ""
 
-    found = []
+    found: list[tuple[bool, bool, int, tuple[Value, Element, float]]] = []
     for operand in masks:
         for kind in _kinds_in(operand, taint):
             # What gives the very same result is a better suspect than what gives any bad one.

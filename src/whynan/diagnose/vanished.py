@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from whynan import kernels, torch_compat
 from whynan.diagnose import births
 from whynan.diagnose.finding import Finding
@@ -26,7 +28,7 @@ def examine(finding: Finding, observation: Observation | None) -> None:
         for known in tape.known.values()
         if (tensor := known[0]()) is not None and has_storage(tensor)
     ]
-    bad = {
+    bad: dict[int | None, Tensor] = {
         slot: tensor
         for slot, tensor in alive
         if slot not in tape.held and tensor.is_floating_point() and finiteness.is_bad(tensor)
@@ -40,7 +42,8 @@ def examine(finding: Finding, observation: Observation | None) -> None:
         module = entry.function() if entry.kind == calls.MODULE else None
         finding.where = Where(() if entry.site is None else (entry.site,), module=module, step=alarm.step)
         finding.original = mask
-        detail = f"Of the run's own tensors that still exist, this is the first to be non-finite{places(int(mask.sum()), mask.numel())}."
+        where = places(int(mask.sum()), mask.numel())
+        detail = f"Of the run's own tensors that still exist, this is the first to be non-finite{where}."
     has_run = observation is not None and not (observation.errors or observation.severed or alarm.has_lost_weights)
     is_compiled = bool(tape.compiled_calls) or any(
         map(torch_compat.is_compiled_module, (m for root in tape.modules() for m in root.modules()))

@@ -206,7 +206,7 @@ def for_samples(finding: Finding) -> Iterator[Proposal]:
     if has_items and group.seed.from_loader:
         code = f"dataset = torch.utils.data.Subset(dataset, [i for i in range(len(dataset)) if i not in {set(listed)}])"
     else:
-        code = f"keep = [i for i in range({group.size}) if i not in {set(positions)}]  # index this batch's tensors with it"
+        code = f"keep = [i for i in range({group.size}) if i not in {set(positions)}]  # the rows to keep"
     yield Proposal(summary, Change(leave_out=finding.samples), "hides", "another sample like it will fail too", code)
 
 
@@ -250,7 +250,15 @@ def _for_settings(finding: Finding) -> Iterator[Proposal]:
         code = "# Remove the call of `register_comm_hook`, or use `bf16_compress_hook`."
         yield Proposal("no communication hook", Change(runs_comm_hook=False), "cures", "on this rank's gradients", code)
     if alarm.is_after_update and "eps" in alarm.optimizer.defaults and cause in ("underflow", "zero-division"):
-        yield _group_setting("eps", 1e-4, "hides", "the optimizer's state is still too coarse in this dtype")
+        if half_type(finding) is torch.float16:
+            yield _group_setting("eps", 1e-4, "hides", "the optimizer's state is still too coarse in this dtype")
+        else:
+            yield _group_setting("eps", 1e-8, "cures", "")
+    if alarm.is_after_update and cause == "bad-state" and finding.state is None and finding.arrived is not None:
+        change = Change(on_optimizer=lambda optimizer: optimizer.state.clear())
+        yield Proposal(
+            "start the optimizer afresh", change, "cures", "its averages are lost", "optimizer.state.clear()"
+        )
     rates = [r.learning_rate for r in changes.history_of(finding) if r.learning_rate and math.isfinite(r.learning_rate)]
     if alarm.optimizer is not None and optimizers.has_non_finite_setting(alarm.optimizer) and rates:
         yield _group_setting("lr", rates[-1], "hides", "the schedule still gives no number here")
@@ -291,7 +299,7 @@ def _for_state(finding: Finding) -> Iterator[Proposal]:
             "cures",
             "it starts small and not at zero",
         )
-    elif arrived is not None and arrived.memory.held is not None:
+    elif arrived is not None and arrived.memory.held is not None and cause != "bad-state":
         bad, part = arrived.memory.held[0], origins.batch_part(arrived)
         name = "x" if part is None else part.name
         change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if held is bad else tensor)

@@ -117,7 +117,9 @@ class StableForm:
             for part in (*call.operands[1:], *call.keywords)
         ]
         arguments = ", ".join(source.text_of(self.site, part) for part in rest)
-        new = self.template.format(atom(self.site, _inner(self.calls[-1])), arguments).replace(", )", ")")
+        inner = _inner(self.calls[-1])
+        text = source.text_of(self.site, inner) if "({0}" in self.template else atom(self.site, inner)
+        new = self.template.format(text, arguments).replace(", )", ")")
         return Edit(
             file=source.place_of(self.site).file, line=node.lineno, old=source.text_of(self.site, node), new=new
         )
@@ -125,7 +127,9 @@ class StableForm:
     def intercept(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shared: Shared) -> Any:
         name = _name_of(function)[0]
         if name == self.calls[0].name and shared.site_at(sys._getframe(1)) == self.site:
-            tensor, rest, named = args[0], (), {}
+            tensor = args[0]
+            rest: tuple[Any, ...] = ()
+            named: dict[str, Any] = {}
             for call in self.calls[1:]:
                 made = self._made_from.get(tensor)
                 if made is None:
@@ -135,7 +139,7 @@ class StableForm:
                     rest, named = (
                         rest + made[0][1:],
                         named | {k: v for k, v in made[1].items() if k in ("dim", "keepdim")},
-                    )  # type: ignore[assignment]
+                    )
             self.hits += 1
             return evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
         result = function(*args, **kwargs)
@@ -147,7 +151,8 @@ class StableForm:
 def stable_form_at(site: Site | None) -> StableForm | None:
     outer = expressions.call_at(site)
     for names, template in STABLE_FORMS if outer is not None and site is not None else ():
-        calls, call = [], outer
+        calls: list[Call] = []
+        call = outer
         while (
             call is not None
             and call.operands

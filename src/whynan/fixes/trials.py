@@ -129,7 +129,7 @@ class Change(Variation):
         mode, patches = _Interceptor(self, shared), Patches()
 
         def with_mode(original: Any) -> Any:
-            # `backward` itself is intercepted, so the mode is off by the time a custom backward or a recomputation runs.
+            # `backward` itself is intercepted, so the mode would be off in a custom backward or a recomputation.
             def run_backward(*args: Any, **kwargs: Any) -> Any:
                 with mode:
                     return original(*args, **kwargs)
@@ -252,10 +252,9 @@ def _run(finding: Finding, change: Change, deadline: float, forward_only: bool) 
 
 
 def _gradients(take: Take, scale: float) -> dict[int, Tensor]:
-    leaves = (p for p in take.stage.parameters if p.is_leaf and p.grad is not None and has_storage(p.grad))
-    return {
-        id(p): p.grad.detach().to("cpu", torch.complex64 if p.is_complex() else torch.float32) / scale for p in leaves
-    }  # type: ignore[union-attr]
+    found = {id(p): p.grad for p in take.stage.parameters if p.is_leaf and p.grad is not None and has_storage(p.grad)}
+    wide = {key: g.detach().to("cpu", torch.complex64 if g.is_complex() else torch.float32) for key, g in found.items()}
+    return {key: gradient / scale for key, gradient in wide.items()}
 
 
 def _harm(finding: Finding, take: Take) -> str:

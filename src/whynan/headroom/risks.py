@@ -73,7 +73,8 @@ def _line(risk: Risk) -> str:
     place = f"{risk.file}:{risk.line}"
     if risk.kind != "singularity":
         verdict = "overflows" if risk.closeness > 1 else "near"
-        return f"  {verdict:10}{number(risk.value):>10}  {risk.closeness:5.0%} of the limit  {risk.module or 'the root module'}  ({place})"
+        size = f"{number(risk.value):>10}  {risk.closeness:5.0%} of the limit"
+        return f"  {verdict:10}{size}  {risk.module or 'the root module'}  ({place})"
     role = "divisor" if risk.op == "div" else f"argument of {risk.op}"
     inside = f" in {risk.module}" if risk.module else ""
     return f"  {place}{inside}  {' '.join(risk.expression.split())[:60]}  the {role} came to {number(risk.value)}"

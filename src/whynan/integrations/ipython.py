@@ -58,4 +58,4 @@ def _display(fault: Fault) -> None:
         f'<iframe title="whynan report" sandbox="allow-scripts" style="width:100%;height:46rem;border:0" '
         f'srcdoc="{html.escape(page.render(fault.report, pictures))}"></iframe>'
     )
-    display({"text/html": frame, "text/plain": f"whynan: {wording.headline(fault.report)}"}, raw=True)  # type: ignore[no-untyped-call]
+    display({"text/html": frame, "text/plain": f"whynan: {wording.headline(fault.report)}"}, raw=True)

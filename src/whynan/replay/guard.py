@@ -111,6 +111,9 @@ class Guard(torch_compat.EagerDispatchMode):
     def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]], with_grad: bool) -> None:
         pass
 
+    def note_time_major(self, sequence: Any) -> None:
+        pass
+
     def note_module_output(self, result: Any) -> None:
         pass
 
@@ -132,6 +135,6 @@ def is_backed(tensor: Tensor) -> bool:
 def _wait_for(result: Any) -> None:
     for item in result if isinstance(result, tuple) else (result,):
         if isinstance(item, torch.ScriptObject):
-            item.wait()
+            item.wait()  # type: ignore[attr-defined]
         elif isinstance(item, Tensor):
             torch_compat.wait_for_collective(item)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention, RNNBase
 from torch.nn.parallel import DistributedDataParallel
 
 from whynan import torch_compat
@@ -67,6 +68,7 @@ class Player:
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._remade: dict[Slot, Tensor] = {}
         self._update_site: Site | None = None
+        self._calls = 0
         self._context: Context | None = None
         self._scale = 1.0
         self._is_scaled = False
@@ -140,9 +142,6 @@ class Player:
                 take.readings.append((tape.readings[number], float(torch_compat.local_part(args[0].detach()))))
             return
         function = self._function(entry, args)
-        if entry.kind == calls.MODULE or number in tape.compiled_calls:
-            self._variation.before_module_call()
-            guard.note_module_call(id(entry.args), named_inputs(tuple(args), kwargs), entry.context.grad)
         if entry.random is not None:
             set_random_state(entry.random)
         first_node = torch_compat.next_node_number()
@@ -288,7 +287,7 @@ class Player:
             self._is_updating = False
 
     def _repair(self, optimizer: Any) -> None:
-        """Without a copy from before the update, the nearest thing is the present state with zeros for its bad values."""
+        """Without a copy from before the update, the nearest thing is the present state with its bad values zeroed."""
         snapshot = self._alarm.snapshot
         earlier = [] if snapshot is None else snapshot.values
         tensors = [*parameters_of(optimizer), *tensors_in(list(optimizer.state.values()))]
@@ -308,6 +307,13 @@ class Player:
             inputs, kwargs = comm_hooks.on_device_of(module, (args[1:], kwargs))
             return module.module(*inputs, **kwargs)
         modules = self._locator.modules
+        if not modules and threading.get_ident() == self._shared.thread and torch_compat.current_node() is None:
+            self._calls += 1
+            with torch_compat.without_modes():
+                self._variation.before_module_call()
+            self._guard.note_module_call(self._calls, named_inputs(args[1:], kwargs), torch.is_grad_enabled())
+        if isinstance(module, RNNBase | MultiheadAttention) and not module.batch_first and args[1:]:
+            self._guard.note_time_major(args[1])
         modules.append(module)
         try:
             with self._guard.on_this_thread():

@@ -45,7 +45,7 @@ class Stage:
     def __init__(self, tapes: list[Tape], roots: list[Module], optimizers: list[Any], guard: Guard) -> None:
         self._tapes, self._guard, self._optimizers = tapes, guard, optimizers
         self.modules = list({id(member): member for root in roots for member in root.modules()}.values())
-        leaves = [parameter for module in self.modules for parameter in module.parameters(recurse=False)]
+        leaves: list[Tensor] = [parameter for module in self.modules for parameter in module.parameters(recurse=False)]
         leaves += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         leaves += [t for tape in tapes for held in tape.held.values() if held.live and (t := held.fetch()) is not None]
         self.parameters = [p for p in {id(p): p for p in leaves}.values() if not torch.nn.parameter.is_lazy(p)]
@@ -100,7 +100,7 @@ class Stage:
             for (table, name), tensor, _ in copy.parts():
                 table[name] = tensor
         # Only the last value for each tensor, so that one which is already right keeps its place in the trace.
-        final = {}
+        final: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         for tensor, values in wanted:
             local = torch_compat.local_part(tensor)
             key = torch_compat.storage_id(local), local.storage_offset(), local.shape, local.stride()

@@ -175,6 +175,8 @@ class Trace:
     # Values that the script read out, and results of module calls without gradients.
     readouts: list[Value] = field(default_factory=list)
     module_outputs: list[Value] = field(default_factory=list)
+    # Inputs of layers that take time on the first axis and samples on the second.
+    time_major: list[Value] = field(default_factory=list)
     # The operator that raised, which has no outputs.
     failed: Op | None = None
     # Replays up to an operator's index and gives that trace, whose last operators still have their values.

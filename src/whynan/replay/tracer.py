@@ -81,7 +81,7 @@ class Tracer(Guard):
             return value
 
         # A tensor made from Python data is born here: it has no input to follow.
-        args, kwargs = ((), {}) if traits.name == "lift_fresh" else substitute((tuple(args), kwargs), Tensor, convert)
+        args, kwargs = substitute((() if traits.name == "lift_fresh" else tuple(args), kwargs), Tensor, convert)
         op = Op(index, func, traits, args, kwargs, inputs, [], where)
         if traits.is_random:
             devices = {value.device for value in inputs} | {kwargs.get("device") or torch.device("cpu")}
@@ -206,6 +206,12 @@ class Tracer(Guard):
     def note_module_call(self, number: int, inputs: list[tuple[str, Tensor]], with_grad: bool) -> None:
         values = [(name, self._seen(tensor)) for name, tensor in inputs]
         self.trace.seeds += [Seed(value, number, name, False, with_grad) for name, value in values if value is not None]
+
+    def note_time_major(self, sequence: Any) -> None:
+        value = self._seen(sequence) if isinstance(sequence, Tensor) and sequence.dim() == 3 else None
+        if value is not None:
+            value.data = None
+            self.trace.time_major.append(value)
 
     def note_module_output(self, result: Any) -> None:
         for value in filter(None, map(self._seen, tensors_in(result))):

@@ -87,7 +87,10 @@ class Meeting:
         self._add(f"knows/{knowledge}")
         self._add("posted")
         if knowledge < HAS_BIRTH and self._store is not None:
-            is_claimed = lambda: self._count("claimed") > 0  # noqa: E731
+
+            def is_claimed() -> bool:
+                return self._count("claimed") > 0
+
             self._wait(lambda: is_claimed() or self._count("arrived") >= self.size, _ABSENT_SECONDS)
             self._wait(lambda: is_claimed() or self._count("posted") >= self._count("arrived"), _WORKING_SECONDS)
             if any(self._count(f"knows/{more}") for more in range(knowledge + 1, HAS_BIRTH + 1)):

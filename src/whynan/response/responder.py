@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from rich.text import Text
 
 from whynan import torch_compat
 from whynan.fixes.search import FixSearch
@@ -94,6 +95,8 @@ class Responder:
         alarm, report = diagnosis.finding.alarm, diagnosis.report
         environment = report.environment | ({"ranks": str(meeting.size)} if meeting.size > 1 else {})
         weights = recovery.weights_after(alarm, policy != "continue")
+        if alarm.weights == "intact" and report.cause in ("bad-state", "uninitialized") and weights == "overwritten":
+            weights = "unknown"  # They may have been so from the start.
         report = dataclasses.replace(report, rank=ranks.own_rank(), weights=weights, environment=environment)
         key = f"{report.cause} {report.birth.file}:{report.birth.line}"
         self._last = alarm.step, key
@@ -136,7 +139,7 @@ class Responder:
         if is_printed:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stdout.flush()
-            terminal.show([terminal.Text(), *terminal.Screen(report).verdict()], sys.stderr)
+            terminal.show([Text(), *terminal.Screen(report).verdict()], sys.stderr)
         for name, data in host.extras(finding.alarm, report).items():
             filing.write_extra(name, data)
         filing.write_tensors(diagnosis)
@@ -174,9 +177,8 @@ class Responder:
         for report, filing in self._seen.values():
             if report.occurrences > 1:
                 filing.finish(report)
-                say(
-                    f"the fault at {report.birth.file}:{report.birth.line} ({report.cause}) was seen {report.occurrences} times."
-                )
+                place = f"{report.birth.file}:{report.birth.line}"
+                say(f"the fault at {place} ({report.cause}) was seen {report.occurrences} times.")
         self._seen.clear()
 
     def _save_state(self, alarm: Alarm, folder: Path | None) -> None:

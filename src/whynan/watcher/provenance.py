@@ -79,6 +79,8 @@ class Write(NamedTuple):
     step: int
     # True for `torch.empty`, which allocates without writing.
     unwritten: bool = False
+    # That allocation, and how many of its elements no write has covered yet.
+    blank: tuple[Site | None, int, int] | None = None
 
 
 class NumpyWarning(NamedTuple):
@@ -112,10 +114,18 @@ class Provenance:
         place = self._files.get(value.untyped_storage()) if isinstance(value, Tensor) and has_storage(value) else None
         return None if place is None else place[0]
 
-    def note_write(self, tensor: Tensor, write: Write) -> bool:
-        """Returns whether this memory was written on an earlier step too."""
+    def note_write(self, tensor: Tensor, write: Write, index: Any = ...) -> bool:
+        """Returns whether this memory was written on an earlier step too. `index` is that of a `tensor[index] = `."""
         storage = tensor.untyped_storage()
         earlier = self.writes.get(storage)
+        if write.unwritten:
+            write = write._replace(blank=(write.site, write.step, tensor.numel()))
+        elif earlier is not None and earlier.blank is not None:
+            is_basic = all(
+                not isinstance(part, Tensor | list) for part in (index if type(index) is tuple else (index,))
+            )
+            left = earlier.blank[2] - (tensor.detach()[index] if is_basic else tensor).numel()
+            write = write._replace(blank=(*earlier.blank[:2], left) if left > 0 else None)
         self.writes.set(storage, write)
         return earlier is not None and not earlier.unwritten and earlier.step < write.step
 

@@ -195,7 +195,7 @@ class RecordingMode(TorchFunctionMode):
             try:
                 if tape is not None:
                     recorder.register(tape, len(tape.entries) - 1, result)
-                elif sequel:
+                elif callable(sequel):
                     sequel(result)
             except Exception as error:
                 watcher.step_aside(error)

@@ -69,7 +69,7 @@ class SetupHooks:
             noting(Module, name, self._registered)
         patches.on_undo(registration.register_module_module_registration_hook(self._module_assigned).remove)
         noting(torch, "autocast_increment_nesting", self._entered_autocast)
-        noting(torch.optim.Optimizer, "load_state_dict", self._optimizer_loaded)
+        paused(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
         paused(Module, torch_compat.MODULE_CAST, self._cast)
         paused(Module, "load_state_dict", self._load_state)
@@ -142,7 +142,7 @@ class SetupHooks:
         return finish
 
     def _load_state(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, state = args[0], args[1] if len(args) > 1 else kwargs.get("state_dict")
+        module, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
         # Before the load, so that the tape's buffers are checked as the script left them.
         if self.watcher.tape.module_calls and not self.watcher.tape.passes:
             self.recorder.turn_between_updates()
@@ -160,7 +160,7 @@ class SetupHooks:
 
         return finish
 
-    def _optimizer_loaded(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+    def _load_optimizer(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state = args[1] if len(args) > 1 else kwargs["state_dict"]
         with torch_compat.without_function_modes():
             load = self._describe_load(list(leaves(state.get("state", {}), "state", objects=0)))

@@ -55,7 +55,8 @@ class SpecialCalls:
         register = self._taped(kind, function, args, kwargs, frame, random)
         if targets is None or torch_compat.is_being_traced():
             return register  # type: ignore[no-any-return]
-        after = self._before_write([targets] if isinstance(targets, Tensor) else tensors_in(targets))
+        index = args[1] if function.__name__ == "__setitem__" else ...
+        after = self._before_write([targets] if isinstance(targets, Tensor) else tensors_in(targets), index)
         if kind == calls.WRITE or after is True:
             return after
 
@@ -73,7 +74,7 @@ class SpecialCalls:
         if isinstance(device, str | torch.device) and has_generator(torch.device(device)):
             self.recorder.accelerators.add(torch.device(device))
 
-    def _before_write(self, targets: list[Tensor]) -> Sequel:
+    def _before_write(self, targets: list[Tensor], index: Any) -> Sequel:
         """The entry is on the tape already. Memory that the tape only holds is copied before it changes."""
         watcher, tape, by_hand = self.watcher, self.watcher.tape, self.recorder.by_hand
         write = Write(tape.entries[-1][5], watcher.step)
@@ -92,9 +93,9 @@ class SpecialCalls:
                         return True
                     updated.append(leaf)
                 if watcher.provenance.writes.get(target.untyped_storage()) is not None or not watcher.step:
-                    watcher.provenance.note_write(target, write)
+                    watcher.provenance.note_write(target, write, index)
                 continue
-            is_state = watcher.provenance.note_write(target, write) or holder.live
+            is_state = watcher.provenance.note_write(target, write, index) or holder.live
             parameter = self._parameter_behind(holder, tape)
             if parameter is not None and parameter.requires_grad and by_hand.could_be_update():
                 if not tape.updated_by_hand:

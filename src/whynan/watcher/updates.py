@@ -155,9 +155,9 @@ class Updates:
         answer = Answer.HARMLESS
         if alarm is None and side_alarms:
             answer = self.side.raise_each(side_alarms, watcher.respond)
-        if watcher.agree is not None and watcher.agree(update, alarm is not None or answer is Answer.SKIP):
-            if alarm is None and answer is not Answer.SKIP:
-                alarm = watcher.alarm("peer", optimizer=update.optimizer)
+        saw_fault = alarm is not None or answer is Answer.SKIP
+        if watcher.agree is not None and watcher.agree(update, saw_fault) and not saw_fault:
+            alarm = watcher.alarm("peer", optimizer=update.optimizer)
         if alarm is not None:
             alarm.closure = update.closure
             if update.closure_calls > 1:
@@ -181,7 +181,12 @@ class Updates:
         is_rare_risk = not is_calm or optimizers.has_non_finite_setting(optimizer)
         if thorough or is_rare_risk or (notes.is_narrow and _has_new_parameters(optimizer)):
             update.snapshot = UpdateSnapshot(optimizer, to_host=True) if notes.fits_on_host() else None
-        elif notes.fits_each_step() and (notes.needs_review or notes.is_narrow or optimizers.is_unusual(optimizer)):
+        elif notes.fits_each_step() and (
+            notes.needs_review
+            or notes.is_narrow
+            or optimizers.is_unusual(optimizer)
+            or not optimizers.has_safe_settings(optimizer)
+        ):
             update.snapshot = UpdateSnapshot(optimizer, to_host=False)
 
     def _tolerate_masks(self, optimizer: Any) -> None:
@@ -227,7 +232,9 @@ class Updates:
         self._unread = figures, lambda: self._raise_for_result(alarm, stepped, None)
 
     def _raise_for_result(self, alarm: Alarm, parameters: list[Tensor], doubt: Alarm | None) -> None:
-        harmed = [(p, None, p) for p in parameters if self.side.is_harmed(p)] or [
+        harmed: list[tuple[Tensor, str | None, Tensor]] = [
+            (p, None, p) for p in parameters if self.side.is_harmed(p)
+        ] or [
             (p, key, tensor)
             for p in parameters
             for key, tensor in optimizers.state_tensors(alarm.optimizer, p)
