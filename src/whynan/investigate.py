@@ -15,6 +15,7 @@ from whynan.diagnose.slicing import Chain
 from whynan.diagnose.symptoms import Observation, Observer
 from whynan.records import Birth, Report, Symptom
 from whynan.replay.guard import NeedsOtherRanks
+from whynan.replay.player import Missing
 from whynan.replay.trace import Element, OutOfReach, Value
 from whynan.replay.variation import Variation
 from whynan.source import place_fields, place_of
@@ -166,7 +167,9 @@ def _note_blind_spots(finding: Finding, observation: Observation) -> None:
         return f"{place.file}:{place.line}"
 
     expected = finding.alarm.kind == "crash"
-    for site, error in observation.errors[: 0 if expected else 1]:
+    # What set-up made and threw away is missed by nobody, once the symptom has shown.
+    errors = [pair for pair in observation.errors if observation.symptom is None or not isinstance(pair[1], Missing)]
+    for site, error in errors[: 0 if expected else 1]:
         why = "it needs the other ranks" if isinstance(error, NeedsOtherRanks) else describe_error(error)
         finding.unseen.append(f"The call at {at(site)} could not be replayed: {why}.")
     finding.unseen += [f"A tensor used at {at(site)} has changed since." for site in observation.stale[:1]]

@@ -77,6 +77,9 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+# The modules whose functions call their own global `handle_torch_function`.
+PYTHON_FUNCTION_MODULES = (torch.nn.functional, torch._tensor)
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -139,7 +142,7 @@ class EagerDispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

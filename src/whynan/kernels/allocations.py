@@ -37,7 +37,7 @@ def guarded_allocations(rehouse: Rehouse) -> Iterator[None]:
 
 class _GuardingMode(EagerDispatchMode):
     def __init__(self, rehouse: Rehouse) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._rehouse = rehouse
         self._temporaries = 0
         self._rehousing = False

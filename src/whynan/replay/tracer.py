@@ -164,7 +164,7 @@ class Tracer(Guard):
         return memory
 
     def _copy_readers(self, tensor: Tensor) -> None:
-        target = self.value_of(tensor, is_output=True)
+        target = self.value_of(tensor)
         if target is None:
             return
         target.data = None

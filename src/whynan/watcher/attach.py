@@ -7,7 +7,7 @@ from whynan.watcher.call_hooks import CallHooks
 from whynan.watcher.light import LightUpdates
 from whynan.watcher.loader_hooks import LoaderHooks
 from whynan.watcher.patches import Patches
-from whynan.watcher.recorder import Recorder, RecordingMode
+from whynan.watcher.recorder import Recorder, RecordingMode, shortcut
 from whynan.watcher.setup_hooks import SetupHooks
 from whynan.watcher.special_calls import SpecialCalls
 from whynan.watcher.state import Watcher
@@ -31,6 +31,8 @@ class Attachment:
             for hooks in (CallHooks(recorder, special), SetupHooks(recorder), LoaderHooks(recorder)):
                 hooks.install(patches)
             watcher.mode = RecordingMode(recorder, special)
+            for module in torch_compat.PYTHON_FUNCTION_MODULES:
+                patches.wrap(module, "handle_torch_function", lambda original: shortcut(watcher.mode, original))
             torch_compat.push_function_mode(watcher.mode)
             watcher.provenance.numpy.listen()
         UpdateHooks(self.updates).install(patches)

@@ -6,6 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -104,7 +105,8 @@ class CallHooks:
         module, inputs = args[0], args[1:]
         root = watcher.roots.by_id.get(id(module))
         tape = watcher.tape
-        if root is None or root.tape is not tape or not tape.training_calls or tape.is_full_or_finished():
+        is_routine = root is not None and root.tape is tape and tape.training_calls and not tape.updated_by_hand
+        if root is None or not is_routine or (not tape.module_calls % 16 and tape.is_full_or_finished()):
             with without_function_modes():
                 recorder.turn_if_due(inputs, True)
                 root, tape = self._enter(module, inputs, kwargs), watcher.tape
@@ -117,7 +119,7 @@ class CallHooks:
         if with_grad and root.has_weights:
             tape.training_calls.add(number)
         if with_grad and root.writes_inputs is False and not root.is_compiled:
-            return lambda result: recorder.register(tape, number, result)
+            return partial(recorder.register, tape, number)
         return self._watch_module_closely(root, tape, number, (inputs, kwargs))
 
     def _enter(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Root:
@@ -200,7 +202,7 @@ class CallHooks:
         register = self._tape_whole(original, args, kwargs)
         tape, number = self.watcher.tape, len(self.watcher.tape.entries) - 1
         tape.module_calls += 1
-        tape.compiled_calls.add(number)
+        tape.compiled_calls |= {number}
         if torch.is_grad_enabled():
             tape.training_calls.add(number)
         check_updates = self._unseen_update_check()
@@ -315,6 +317,8 @@ class CallHooks:
 
 
 def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[tuple[str, Any]]:
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+        return [("input", args[0])]
     named = [(f"input {index}" if len(args) > 1 else "input", value) for index, value in enumerate(args)]
     return [leaf for name, value in (*named, *(kwargs or {}).items()) for leaf in leaves(value, name, objects=1)]
 

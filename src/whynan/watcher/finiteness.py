@@ -24,6 +24,8 @@ def is_host(tensor: Tensor) -> bool:
 
 
 def figure_of(scalar: Tensor) -> Figure:
+    if type(scalar) is Tensor and scalar.dtype in _BLAS_TYPES and is_host(scalar) and not scalar.dim():
+        return scalar.item()
     scalar = torch_compat.local_part(scalar.detach())
     if scalar.is_meta or scalar.numel() != 1 or scalar.is_complex():
         return 0.0
@@ -33,6 +35,8 @@ def figure_of(scalar: Tensor) -> Figure:
 
 def squared_norms(tensors: list[Tensor]) -> list[Figure]:
     """Figures whose sum is the squared norm of all `tensors`: non-finite if any element is, or if it overflows."""
+    if not tensors:
+        return []
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:
@@ -52,6 +56,22 @@ def squared_norms(tensors: list[Tensor]) -> list[Figure]:
             wide = torch.float32 if group[0].element_size() < 4 else None
             figures.append(figure_of(torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).square().sum()))
     return figures
+
+
+def are_small_and_alike(parameters: list[Tensor]) -> bool:
+    """Whether their gradients can go to `small_squared_norm` without a look at each."""
+    kinds = {(type(p), p.dtype, p.layout, is_host(p)) for p in parameters}
+    is_plain = kinds == {(torch.nn.Parameter, torch.float32, torch.strided, True)}
+    return is_plain and sum(parameter.numel() for parameter in parameters) < 4 * _FLATTEN_ELEMENTS
+
+
+def small_squared_norm(gradients: list[Tensor]) -> list[Figure]:
+    try:
+        flat = torch_compat.flatten_dense(gradients)
+        return [flat.dot(flat).item()] if is_host(flat) else squared_norms(gradients)
+    except RuntimeError:
+        # None at all, a sparse one, or a model that has been cast or moved since.
+        return squared_norms(gradients)
 
 
 def _host_squared_norm(tensors: list[Tensor]) -> float:

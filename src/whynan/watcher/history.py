@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 
 class FieldHistory:
     def __init__(self) -> None:
-        self.layouts: Counter[Layout] = Counter()
+        self.layouts: dict[Layout, int] = {}
         self.count = 0
         # The batch's number, and its smallest and largest value, unread.
         self.ranges: deque[tuple[int, Tensor, Tensor]] = deque(maxlen=32)
@@ -38,15 +38,15 @@ class Inputs:
         self.count += 1
         with_range = self.count <= _FIRST_RANGES or self.count % _RANGE_INTERVAL == 0
         for name, tensor in tensors[:_FIELDS_KEPT]:
-            if name not in self.fields and len(self.fields) >= _FIELDS_KEPT:
+            field = self.fields.get(name)
+            if field is None and len(self.fields) < _FIELDS_KEPT:
+                field = self.fields[name] = FieldHistory()
+            if field is None or tensor.is_nested:
                 continue
-            field = self.fields.get(name) or self.fields.setdefault(name, FieldHistory())
-            if tensor.is_nested:
-                continue
-            layout = tensor.shape, tensor.dtype
+            layout, layouts = (tensor.shape, tensor.dtype), field.layouts
             field.count += 1
-            if layout in field.layouts or len(field.layouts) < _LAYOUTS_KEPT:
-                field.layouts[layout] += 1
+            if len(layouts) < _LAYOUTS_KEPT or layout in layouts:
+                layouts[layout] = layouts.get(layout, 0) + 1
             if with_range and has_storage(tensor) and tensor.numel() and _is_ordered(tensor.dtype):
                 field.ranges.append((self.count, *tensor.detach().aminmax()))
         return self.count

@@ -21,7 +21,7 @@ from whynan.watcher.state import Watcher
 from whynan.watcher.updates import Update, Updates
 
 # The share of the run's time that full checks may take.
-_BUDGET = 0.004
+_BUDGET = 0.003
 
 
 class LightUpdates(Updates):
@@ -29,6 +29,8 @@ class LightUpdates(Updates):
         super().__init__(watcher)
         self._due = 0.0
         self._last_clean = -1
+        # The id of an optimizer whose step has no other inside it.
+        self._routine = 0
         self._unscaled: finiteness.Figure | None = None
         # Modules with buffers, and which of those were free of NaN at the last look.
         self._with_buffers: Notes[set[str]] = Notes()
@@ -72,10 +74,19 @@ class LightUpdates(Updates):
 
         return backward
 
+    def waves_through(self, optimizer: Any) -> bool:
+        watcher = self.watcher
+        if id(optimizer) != self._routine or watcher.listening != get_ident() or time.perf_counter() > self._due:
+            return False
+        if len(watcher.losses) != 1 or not math.isfinite(watcher.losses[0][1]):
+            return False
+        watcher.losses = []
+        watcher.updates += 1
+        return True
+
     def judge(self, update: Update) -> None:
         watcher, started = self.watcher, time.perf_counter()
-        must_agree = watcher.settings.on_fault == "skip" or update.notes.is_sharded
-        if started < self._due and not (must_agree or update.notes.skips):
+        if started < self._due and not (update.notes.is_sharded or update.notes.skips):
             loss = watcher.losses[0][1] if watcher.losses else 0.0
             if math.isfinite(loss):
                 watcher.losses = []
@@ -87,6 +98,8 @@ class LightUpdates(Updates):
         self._check_buffers()
         if not update.notes.skips:
             self._last_clean = watcher.updates
+        is_routine = optimizers.is_well_known(update.optimizer) and not update.notes.is_sharded
+        self._routine = id(update.optimizer) if is_routine else 0
         self._due = started + (time.perf_counter() - started) / _BUDGET if watcher.updates else 0.0
 
     def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:

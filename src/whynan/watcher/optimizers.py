@@ -10,6 +10,7 @@ from torch import Tensor
 
 from whynan import torch_compat
 from whynan.sites import Site
+from whynan.watcher import finiteness
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.snapshots import parameters_of
 from whynan.watcher.structures import leaves
@@ -32,6 +33,7 @@ class OptimizerNotes:
         # Set when its parameters or state may have changed behind the watcher's back.
         self.needs_review = True
         self.steps_when_compiled = False
+        self.is_small_and_plain = False
         self.is_narrow = False
         self.is_sharded = False
         self.size = 0
@@ -45,6 +47,7 @@ class OptimizerNotes:
         parameters = [p for p in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(p)]
         self.is_narrow = any(parameter.dtype not in _WIDE_TYPES for parameter in parameters)
         self.is_sharded = any(map(torch_compat.is_sharded, parameters))
+        self.is_small_and_plain = finiteness.are_small_and_alike(parameters)
         self.size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
 
     def fits_each_step(self) -> bool:

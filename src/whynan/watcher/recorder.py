@@ -11,11 +11,18 @@ from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from whynan import torch_compat
 from whynan.sites import IS_USER_FILE, Site, user_site
-from whynan.torch_compat import any_autocast_enabled, without_function_modes
+from whynan.torch_compat import (
+    any_autocast_enabled,
+    function_modes_on,
+    pop_function_mode,
+    push_function_mode,
+    without_function_modes,
+)
 from whynan.watcher import calls
 from whynan.watcher.calls import IGNORED, KINDS, PURE
 from whynan.watcher.context import WITH_GRAD, RandomState, current_context, random_state
@@ -36,7 +43,7 @@ class Recorder:
         self.by_hand = HandUpdates(updates)
         self.outputs = Outputs(self.watcher)
         self.accelerators: set[torch.device] = set()
-        self._site: Site | None = None
+        self.site: Site | None = None
 
     def slot_of(self, tensor: Tensor) -> Slot:
         tape = self.watcher.tape
@@ -44,7 +51,7 @@ class Recorder:
         if known is not None and known[0]() is tensor:
             return known[1]  # type: ignore[return-value]
         with without_function_modes():
-            return tape.hold(tensor, self.watcher.older.get(id(tensor)), self._site)
+            return tape.hold(tensor, self.watcher.older.get(id(tensor)), self.site)
 
     def append(
         self,
@@ -69,25 +76,26 @@ class Recorder:
             walker = walker.f_back
         else:
             site = user_site(frame)
-        self._site = site
+        self.site = site
 
         known_tensors = tape.known
         frozen = []
         for value in args:
-            known = known_tensors.get(id(value))
-            if known is not None and known[0]() is value:
-                frozen.append(known[1])
-            elif type(value) in ATOMS or (type(value) is tuple and _is_constant_index(value)):
+            kind_of_value = type(value)
+            if kind_of_value is Tensor:
+                known = known_tensors.get(id(value))
+                frozen.append(known[1] if known is not None and known[0]() is value else self.slot_of(value))
+            elif kind_of_value in ATOMS or (kind_of_value is tuple and _is_constant_index(value)):
                 frozen.append(value)
             else:
-                frozen.append(self.slot_of(value) if isinstance(value, Tensor) else freeze(value, self.slot_of))
+                frozen.append(freeze(value, self.slot_of))
         if kwargs and not ATOMS.issuperset(map(type, kwargs.values())):
             kwargs = freeze(kwargs, self.slot_of)
         if is_grad_enabled() and not any_autocast_enabled():
             context = WITH_GRAD
         else:
             context = current_context(watcher.provenance.autocast_site)
-        tape.entries.append((kind, function, frozen, kwargs, context, site, random, first_node))
+        tape.entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node))
         return tape
 
     def register(self, tape: Tape, number: int, result: Any) -> None:
@@ -107,7 +115,7 @@ class Recorder:
             known = tape.known
             for index, tensor in enumerate(tensors, first):
                 # A parameter that is handed back stays a held tensor, whose writes are watched.
-                if not isinstance(tensor, torch.nn.Parameter):
+                if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
                     known[id(tensor)] = ref(tensor), Slot(index), site
 
     def random_state(self) -> RandomState:
@@ -140,10 +148,11 @@ class Recorder:
 
 def _is_constant_index(items: tuple[Any, ...]) -> bool:
     for item in items:
-        if type(item) is slice:
-            if type(item.start) not in ATOMS or type(item.stop) not in ATOMS or type(item.step) not in ATOMS:
+        kind = type(item)
+        if kind is slice:
+            if type(item.start) not in ATOMS or type(item.stop) not in ATOMS or item.step is not None:
                 return False
-        elif type(item) not in ATOMS:
+        elif kind not in ATOMS:
             return False
     return True
 
@@ -176,7 +185,8 @@ class RecordingMode(TorchFunctionMode):
         tape = sequel = None
         try:
             try:
-                if watcher.tape.updated_by_hand or len(watcher.tape.entries) > MAX_ENTRIES:
+                current = watcher.tape
+                if current.updated_by_hand or len(current.entries) > MAX_ENTRIES:
                     is_computing = kind in (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
                     recorder.turn_if_due(args if is_computing and func.__name__ not in _HARMLESS else (), False)
                 if kind == PURE and not (kwargs and kwargs.get("out") is not None):
@@ -193,7 +203,13 @@ class RecordingMode(TorchFunctionMode):
                 error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
                 raise
             try:
-                if tape is not None:
+                if tape is not None and type(result) is Tensor:
+                    # `Recorder.register`, written out for the commonest case.
+                    number = len(tape.entries) - 1
+                    tape.results[number] = slot = Slot(tape.next_slot)
+                    tape.next_slot += 1
+                    tape.known[id(result)] = ref(result), slot, recorder.site
+                elif tape is not None:
                     recorder.register(tape, len(tape.entries) - 1, result)
                 elif callable(sequel):
                     sequel(result)
@@ -207,3 +223,20 @@ class RecordingMode(TorchFunctionMode):
 # Calls on a parameter that a hand-written update makes without starting the next forward pass.
 _HARMLESS = ("__get__", "detach")
 torch_compat.hide_from_compiler(RecordingMode.__torch_function__, callees_too=True)
+
+
+def shortcut(mode: RecordingMode, original: Any) -> Any:
+    """torch's Python functions find their way to a mode by a general route that costs more than most operators."""
+    hear = mode.__torch_function__
+
+    def handle_torch_function(public_api: Any, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and function_modes_on():
+            top = pop_function_mode()
+            try:
+                if top is mode:
+                    return hear(public_api, (), args, kwargs)
+            finally:
+                push_function_mode(top)
+        return original(public_api, relevant_args, *args, **kwargs)
+
+    return handle_torch_function

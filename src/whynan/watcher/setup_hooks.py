@@ -129,7 +129,7 @@ class SetupHooks:
         for member in module.modules():
             watcher.roots.changed(member)
         for _, notes in self.recorder.updates.notes.items():
-            notes.needs_review |= not watcher.step
+            notes.needs_review = True
 
     def _load_file(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source = args[0] if args else kwargs.get("f", kwargs.get("filename"))

@@ -22,7 +22,7 @@ class SideChecks:
         self._watcher = watcher
         self._fresh: list[tuple[Root, list[BufferCopy]]] = []
         # Poisoned between updates. A checkpoint may yet be loaded over it, so the verdict waits.
-        self._suspect: Alarm | None = None
+        self.suspect: Alarm | None = None
         # Where a replay found a non-finite value to be meant: True if even a NaN is.
         self._meant_in_buffers: dict[tuple[int, str], bool] = {}
         self._meant_in_parameters: Notes[bool] = Notes()
@@ -30,6 +30,8 @@ class SideChecks:
     def figures(self) -> list[Figure]:
         watcher = self._watcher
         figures: list[Figure] = []
+        if not (watcher.roots.active or watcher.tape.written):
+            return figures
         self._fresh = [(root, root.buffers.snapshot()) for root in watcher.roots.active]
         for root, copies in self._fresh:
             figures += root.buffers.figures(copies)
@@ -71,7 +73,7 @@ class SideChecks:
         return found
 
     def standing_suspect(self) -> list[Alarm]:
-        suspect, self._suspect = self._suspect, None
+        suspect, self.suspect = self.suspect, None
         if suspect is None:
             return []
         tensor = suspect.parameter if suspect.buffer is None else suspect.buffer[0].get(suspect.buffer[1])
@@ -80,9 +82,9 @@ class SideChecks:
         return [dataclasses.replace(suspect, step=self._watcher.step)]
 
     def keep_in_mind(self, alarms: list[Alarm]) -> None:
-        self._suspect = alarms[0] if alarms else None
-        if self._suspect is not None:
-            self._suspect.kept_alive = self._suspect.kept_alive or self._suspect.tape.modules()
+        self.suspect = alarms[0] if alarms else None
+        if self.suspect is not None:
+            self.suspect.kept_alive = self.suspect.kept_alive or self.suspect.tape.modules()
 
     def raise_each(self, alarms: list[Alarm], respond: Callable[[Alarm], Answer]) -> Answer:
         for alarm in alarms:

@@ -82,6 +82,11 @@ class Watcher:
     def is_thorough(self) -> bool:
         return self.updates >= self.thorough_from
 
+    @property
+    def is_demanding(self) -> bool:
+        """Whether an update needs more than a look at its own loss and gradients."""
+        return self.updates >= self.thorough_from or self.settings.on_fault == "skip"
+
     def is_setup(self, tape: Tape, entry: int) -> bool:
         """Whether an entry ran before the first optimizer was built."""
         return (tape.first_slot, entry) < self.setup_ends
@@ -132,9 +137,10 @@ class Watcher:
         old = self.tape
         self.tape = new = Tape(self.step, self.passes, old.next_slot)
         older = self.older
-        for key, known in old.known.items():
-            if known[0]() is not None:
-                older[key] = known
+        older.update({key: known for key, known in old.known.items() if known[0]() is not None})
+        for key in old.foreign:
+            if key in older:
+                older[key] = older[key][0], None, older[key][2]
         old.known = {}
         if len(older) > self._older_limit:
             self.older = {key: known for key, known in older.items() if known[0]() is not None}
@@ -143,8 +149,8 @@ class Watcher:
         earlier.append(old)
         if len(earlier) > _EARLIER_TAPES:
             del earlier[0]
-        while len(earlier) > 1 and sum([tape.held_bytes for tape in earlier]) > _EARLIER_BYTES:
-            del earlier[0]
+        if old.held_bytes > _EARLIER_BYTES // _EARLIER_TAPES:
+            del earlier[:-1]
         if self.roots.active:
             for root in self.roots.active:
                 root.idle_tapes += 1

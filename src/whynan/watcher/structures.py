@@ -161,7 +161,7 @@ def _keyed(mapping: dict[Any, Any]) -> list[tuple[str, Any]]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) is tuple and all(type(item) is Tensor for item in value):
+    if type(value) is tuple and set(map(type, value)) == {Tensor}:
         return list(value)
     return [leaf for _, leaf in leaves(value) if type(leaf) is not Slot]
 

@@ -30,6 +30,8 @@ NEARLY_FULL_BYTES = HELD_BYTES * 9 // 10
 _FRESH_COPY_BYTES = 256 << 20
 _STATE_COPY_BYTES = 4 << 20
 _FOREIGN_COPY_BYTES = 1 << 16
+# A larger parameter lives as long as its owner wants it to, so that `del model` frees it.
+_KEPT_PARAMETER_BYTES = 1 << 18
 
 # What the tape knows of a live tensor: a weak reference, its slot, and the line that made it or its batch.
 Known = tuple[Callable[[], Tensor | None], Slot | None, "Site | BatchPart | None"]
@@ -68,6 +70,15 @@ class Held(NamedTuple):
 
 
 class Tape:
+    # A tape is made on every step, so what most steps never change starts as a class attribute.
+    held_bytes = module_calls = passes = 0
+    updated_by_hand = cut_short = has_batch = is_inside_update = False
+    loss_scale: Figure | None = None
+    compiled_calls: frozenset[int] = frozenset()
+    # The ids of tensors that were copied because their memory is not torch's. The next tape has to look again.
+    foreign: tuple[int, ...] = ()
+    _indexed = _fresh_bytes = _state_bytes = 0
+
     def __init__(self, step: int, passes: int, next_slot: int) -> None:
         self.step = step
         self.passes_before = passes
@@ -77,9 +88,14 @@ class Tape:
         self.results: dict[int, Slot | range] = {}
         self.known: dict[int, Known] = {}
         self.held: dict[Slot, Held] = {}
-        self.held_bytes = 0
         # Entry number to the scalar that the program read there.
         self.readings: dict[int, float] = {}
+        # The module calls that had gradients on and weights to train.
+        self.training_calls: set[int] = set()
+        # Whether each module call without gradients returned a NaN, as a figure that nobody has read yet.
+        self.output_flags: dict[int, list[Figure]] = {}
+        # Parameters that the script itself wrote to, by id.
+        self.written: dict[int, Tensor] = {}
 
         # What puts the program back to the start of the tape.
         self.overwritten: list[tuple[Tensor, Tensor]] = []
@@ -88,32 +104,11 @@ class Tape:
         self.buffers: list[BufferCopy] = []
         self.generators: list[tuple[torch.Generator, Tensor]] = []
 
-        # Parameters that the script itself wrote to, by id.
-        self.written: dict[int, Tensor] = {}
-        # Whether each module call without gradients returned a NaN, as a tensor that nobody has read yet.
-        self.output_flags: dict[int, list[Figure]] = {}
-        # The module calls that had gradients on and weights to train.
-        self.training_calls: set[int] = set()
-        self.module_calls = 0
-        self.passes = 0
-        self.updated_by_hand = False
-        self.cut_short = False
-        self.has_batch = False
-        self.is_inside_update = False
-        self.compiled_calls: set[int] = set()
-        self.loss_scale: Figure | None = None
-
         self._storages: dict[int, Slot] = {}
-        self._indexed = 0
         self._copied: dict[tuple[Any, ...], bool] = {}
-        self._copied_bytes = {_FRESH_COPY_BYTES: 0, _STATE_COPY_BYTES: 0}
 
     def is_full_or_finished(self) -> bool:
         return self.updated_by_hand or len(self.entries) > MAX_ENTRIES or self.held_bytes > NEARLY_FULL_BYTES
-
-    def new_slot(self) -> Slot:
-        self.next_slot += 1
-        return Slot(self.next_slot - 1)
 
     def modules(self) -> list[torch.nn.Module]:
         """The root modules that it calls, as far as they still exist."""
@@ -125,28 +120,32 @@ class Tape:
         return (results,) if type(results) is Slot else results  # type: ignore[return-value]
 
     def hold(self, tensor: Tensor, earlier: Known | None, site: Site | None) -> Slot:
-        slot = self.new_slot()
-        _, origin, source = earlier if earlier is not None and earlier[0]() is tensor else (None, None, None)
-        self.known[id(tensor)] = (weakref.ref(tensor), slot, source)
-        if torch_compat.is_being_traced() or torch.nn.parameter.is_lazy(tensor):
+        slot = Slot(self.next_slot)
+        self.next_slot += 1
+        is_known = earlier is not None and earlier[0]() is tensor
+        reference, origin, source = earlier if earlier is not None and is_known else (weakref.ref(tensor), None, None)
+        self.known[id(tensor)] = reference, slot, source
+        is_plain = type(tensor) is Tensor
+        if torch_compat.is_being_traced() or (not is_plain and torch.nn.parameter.is_lazy(tensor)):
             self.held[slot] = Held(_nothing, None, False, None, None, None, site)
             return slot
-        node = tensor.grad_fn
-        live = node is None and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        has_gradient = tensor.requires_grad
+        node = tensor.grad_fn if has_gradient else None
+        is_parameter = not is_plain and isinstance(tensor, torch.nn.Parameter)
+        live = node is None and (has_gradient or is_parameter)
         size = tensor.numel() * tensor.element_size()
         version = None if tensor.is_inference() else torch_compat.version_of(tensor)
-        # A large parameter lives as long as its owner wants it to, so that `del model` frees it.
-        if self.held_bytes + size > HELD_BYTES or (isinstance(tensor, torch.nn.Parameter) and size > 1 << 18):
-            fetch: Callable[[], Tensor | None] = weakref.ref(tensor)
-        else:
+        fetch = reference
+        if self.held_bytes + size <= HELD_BYTES and not (is_parameter and size > _KEPT_PARAMETER_BYTES):
             self.held_bytes += size
-            # Detached, so that the tape never keeps a graph alive.
-            kept = tensor if live or (node is None and type(tensor) is not Tensor) else tensor.detach()
-            if not live and size <= _FOREIGN_COPY_BYTES and _is_foreign(kept):
-                kept, version = kept.clone(), None
-            fetch = Strong(kept)
+            if origin is None and is_plain and not live and size <= _FOREIGN_COPY_BYTES and _is_foreign(tensor):
+                fetch, version = Strong(tensor.detach().clone()), None
+                self.foreign += (id(tensor),)
+            else:
+                # Detached, so that the tape never keeps a graph alive.
+                fetch = Strong(tensor if live or (node is None and not is_plain) else tensor.detach())
         graph = None if node is None else (torch_compat.node_number(node), tensor.output_nr)
-        self.held[slot] = Held(fetch, version, live, graph, origin, source, site)
+        self.held[slot] = tuple.__new__(Held, (fetch, version, live, graph, origin, source, site))
         return slot
 
     def forget_weakly_held(self, tensor: Tensor) -> None:
@@ -184,12 +183,9 @@ class Tape:
         if self._copied.get((storage,)) is False:
             return False
         if key not in self._copied:
-            limit = _STATE_COPY_BYTES if is_state else _FRESH_COPY_BYTES
-            size = tensor.numel() * tensor.element_size()
-            if self._copied_bytes[limit] + size > limit:
+            if not self._has_room_for(tensor, is_state):
                 self._copied[(storage,)] = False
                 return False
-            self._copied_bytes[limit] += size
             self._copied[key] = True
             alias = tensor.detach()
             self.overwritten.append((alias, alias.clone()))
@@ -197,10 +193,19 @@ class Tape:
 
     def keep_before_rebinding(self, parameter: Tensor) -> bool:
         """Keep the memory that `parameter.data = ...` is about to let go. False when it is too large."""
-        self._copied_bytes[_STATE_COPY_BYTES] += parameter.numel() * parameter.element_size()
-        if self._copied_bytes[_STATE_COPY_BYTES] > _STATE_COPY_BYTES:
+        if not self._has_room_for(parameter, is_state=True):
             return False
         self.rebound.append((parameter, parameter.data))
+        return True
+
+    def _has_room_for(self, tensor: Tensor, is_state: bool) -> bool:
+        size = tensor.numel() * tensor.element_size()
+        if is_state and self._state_bytes + size <= _STATE_COPY_BYTES:
+            self._state_bytes += size
+        elif not is_state and self._fresh_bytes + size <= _FRESH_COPY_BYTES:
+            self._fresh_bytes += size
+        else:
+            return False
         return True
 
     def skip_last(self) -> None:
@@ -237,7 +242,7 @@ class Strong:
 
 def _is_foreign(tensor: Tensor) -> bool:
     """Whether NumPy or native code owns the memory, and may change it without torch noticing."""
-    return type(tensor) is Tensor and tensor.is_cpu and has_storage(tensor) and not tensor.untyped_storage().resizable()
+    return tensor.is_cpu and has_storage(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _nothing() -> None:

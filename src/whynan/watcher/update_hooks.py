@@ -33,12 +33,17 @@ class UpdateHooks:
 
     def install(self, patches: Patches) -> None:
         def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if torch.compiler.is_dynamo_compiling():
+            if is_dynamo_compiling():
                 return None
+            try:
+                if self._running is None and len(args) == 1 and not kwargs and self.updates.waves_through(optimizer):
+                    return None
+            except Exception as error:
+                self.watcher.step_aside(error)
             return self._before_step(optimizer, args, kwargs, sys._getframe(1))
 
         def after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if not torch.compiler.is_dynamo_compiling():
+            if not is_dynamo_compiling() and self._running is not None:
                 self._end(sys._getframe(1))
 
         for register, hook in (

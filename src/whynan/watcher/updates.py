@@ -50,19 +50,26 @@ class Updates:
     def notes_of(self, optimizer: Any) -> OptimizerNotes:
         return self.notes.ensure(optimizer, OptimizerNotes)
 
+    def waves_through(self, optimizer: Any) -> bool:
+        """Whether this update has been counted and needs no judging, which only happens without a tape."""
+        return False
+
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
         if reviewing:
             notes.review(optimizer)
+        elif self._passes_quickly(update):
+            return
         others = self._other_optimizers(optimizer)
+        measure = finiteness.small_squared_norm if notes.is_small_and_plain else finiteness.squared_norms
         unread, self._unread = self._unread, None
         scale = None if update.scaler is None else torch_compat.scale_tensor(update.scaler)
         losses, squares, side, scales, late, foreign = finiteness.read(
             [
                 [figure for _, figure in watcher.losses],
-                finiteness.squared_norms(optimizers.gradients_of(optimizer)),
+                measure(optimizers.gradients_of(optimizer)),
                 self.side.figures(),
                 [] if scale is None else [finiteness.figure_of(scale)],
                 unread[0] if unread else [],
@@ -89,6 +96,26 @@ class Updates:
             self._keep_step_for(others, update)
         notes.spoiled_in = None
         watcher.losses = []
+
+    def _passes_quickly(self, update: Update) -> bool:
+        """A small model on the host with nothing else to check, where the general route costs more than the look."""
+        watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
+        has_more = watcher.roots.active or watcher.tape.written or self.side.suspect or self._unread or notes.skips
+        if has_more or update.scaler or not notes.is_small_and_plain or len(self.notes) > 1 or watcher.is_demanding:
+            return False
+        squares = finiteness.small_squared_norm(optimizers.gradients_of(optimizer))
+        squared_norm = squares[0] if len(squares) == 1 else None
+        loss = watcher.losses[0][1] if len(watcher.losses) == 1 else None
+        if type(loss) is not float or type(squared_norm) is not float:
+            return False
+        if not (math.isfinite(loss) and squared_norm < optimizers.SAFE_SQUARED_NORM):
+            return False
+        if not (optimizers.is_well_known(optimizer) and optimizers.has_safe_settings(optimizer)):
+            self._prepare(update, squared_norm, reviewing=False)
+        rate = optimizers.learning_rate(optimizer)
+        watcher.history.updates.append((watcher.updates, loss, squared_norm, rate, None, id(notes)))
+        watcher.losses = []
+        return True
 
     def _other_optimizers(self, optimizer: Any) -> list[Any]:
         if len(self.notes) < 2 or not self.watcher.tape.passes:
