@@ -59,7 +59,7 @@ REPORT = records.Report(
 @pytest.fixture
 def folder(tmp_path):
     folder = incident(tmp_path / "out", zero_by_zero(), REPORT)
-    for name in ("rerun.json", "previews.json", "report.html", "weights.safetensors", "notes.txt"):
+    for name in ("rerun.json", "previews.json", "report.html", "notes.txt"):
         store.write_file(folder, name, b"private")
     return folder
 
@@ -77,7 +77,7 @@ def test_the_archive_replays_and_the_script_runs_on_its_own(folder, tmp_path, ca
 
     assert set(members) == {
         *("report.json", "manifest.json", "summary.md", "reproduce.py", "tape.json", "tape.safetensors"),
-        *("previews.json", "report.html", "weights.safetensors"),
+        *("previews.json", "report.html"),
     }
     assert "weights and training data" in printed
     assert made[".md"].read_text(encoding="utf-8") == markdown.render(REPORT)
@@ -113,7 +113,7 @@ def test_a_value_that_arrived_bad_has_no_script(tmp_path, capsys):
 
 def test_export_neither_seals_an_edit_nor_fails_with_a_traceback(folder, tmp_path, capsys):
     assert "cannot write" in refusal(capsys, "export", folder, "-o", folder / "report.json" / "below a file")
-    (folder / "weights.safetensors").write_bytes(b"changed")
+    (folder / "previews.json").write_bytes(b"changed")
     assert "edited" in refusal(capsys, "export", folder, "-o", tmp_path)
 
 

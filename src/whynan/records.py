@@ -52,7 +52,7 @@ class Stop(Place):
 class Symptom:
     """How the fault showed itself."""
 
-    # loss, gradient, parameter, optimizer-state, buffer, setting, scaler, output, crash or collate
+    # loss, gradient, parameter, optimizer-state, buffer, scaler, output, crash, collate, device or peer
     kind: str = ""
     text: str = ""
     step: int = 0

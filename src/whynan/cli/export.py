@@ -16,7 +16,7 @@ from whynan.records import Report
 from whynan.report import markdown
 
 # In the order in which they get room in the archive.
-_WITH_TENSORS = (files.TAPE, files.TENSORS, files.PREVIEWS, files.PAGE, files.WEIGHTS)
+_WITH_TENSORS = (files.TAPE, files.TENSORS, files.PREVIEWS, files.PAGE)
 
 _PRIVATE = (
     "An incident holds model weights and training data, and so do this archive and any script.\n"

@@ -25,7 +25,6 @@ TRAVELLING = (
     files.TENSORS,
     files.PREVIEWS,
     files.PAGE,
-    files.WEIGHTS,
 )
 
 # zipfile has no single error for a damaged archive. RuntimeError is its word for an encrypted one.

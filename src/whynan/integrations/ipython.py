@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import html
 import shlex
 from typing import Any, NoReturn
@@ -12,17 +13,24 @@ from whynan.errors import Fault
 
 
 def load_ipython_extension(shell: Any) -> None:
-    def whynan(line: str, cell: str) -> None:
+    def whynan(line: str, cell: str) -> Any:
         """Watch this cell, and explain the first NaN or Inf that harms it. Takes --out, --on-fault and the like."""
         source = shell.transform_cell(cell)
         # Registered like any cell's, so that the report can show its lines.
-        code = compile(source, shell.compile.cache(source, shell.execution_count, cell), "exec")
+        name = shell.compile.cache(source, shell.execution_count, cell)
+        tree = ast.parse(source, name)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         try:
             with api.watch(**_options(line)):
-                exec(code, shell.user_global_ns, shell.user_ns)
+                exec(compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
+                if not isinstance(last, ast.Expr):
+                    return None
+                # A cell shows the value of its last expression.
+                return eval(compile(ast.Expression(last.value), name, "eval"), shell.user_global_ns, shell.user_ns)
         except Fault as fault:
             _display(fault)
             raise
+        return None
 
     shell.register_magic_function(whynan, "cell")
 

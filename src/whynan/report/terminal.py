@@ -111,7 +111,8 @@ class Screen:
         trail, birth = self.report.trail, self.report.birth
         if self.full:
             return trail
-        telling = [s for s in trail if s.role != "passage" or (s.file, s.line) != (birth.file, birth.line)]
+        # A line that only hands the value on, with no operator of its own, is left to `--full`.
+        telling = [s for s in trail if s.role != "passage" or (s.op and (s.file, s.line) != (birth.file, birth.line))]
         # Past the last origin the lines only show a healthy value on its way.
         last = max((index for index, stop in enumerate(telling) if stop.role == "origin"), default=len(telling))
         telling = [stop for index, stop in enumerate(telling) if index <= last or stop.role == "setting"]

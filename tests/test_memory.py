@@ -1,0 +1,66 @@
+"""The tape stays bounded, and a diagnosis that cannot keep every value still gets there."""
+
+import pytest
+import torch
+from support import current_watcher, diagnose
+from torch import nn
+
+import whynan
+from whynan.diagnose import symptoms
+from whynan.replay.tracer import Tracer
+
+
+def entries_kept():
+    watcher = current_watcher()
+    return sum(len(tape.entries) for tape in (watcher.tape, *watcher.earlier)) + len(watcher.older)
+
+
+def test_a_long_evaluation_loop_keeps_a_bounded_tape():
+    model, sizes = nn.Linear(2, 2), []
+    with whynan.watch(incident=False), torch.no_grad():
+        x = torch.rand(2, 2)
+        for _ in range(4000):
+            x = model(x).tanh()
+            sizes.append(entries_kept())
+    assert max(sizes[2000:]) <= 1.1 * max(sizes[:2000]) < 2000
+
+
+def deep_fault():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    x = torch.rand(64, 64)
+    x[5] = 0
+    early = model[:6](x)
+    model[6:](early / early.norm(dim=1, keepdim=True)).mean().backward()
+    optimizer.step()
+
+
+def test_values_that_do_not_fit_are_made_again(monkeypatch):
+    passes, tracer = [], symptoms.Observer._tracer
+
+    def small_tracer(observer, until):
+        observer.budget = 5 * 64 * 64 * 4
+        passes.append(until)
+        return tracer(observer, until)
+
+    monkeypatch.setattr(symptoms.Observer, "_tracer", small_tracer)
+    report = diagnose(deep_fault)
+    assert len(passes) > 1
+    assert (report.cause, report.birth.expression) == ("zero-division", "early / early.norm(dim=1, keepdim=True)")
+
+
+@pytest.mark.parametrize(("failures", "cause"), [(1, "zero-division"), (2, "unknown")])
+def test_running_out_of_memory_gives_less_detail_and_still_a_report(failures, cause, monkeypatch):
+    left, close = [failures], Tracer._close
+
+    def failing(tracer, op, tensors):
+        if left[0]:
+            left[0] -= 1
+            raise torch.OutOfMemoryError
+        close(tracer, op, tensors)
+
+    monkeypatch.setattr(Tracer, "_close", failing)
+    report = diagnose(deep_fault)
+    assert report.cause == cause
+    assert (cause == "unknown") == any("not enough memory" in line for line in report.unseen)
