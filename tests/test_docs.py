@@ -54,9 +54,8 @@ def build_faulty_smoothing(folder):
 
 def test_every_command_line_parses():
     lines = [line[2:] for page in PAGES for block in blocks(page, "console") for line in block.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("whynan ") and "[" not in line
-    ]
+    lines = [line for line in lines if line.startswith("whynan ") and "[" not in line]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines]
     assert len(commands) > 10
     for words in commands:
         name = words.pop(0) if words[0] in COMMANDS else "script"

@@ -22,7 +22,18 @@ from whynan.sites import is_own
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # What catches an error, or gets out of the way after one. Nothing stands behind these.
-GUARDS = {"hook", "_before_step", "_guarded", "_end", "_leave", "pause", "resume", "hide_frame", "_native_apply"}
+GUARDS = {
+    "__torch_function__",
+    "hook",
+    "_before_step",
+    "_guarded",
+    "_end",
+    "_leave",
+    "pause",
+    "resume",
+    "hide_frame",
+    "_native_apply",
+}
 
 
 class Injected(Exception):

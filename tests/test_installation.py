@@ -26,7 +26,7 @@ def test_the_demo_works_from_an_installed_copy(source, tmp_path):
         pytest.skip("not a git checkout")
     target = tmp_path / "site-packages"
     pip("install", requirement, "--target", target)
-    code = f"import whynan.cli.main as m; assert m.__file__.startswith({str(target)!r}); raise SystemExit(m.main(['demo']))"
+    code = f"import whynan.cli.main as m; assert m.__file__.startswith({str(target)!r}); exit(m.main(['demo']))"
     environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": str(target)}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr

@@ -208,7 +208,8 @@ def test_the_pytest_flag_fails_the_test_that_goes_nan_with_its_report(tmp_path):
     body = "".join(f"    {line}\n" for line in TRAINING.splitlines())
     write_script(
         tmp_path,
-        f"import pytest\ndef test_bad():\n{body}@pytest.mark.no_whynan\ndef test_meant():\n{body}def test_fine(): pass\n",
+        f"import pytest\ndef test_bad():\n{body}"
+        f"@pytest.mark.no_whynan\ndef test_meant():\n{body}def test_fine(): pass\n",
         "test_it.py",
     )
     done = subprocess.run([sys.executable, "-m", "pytest", "--whynan"], cwd=tmp_path, text=True, capture_output=True)

@@ -56,7 +56,7 @@ class Finding:
         if site is not None:
             module = None if op is None else self.names.of(op.where.module)
             # One call of a library's model is many places, which only their modules tell apart.
-            seen += f" in {module}" if module and op is not None and op.where.library is not None else ""
+            seen += f", in `{module}`" if module and op is not None and op.where.library is not None else ""
             self.stops.append(stop_at(site, seen, role, module, None if op is None else op.label))
 
     def blame_line(self, site: Site | None, phase: str, step: int, explanation: Explanation) -> None:

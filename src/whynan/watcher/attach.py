@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from whynan import torch_compat
+from whynan.import_hooks import when_imported
 from whynan.watcher.call_hooks import CallHooks
 from whynan.watcher.light import LightUpdates
 from whynan.watcher.loader_hooks import LoaderHooks
@@ -36,6 +37,11 @@ class Attachment:
             torch_compat.push_function_mode(watcher.mode)
             watcher.provenance.numpy.listen()
         UpdateHooks(self.updates).install(patches)
+        if not torch_compat.CAN_SKIP_CALLEES:
+            patches.on_undo(when_imported(torch_compat.DYNAMO_CALLBACKS, self._hook_frame_callback))
+
+    def _hook_frame_callback(self) -> None:
+        self._patches.wrap(torch_compat.frame_callback_class(), "__call__", torch_compat.skipping_callees)
 
     def detach(self) -> None:
         self.watcher.retire()

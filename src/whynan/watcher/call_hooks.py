@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import types
 import weakref
@@ -78,6 +79,7 @@ def paused_hook(watcher: Any, original: Any, before: Before, observe: str | None
 class CallHooks:
     def __init__(self, recorder: Recorder, special: SpecialCalls) -> None:
         self.recorder, self.special, self.watcher = recorder, special, recorder.watcher
+        self._has_sought_optimizers = False
 
     def install(self, patches: Patches) -> None:
         def wrap(owner: Any, name: str, before: Before, observe: str | None = None) -> None:
@@ -99,14 +101,15 @@ class CallHooks:
         patches.on_undo(when_imported(torch_compat.DYNAMO_FRAMES, lambda: self._hook_compiler(patches)))
 
     def _module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_being_traced():
-            return None
         recorder, watcher = self.recorder, self.watcher
         module, inputs = args[0], args[1:]
         root = watcher.roots.by_id.get(id(module))
         tape = watcher.tape
         is_routine = root is not None and root.tape is tape and tape.training_calls and not tape.updated_by_hand
         if root is None or not is_routine or (not tape.module_calls % 16 and tape.is_full_or_finished()):
+            # A routine call skips this question. Its stand-in tensors are never held, so at worst it cannot be replayed.
+            if is_being_traced():
+                return None
             with without_function_modes():
                 recorder.turn_if_due(inputs, True)
                 root, tape = self._enter(module, inputs, kwargs), watcher.tape
@@ -120,7 +123,7 @@ class CallHooks:
             tape.training_calls.add(number)
         if with_grad and root.writes_inputs is False and not root.is_compiled:
             return partial(recorder.register, tape, number)
-        return self._watch_module_closely(root, tape, number, (inputs, kwargs))
+        return None if is_being_traced() else self._watch_module_closely(root, tape, number, (inputs, kwargs))
 
     def _enter(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Root:
         watcher, tape = self.watcher, self.watcher.tape
@@ -218,6 +221,12 @@ class CallHooks:
     def _unseen_update_check(self) -> Callable[[], None]:
         """Compiled code may step an optimizer without its hooks. The versions of its parameters give that away."""
         updates, count = self.recorder.updates, self.watcher.updates
+        if not self._has_sought_optimizers:
+            # One that was built before a `watch` block shows itself to no hook, if it only steps in compiled code.
+            self._has_sought_optimizers = True
+            for found in () if len(updates.notes) else gc.get_objects():
+                if issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found):
+                    updates.notes_of(found)
         marks = [(o, notes, _version_mark(o), _snapshot_if_cheap(o, notes)) for o, notes in updates.notes.items()]
 
         def check() -> None:

@@ -66,11 +66,13 @@ def are_small_and_alike(parameters: list[Tensor]) -> bool:
 
 
 def small_squared_norm(gradients: list[Tensor]) -> list[Figure]:
+    if not gradients:
+        return []
     try:
         flat = torch_compat.flatten_dense(gradients)
-        return [flat.dot(flat).item()] if is_host(flat) else squared_norms(gradients)
-    except RuntimeError:
-        # None at all, a sparse one, or a model that has been cast or moved since.
+        return [flat.dot(flat).item()] if is_host(flat) and flat.dtype is torch.float32 else squared_norms(gradients)
+    except (RuntimeError, ValueError, TypeError):
+        # A sparse one, or a model that has been cast or moved since.
         return squared_norms(gradients)
 
 

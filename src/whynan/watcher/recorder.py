@@ -189,7 +189,7 @@ class RecordingMode(TorchFunctionMode):
                 if current.updated_by_hand or len(current.entries) > MAX_ENTRIES:
                     is_computing = kind in (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
                     recorder.turn_if_due(args if is_computing and func.__name__ not in _HARMLESS else (), False)
-                if kind == PURE and not (kwargs and kwargs.get("out") is not None):
+                if kind == PURE and not (kwargs and "out" in kwargs and kwargs["out"] is not None):
                     tape = recorder.append(kind, func, args, kwargs, _getframe(1))
                 else:
                     sequel = self._special(kind, func, args, kwargs or {}, _getframe(1))

@@ -53,6 +53,9 @@ class SpecialCalls:
             self._learn_device(args, kwargs)
         random = self.recorder.random_state() if may_be_random else None
         register = self._taped(kind, function, args, kwargs, frame, random)
+        if kind == calls.WRITE and function.__name__ in ("zero_", "_foreach_zero_"):
+            # Perhaps gradients, cleared by hand to drop a step. If not, the check of the gradients still stands.
+            self.watcher.losses = []
         if targets is None or torch_compat.is_being_traced():
             return register  # type: ignore[no-any-return]
         index = args[1] if function.__name__ == "__setitem__" else ...
