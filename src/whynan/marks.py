@@ -6,6 +6,8 @@ import contextlib
 import os
 
 WATCHED, FAULT = "watched", "fault"
+# The one file that goes the other way: the command, for a rerun.
+LAUNCH = "launch.json"
 
 
 def leave(folder: str, mark: str) -> None:

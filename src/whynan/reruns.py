@@ -10,16 +10,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+from whynan import marks
+from whynan.incident import files
 from whynan.records import Report
 
-FILE = "rerun.json"
-LAUNCH_FILE = "launch.json"
+FILE = files.RERUN
 # How far back a value can have gone bad unseen: the watcher looks at all the weights this often.
 _UNSEEN_STEPS = 256
 
 
 def describe(run_folder: str, starts: dict[str, object], report: Report, last_clean_step: int | None) -> bytes:
-    launch = json.loads(Path(run_folder, LAUNCH_FILE).read_text(encoding="utf-8"))
+    launch = json.loads(Path(run_folder, marks.LAUNCH).read_text(encoding="utf-8"))
     if last_clean_step is not None:
         from_step = last_clean_step
     else:

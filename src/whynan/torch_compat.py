@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -143,10 +145,18 @@ class EagerDispatchMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            # An older torch wants a rule for each pair of such an operator and a mode's class.
+            for op in torch._ops._higher_order_ops.values():
+                op.python_key_table.setdefault(type(self), functools.partial(_dispatch_whole, op))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def _dispatch_whole(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
 
 
 with_function_modes: Callable[[], Any] = _C._EnableTorchFunction
@@ -165,9 +175,11 @@ def is_composite(op: Any) -> bool:
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 current_node: Callable[[], Any] = _C._current_autograd_node
-# `Function.apply` calls up to this class, so a hook here also catches aliases of `apply` taken earlier.
-FunctionBase = torch.autograd.function._SingleLevelFunction
 native_apply = _C._FunctionBase.__dict__["apply"]
+# Where a hook on `apply` is heard. A `Function.apply` in Python calls up to its base, so a hook there also catches
+# aliases taken earlier. From torch 2.14 it is the native method itself, and those aliases pass the hook by.
+IS_APPLY_NATIVE = vars(torch.autograd.Function).get("apply") is native_apply
+FunctionBase = torch.autograd.Function if IS_APPLY_NATIVE else torch.autograd.function._SingleLevelFunction
 ENGINE_ENTRY = "_engine_run_backward"
 
 
@@ -312,18 +324,46 @@ def is_compiled_module(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
 
 
+# torch 2.6 cannot be told ahead to skip a function's callees. Its frame callback has to say so, at the first call.
+CAN_SKIP_CALLEES = hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy")
+DYNAMO_CALLBACKS = "torch._dynamo.convert_frame"
+_skipped_with_callees: set[CodeType] = set()
+
+
+def frame_callback_class() -> Any:
+    return sys.modules[DYNAMO_CALLBACKS].CatchErrorsWrapper
+
+
+def skipping_callees(original: Any) -> Any:
+    """The compiler's frame callback, for a torch without `CAN_SKIP_CALLEES`."""
+
+    def callback(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame.f_code in _skipped_with_callees:
+            return _C._dynamo.eval_frame.skip_code_recursive_flag
+        return original(wrapper, frame, *args, **kwargs)
+
+    return callback
+
+
 def hide_from_compiler(hook: Function, traced_instead: Any = None, callees_too: bool = False) -> Function:
     """Keep the compiler from compiling `hook`'s frames, and have it trace `traced_instead` where it inlines one."""
     if traced_instead is not None:
         hook._torchdynamo_inline = getattr(traced_instead, "_torchdynamo_inline", traced_instead)  # type: ignore[attr-defined]
     frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    if CAN_SKIP_CALLEES:
         action = frames._FrameAction
         strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
         frames.set_code_exec_strategy(hook.__code__, strategy)
+    elif callees_too:
+        _skipped_with_callees.add(hook.__code__)
     else:
         frames.skip_code(hook.__code__)
     return hook
+
+
+def trace_hook_itself(hook: Any) -> None:
+    """Undo the `traced_instead` of `hide_from_compiler`."""
+    del hook._torchdynamo_inline
 
 
 def stay_eager() -> None:

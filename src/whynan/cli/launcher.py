@@ -66,7 +66,7 @@ def launch(
             "WHYNAN_RUN": scratch,
             "WHYNAN_START_FOLDER": start_folder,
         }
-        with contextlib.suppress(OSError), open(os.path.join(scratch, "launch.json"), "w", encoding="utf-8") as file:
+        with contextlib.suppress(OSError), open(os.path.join(scratch, marks.LAUNCH), "w", encoding="utf-8") as file:
             json.dump({"command": command, "folder": start_folder, "hash_seed": environment["PYTHONHASHSEED"]}, file)
         status = _wait_for(command, environment, folder)
         if marks.is_left(scratch, marks.FAULT):

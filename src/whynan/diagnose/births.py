@@ -10,12 +10,12 @@ import torch
 from whynan import kernels
 from whynan.diagnose import explaining, expressions, origins, slicing, trail
 from whynan.diagnose.finding import Finding
-from whynan.diagnose.probe import Probe, comparable, operands_of, worst_element
+from whynan.diagnose.probe import Operand, Probe, comparable, operands_of, worst_element
 from whynan.diagnose.refetch import Refetched
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.figures import number, places
-from whynan.replay.trace import Element, Trace, Value
+from whynan.replay.trace import Element, Point, Trace, Value
 from whynan.torch_compat import version_of
 from whynan.watcher import optimizers
 from whynan.watcher.batches import BatchPart
@@ -96,7 +96,12 @@ def _blame_operator(finding: Finding, trace: Trace, link: Link) -> None:
         _blame_link(finding, link, kernel_explanation(op.label, finding))
         return
     _blame_link(finding, link, explanation)
-    sought = explanation.sought
+    with finding.optional("The trail"):
+        _follow_upstream(finding, trace, point, guilty)
+
+
+def _follow_upstream(finding: Finding, trace: Trace, point: Point, guilty: Operand | None) -> None:
+    op, sought = point.op, finding.explanation.sought
     if guilty is not None and (guilty.data.numel() == 1 or sought == "shape" or not guilty.value.is_inexact):
         element = None if sought == "shape" else guilty.element(0)
         element = point.element if op.name == "ctc_loss" and len(point.element) == 1 else element
@@ -172,8 +177,6 @@ def _blame_numpy(
     finding.blame_line(
         first.site, phase, first.step if step is None else step, Explanation(cause, f"NumPy: {text}", detail)
     )
-    for later in warnings[1:3]:
-        finding.add_stop(later.site, f"NumPy: {later.text}", "passage")
     return True
 
 

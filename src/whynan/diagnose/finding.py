@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -12,11 +14,11 @@ from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.diagnose.trail import Trail
 from whynan.records import KernelEvidence, Stop
-from whynan.replay.trace import Op, Trace, Value, Where
+from whynan.replay.trace import Op, OutOfReach, Trace, Value, Where
 from whynan.sites import Site
 from whynan.source import stop_at
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.state import Watcher
+from whynan.watcher.state import Watcher, describe_error, show_if_debugging
 
 
 @dataclass
@@ -58,6 +60,16 @@ class Finding:
             # One call of a library's model is many places, which only their modules tell apart.
             seen += f", in `{module}`" if module and op is not None and op.where.library is not None else ""
             self.stops.append(stop_at(site, seen, role, module, None if op is None else op.label))
+
+    @contextlib.contextmanager
+    def optional(self, part: str) -> Iterator[None]:
+        """The birth is worth reporting even when the work on one of the details fails."""
+        try:
+            yield
+        except Exception as error:
+            show_if_debugging()
+            reason = "memory was short" if isinstance(error, OutOfReach) else describe_error(error)
+            self.unseen.append(f"{part}: {reason}.")
 
     def blame_line(self, site: Site | None, phase: str, step: int, explanation: Explanation) -> None:
         """For a birth that no operator made."""

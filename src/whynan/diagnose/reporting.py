@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torch import Tensor
 
@@ -15,13 +16,19 @@ from whynan.figures import dtype_name, number
 from whynan.records import Birth, Pattern, Report, Symptom
 from whynan.replay.trace import Value
 from whynan.source import place_fields, place_of
+from whynan.watcher.alarms import Alarm
 from whynan.watcher.state import describe_error
 
 
 def report_of(finding: Finding, axes: Axes | None = None) -> Report:
     where, explanation, birth = finding.where, finding.explanation, finding.birth
-    fetch, fields = changes.batch_fields(finding)
-    batch, history = changes.describe_batch(finding, fetch, fields), changes.history_of(finding)
+    history, details = changes.history_of(finding), dict[str, Any]()
+    with finding.optional("The batch"):
+        fetch, fields = changes.batch_fields(finding)
+        details["batch"] = changes.describe_batch(finding, fetch, fields)
+        details["changes"] = changes.changes(finding, fetch, details["batch"], history)
+    with finding.optional("The pattern"):
+        details |= {"pattern": _pattern(finding, axes), "peaks": spread.peaks(finding)}
     born = finding.number if finding.number is not None else finding.alarm.value
     return Report(
         step=where.step,
@@ -46,15 +53,12 @@ def report_of(finding: Finding, axes: Axes | None = None) -> Report:
         spread=spread.path_to_symptom(finding),
         loss_term=spread.term_place(finding.term),
         samples=() if finding.samples is None else samples.as_records(finding.trace, *finding.samples),
-        batch=batch,
-        changes=changes.changes(finding, fetch, batch, history),
         history=history,
         kernel=finding.kernel,
-        pattern=_pattern(finding, axes),
-        peaks=spread.peaks(finding),
         replay=finding.replay,
         weights=finding.alarm.weights,
         environment=environment.collect(),
+        **details,
     )
 
 
@@ -99,3 +103,17 @@ def _symptom_text(finding: Finding) -> str:
         "peer": "Another rank saw a non-finite value.",
         "crash": "The program exited with an error after reading a non-finite value.",
     }[alarm.kind]
+
+
+def lost_device(alarm: Alarm) -> Report:
+    """After a device-side assert no tensor on that device can be read."""
+    return Report(
+        step=alarm.step,
+        summary="a device-side assert",
+        detail="A kernel refused its input. That may be a NaN, or something else, such as an index out of range.",
+        birth=Birth(**place_fields(alarm.site)),
+        symptom=Symptom(
+            kind="device", text="The line shown is where the error surfaced, which may be later.", step=alarm.step
+        ),
+        unseen=("Anything on the device. `whynan rerun` checks the operands before the kernel runs.",),
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -183,3 +184,34 @@ def _sent_to_others(trace: Trace) -> tuple[Value, Element] | None:
             if value.data is not None and (element := worst_element(value.data)) is not None:
                 return value, element
     return None
+
+
+def reproduce(observer: Observer) -> tuple[Observer, Observation]:
+    """Try the likeliest replay first, and others until one shows the symptom."""
+    alarm = observer.alarm
+    attempts = [observer]
+    if alarm.kind == "scaler":
+        # At a scale of 1 the ordinary overflows are gone, and what remains is what stops the learning.
+        first = alarm.first_skip and dataclasses.replace(
+            alarm.first_skip,
+            optimizer=alarm.optimizer,
+            skips=alarm.skips,
+            scale=alarm.scale,
+            tentative=alarm.tentative,
+            tapes=list(dict.fromkeys([*alarm.first_skip.tapes, alarm.tape])),
+        )
+        attempts = [
+            dataclasses.replace(observer, alarm=skip, variation=Variation(1.0)) for skip in (first, alarm) if skip
+        ]
+    observation = attempts[0].observe()
+    if observation.symptom is not None or observer.is_together:
+        return attempts[0], observation
+    if any(
+        op.traits.is_empty and op.where.site is not None and op.where.library is None for op in observation.trace.ops
+    ):
+        # Unwritten memory holds something else each time.
+        attempts.append(dataclasses.replace(attempts[-1], poisons_empty=True))
+    for attempt in attempts[1:]:
+        if (other := attempt.observe()).symptom is not None:
+            return attempt, other
+    return attempts[0], observation

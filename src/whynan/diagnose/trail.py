@@ -234,7 +234,9 @@ def _describe(
             trail.flushed = exact, dtype_name(value.dtype), exact in probe.scalars.values()
         return hop._replace(seen=f"{number(exact)} rounds to 0 in {dtype_name(value.dtype)}", is_origin=True)
     if not is_passed_on:
-        made = "is false" if value.dtype is torch.bool else "made as zeros" if choice is None and is_all else "first 0"
+        made = (
+            "is false" if value.dtype is torch.bool else "made as zeros" if choice is None and is_all else "becomes 0"
+        )
         where = "" if is_all else places(zeros, value.numel)
         return hop._replace(seen=_ZERO_MAKERS.get(op.name, made) + where, is_origin=True)
     assert choice is not None

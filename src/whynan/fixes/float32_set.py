@@ -15,7 +15,7 @@ from torch.nn import Module
 from whynan.diagnose import slicing
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import Observer
-from whynan.fixes.proposals import Proposal
+from whynan.fixes.proposals import Proposal, effect_of_more_range
 from whynan.fixes.trials import Change, run_trial
 
 _MAX_MODULES = 24
@@ -80,14 +80,9 @@ class Float32Search:
         names = [self._finding.names.of(module) or "" for module in modules]
         listed = "".join(f"\n    {name!r}," for name in names) + "\n" if len(names) > 1 else repr(names[0])
         code = f"{self._code}for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
-        remark = "each of them is needed" if is_minimal and len(names) > 1 else ""
-        return Proposal(
-            f"float32 for {_abbreviated(names)} only",
-            self._change(modules),
-            "hides" if self._finding.explanation.cause == "kernel" else "cures",
-            remark,
-            code,
-        )
+        effect, remark = effect_of_more_range(self._finding)
+        remark = remark or ("each of them is needed" if is_minimal and len(names) > 1 else "")
+        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), effect, remark, code)
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []

@@ -14,6 +14,7 @@ from torch import Tensor
 from whynan.diagnose import changes, expressions, origins, samples
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.names import Owned
+from whynan.diagnose.probe import number_at
 from whynan.figures import dtype_name, number
 from whynan.fixes.rewrites import Rewrite, StableForm, stable_form_at
 from whynan.fixes.trials import Change
@@ -57,6 +58,24 @@ def half_type(finding: Finding) -> torch.dtype | None:
         return None
     values = [finding.birth.point.value, *finding.birth.point.op.inputs, *(hop.value for hop in finding.trail.hops[:4])]
     return next((value.dtype for value in values if value.dtype in (torch.float16, torch.bfloat16)), None)
+
+
+def _is_input_too_large(finding: Finding) -> bool:
+    """Whether the overflowing value came in with the batch, so that more range only postpones the question."""
+    leaf, narrow = finding.trail.leaf, half_type(finding)
+    if leaf is None or narrow is None or leaf[1] is None or leaf[2] != "large" or leaf[0].data is None:
+        return False
+    return leaf[0].memory.held is not None and abs(number_at(leaf[0], leaf[1])) > torch.finfo(narrow).max / 4
+
+
+def effect_of_more_range(finding: Finding) -> tuple[str, str]:
+    """What a wider dtype does for this fault, and a remark on it."""
+    cause = finding.explanation.cause
+    if cause == "kernel":
+        return "hides", "it avoids the faulty kernel"
+    if _is_input_too_large(finding):
+        return "hides", "the input itself is that large, and needs scaling or cleaning"
+    return "cures" if cause in ("overflow", "underflow") else "hides", ""
 
 
 def propose(finding: Finding) -> Iterator[Proposal]:
@@ -218,8 +237,7 @@ def for_precision(finding: Finding) -> Iterator[Proposal]:
     if any(op.is_native for op in finding.trace.ops):
         return  # Native code would read the new dtype's bytes as the old one's.
     narrow = half_type(finding)
-    is_range = finding.explanation.cause in ("overflow", "underflow")
-    effect = "cures" if is_range else "hides"
+    effect, remark = effect_of_more_range(finding)
     if narrow is None:
         if finding.birth.point.value.dtype is torch.float32:
             code = "model.double()  # and the inputs: x.double()"
@@ -235,7 +253,6 @@ def for_precision(finding: Finding) -> Iterator[Proposal]:
             code = f'with torch.autocast("{device}", {setting}):  # in place of the {dtype_name(narrow)} autocast'
         else:
             code = f"model.to({wide})  # and {wide} wherever the script says {narrow}"
-        remark = "it avoids the faulty kernel" if finding.explanation.cause == "kernel" else ""
         yield Proposal(dtype_name(wide), Change(precision=(narrow, wide)), effect, remark, code)
 
 

@@ -66,7 +66,7 @@ class Change(Variation):
                 if parameter.dtype == old:
                     parameter.data = parameter.data.to(new)
             for table in map(torch_compat.buffer_table, stage.modules):
-                table.update({name: self._converted(buffer) for name, buffer in table.items() if buffer is not None})
+                table.update({name: self.converted(buffer) for name, buffer in table.items() if buffer is not None})
         if self.on_modules is not None:
             self.on_modules()
 
@@ -85,16 +85,16 @@ class Change(Variation):
 
     def result(self, tensor: Tensor, args: Any) -> Tensor:
         is_from_loader = self.leave_out is not None and self.leave_out[0].seed.from_loader
-        return self._converted(tensor) if is_from_loader else self._without_samples(self._converted(tensor), args)
+        return self.converted(tensor) if is_from_loader else self._without_samples(self.converted(tensor), args)
 
     def held(self, tensor: Tensor, held: Held) -> Tensor:
         if self.on_input is not None:
             tensor = self.on_input(tensor, held)
         seed = None if self.leave_out is None else self.leave_out[0].seed
         is_other_batch = seed is not None and seed.from_loader and getattr(held.source, "fetch", None) is not seed.group
-        return self._converted(tensor) if is_other_batch else self._without_samples(self._converted(tensor), ())
+        return self.converted(tensor) if is_other_batch else self._without_samples(self.converted(tensor), ())
 
-    def _converted(self, tensor: Tensor) -> Tensor:
+    def converted(self, tensor: Tensor) -> Tensor:
         if self.precision is None or tensor.dtype != self.precision[0]:
             return tensor
         with torch.set_grad_enabled(tensor.requires_grad):
@@ -117,7 +117,7 @@ class Change(Variation):
     def before_update(self, optimizer: Any) -> None:
         if self.precision is not None:
             for state in optimizer.state.values():
-                state.update({key: self._converted(v) for key, v in state.items() if isinstance(v, Tensor) and v.dim()})
+                state.update({key: self.converted(v) for key, v in state.items() if isinstance(v, Tensor) and v.dim()})
         if self.on_optimizer is not None:
             self.on_optimizer(optimizer)
 
@@ -185,7 +185,7 @@ class _Interceptor(TorchFunctionMode):
             else change.rewrite.intercept(func, args, kwargs, self._shared)
         )
         is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
-        return change._converted(result) if is_fresh else result
+        return change.converted(result) if is_fresh else result
 
 
 @dataclass

@@ -114,6 +114,8 @@ class Player:
             except (MemoryError, torch.OutOfMemoryError, TimeoutError):
                 raise
             except Exception as error:
+                if "can't allocate memory" in str(error):
+                    raise MemoryError from None  # The CPU's allocator has no error class of its own.
                 take.errors.append((entry.site, error.with_traceback(None)))
             for slot in act.last_use.get(number, ()):
                 take.values.pop(slot, None)

@@ -89,6 +89,7 @@ class CallHooks:
         patches.wrap(Module, "__setattr__", self._attribute_hook)
         wrap(*torch_compat.FUNCTIONAL_CALL, self._callable)
         apply = paused_hook(self.watcher, _native_apply, self._custom_function, "apply_function")
+        apply.__name__ = "apply"  # The compiler knows an alias of it by this name.
         patches.replace(torch_compat.FunctionBase, "apply", classmethod(torch_compat.hide_from_compiler(apply)))
         wrap(Module, "zero_grad", self._zero_grad)
         wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)

@@ -25,7 +25,7 @@ class Patches:
         elif not name.startswith("__"):
             # After a graph break the compiler would call what this names without `self`. These hooks step aside
             # for the compiler themselves.
-            del hook._torchdynamo_inline
+            torch_compat.trace_hook_itself(hook)
         self.replace(owner, name, hook)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:

@@ -1,0 +1,69 @@
+"""When an alarm is no fault after all, and what a diagnosis has to admit that it could not see."""
+
+from __future__ import annotations
+
+import math
+
+from whynan.diagnose import births
+from whynan.diagnose.finding import Finding
+from whynan.diagnose.slicing import Chain
+from whynan.diagnose.symptoms import Observation
+from whynan.replay.guard import NeedsOtherRanks
+from whynan.replay.player import Missing
+from whynan.sites import Site
+from whynan.source import place_of
+from whynan.watcher import finiteness
+from whynan.watcher.alarms import Alarm
+from whynan.watcher.state import describe_error
+
+
+def is_harmless(finding: Finding, chain: Chain) -> bool:
+    if finding.alarm.kind == "scaler":
+        return False
+    if finding.alarm.kind == "output":
+        seen = [(link.seen, link.point) for link in chain.links]
+        outputs = finding.trace.module_outputs
+        passes_module = any(
+            v.memory is out.memory and point.op.index < out.time for v, point in seen for out in outputs
+        )
+        if not passes_module and not (chain.leaf and any(out.memory is chain.leaf[0].memory for out in outputs)):
+            return True
+    if finding.alarm.kind == "crash" and math.isnan(chain.number):
+        return False
+    return births.is_meant(finding, chain)
+
+
+def is_unproven(alarm: Alarm) -> bool:
+    """Without a replay to confirm it, a doubtful alarm stands only on a NaN that is really there."""
+    if not alarm.tentative or alarm.kind == "output":
+        return False
+    tensor = alarm.parameter if alarm.buffer is None else alarm.buffer[0].get(alarm.buffer[1])
+    return (
+        alarm.kind in ("crash", "scaler") or alarm.is_after_update or tensor is None or not finiteness.has_nan(tensor)
+    )
+
+
+def note_blind_spots(finding: Finding, observation: Observation) -> None:
+    def at(site: Site | None) -> str:
+        place = place_of(site)
+        return f"{place.file}:{place.line}"
+
+    expected = finding.alarm.kind == "crash"
+    # What set-up made and threw away is missed by nobody, once the symptom has shown.
+    errors = [pair for pair in observation.errors if observation.symptom is None or not isinstance(pair[1], Missing)]
+    for site, error in errors[: 0 if expected else 1]:
+        why = "it needs the other ranks" if isinstance(error, NeedsOtherRanks) else describe_error(error)
+        finding.unseen.append(f"The call at {at(site)} could not be replayed: {why}.")
+    finding.unseen += [f"A tensor used at {at(site)} has changed since." for site in observation.stale[:1]]
+    if observation.symptom is None:
+        finding.unseen += [
+            f"A tensor used at {at(site)} was made where the tape does not reach." for site in observation.severed[:1]
+        ]
+    if finding.alarm.tape.cut_short:
+        finding.unseen.append("The start of the step: it was too long to keep.")
+    if finding.alarm.has_lost_weights and finding.alarm.snapshot is None:
+        finding.unseen.append("The weights from before the update. `whynan rerun` keeps them.")
+    if finding.chain is not None and (earlier := finding.chain.unchecked_source) is not None:
+        inside = finding.names.of(earlier.where.module)
+        where = at(earlier.where.site) + (f" in {inside}" if inside else "")
+        finding.unseen.append(f"Whether an earlier non-finite value, from {where}, matters too: memory was short.")
