@@ -16,8 +16,8 @@ import whynan
 from whynan.incident import strict_json
 
 CASES = Path(__file__).parent / "cases"
-# The moments of an optimizer that was resized before a compiled step: the birth is found, but not that line.
-UNREACHED_ORIGINS = {"compile-step-resized-adam-moments"}
+# The birth is found, but not the origin: one lies behind `load_state_dict`, and one in NumPy, which gave no warning.
+UNREACHED_ORIGINS = {"compile-step-resized-adam-moments", "lab-values-blank-cell"}
 
 
 def folders(group):

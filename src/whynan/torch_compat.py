@@ -17,6 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
+from whynan import torch_support
+
+torch_support.require(torch.__version__)
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 _C: Any = torch._C
@@ -185,6 +189,22 @@ ENGINE_ENTRY = "_engine_run_backward"
 
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
+
+
+_MASKED_FILL = torch.ops.aten.masked_fill.Scalar
+
+
+def laid_out_as_without_modes(op: Any, args: Any, result: Any) -> Any:
+    """From torch 2.14, two derivatives fill a contiguous copy under a dispatch mode, and fill in place otherwise.
+
+    The sums that follow would add up in another order than the run's.
+    """
+    if op is not _MASKED_FILL or result.stride() == args[0].stride() or result.shape != args[0].shape:
+        return result
+    node = current_node()
+    if node is None or node.name() not in ("MinimumBackward0", "MaximumBackward0"):
+        return result
+    return torch.empty_like(args[0]).copy_(result)
 
 
 def is_dispatcher_op(op: Any) -> bool:

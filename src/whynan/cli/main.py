@@ -37,9 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser = argparse.ArgumentParser(prog=f"whynan {name}", description=COMMANDS[name], allow_abbrev=False)
     else:
         name, parser = "script", _script_parser()
-    command = importlib.import_module(f"whynan.cli.{name}")
-    command.add_arguments(parser)
     try:
+        command = importlib.import_module(f"whynan.cli.{name}")
+        command.add_arguments(parser)
         return int(command.run(parser.parse_args(arguments)))
     except UsageError as error:
         print(f"whynan: {error}", file=sys.stderr)

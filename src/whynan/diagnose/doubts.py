@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from whynan import torch_compat
 from whynan.diagnose import births
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.slicing import Chain
@@ -54,6 +55,11 @@ def note_blind_spots(finding: Finding, observation: Observation) -> None:
     for site, error in errors[: 0 if expected else 1]:
         why = "it needs the other ranks" if isinstance(error, NeedsOtherRanks) else describe_error(error)
         finding.unseen.append(f"The call at {at(site)} could not be replayed: {why}.")
+        if torch_compat.IS_APPLY_NATIVE and "does not require grad" in why:
+            finding.unseen.append(
+                "On this torch, a call through an alias of a custom Function's `apply` that was taken before the "
+                "watch began. If there is one, call `TheFunction.apply` itself."
+            )
     finding.unseen += [f"A tensor used at {at(site)} has changed since." for site in observation.stale[:1]]
     if observation.symptom is None:
         finding.unseen += [

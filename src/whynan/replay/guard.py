@@ -64,7 +64,7 @@ class Guard(torch_compat.EagerDispatchMode):
             return result
 
     def run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
-        result = func(*args, **kwargs)
+        result = torch_compat.laid_out_as_without_modes(func, args, func(*args, **kwargs))
         if traits.is_collective:
             _wait_for(result)
         if not written and traits.name not in ("lift_fresh", "unsafe_view"):

@@ -119,6 +119,8 @@ class Player:
                 take.errors.append((entry.site, error.with_traceback(None)))
             for slot in act.last_use.get(number, ()):
                 take.values.pop(slot, None)
+        if tape is not self._alarm.tape:
+            take.errors.clear()  # What an earlier tape fails to make is taken as it was held.
         for slot in act.keep & tape.held.keys():
             with contextlib.suppress(Missing):
                 self._tensor(tape, Slot(slot))

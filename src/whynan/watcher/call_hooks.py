@@ -27,7 +27,7 @@ from whynan.watcher.roots import Root
 from whynan.watcher.snapshots import UpdateSnapshot, parameters_of
 from whynan.watcher.special_calls import SpecialCalls
 from whynan.watcher.structures import leaves, tensors_in
-from whynan.watcher.tape import ABSENT, Strong, Tape, has_storage
+from whynan.watcher.tape import ABSENT, Tape, has_storage, strong
 from whynan.watcher.updates import Update
 
 # Told of a call that is about to run. May return what to do with its result.
@@ -108,7 +108,7 @@ class CallHooks:
         tape = watcher.tape
         is_routine = root is not None and root.tape is tape and tape.training_calls and not tape.updated_by_hand
         if root is None or not is_routine or (not tape.module_calls % 16 and tape.is_full_or_finished()):
-            # A routine call skips this question. Its stand-in tensors are never held, so at worst it cannot be replayed.
+            # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
             if is_being_traced():
                 return None
             with without_function_modes():
@@ -116,10 +116,10 @@ class CallHooks:
                 root, tape = self._enter(module, inputs, kwargs), watcher.tape
         random = recorder.random_state() if root.may_be_random else None
         number = len(tape.entries)
-        reference = Strong(module) if root.is_small else root.alive
+        reference = strong(module) if root.is_small else root.alive
         recorder.append(calls.MODULE, reference, inputs, kwargs, sys._getframe(2), random, next_node_number())
         tape.module_calls += 1
-        with_grad = torch.is_grad_enabled()
+        with_grad = tape.entries[number][4].grad
         if with_grad and root.has_weights:
             tape.training_calls.add(number)
         if with_grad and root.writes_inputs is False and not root.is_compiled:

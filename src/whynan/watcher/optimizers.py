@@ -34,6 +34,7 @@ class OptimizerNotes:
         self.needs_review = True
         self.steps_when_compiled = False
         self.is_small_and_plain = False
+        self._state_ids: set[int] = set()
         self.is_narrow = False
         self.is_sharded = False
         self.size = 0
@@ -49,6 +50,14 @@ class OptimizerNotes:
         self.is_sharded = any(map(torch_compat.is_sharded, parameters))
         self.is_small_and_plain = finiteness.are_small_and_alike(parameters)
         self.size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+
+    def owns_any(self, ids: tuple[int, ...]) -> bool:
+        """Whether one of these ids was a tensor of its state when it was last looked at."""
+        return not self._state_ids.isdisjoint(ids)
+
+    def note_state(self, optimizer: Any) -> None:
+        states = (state for state in optimizer.state.values() if isinstance(state, dict))
+        self._state_ids = {id(value) for state in states for value in state.values() if isinstance(value, Tensor)}
 
     def fits_each_step(self) -> bool:
         return self.size <= _SNAPSHOT_BYTES

@@ -190,7 +190,8 @@ class RecordingMode(TorchFunctionMode):
                     is_computing = kind in (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
                     recorder.turn_if_due(args if is_computing and func.__name__ not in _HARMLESS else (), False)
                 if kind == PURE and not (kwargs and "out" in kwargs and kwargs["out"] is not None):
-                    tape = recorder.append(kind, func, args, kwargs, _getframe(1))
+                    # By way of `shortcut`, its frame and that of torch's function lie in between.
+                    tape = recorder.append(kind, func, args, kwargs, _getframe(1 if types is not None else 3))
                 else:
                     sequel = self._special(kind, func, args, kwargs or {}, _getframe(1))
                     if sequel is True:
@@ -234,7 +235,7 @@ def shortcut(mode: RecordingMode, original: Any) -> Any:
             top = pop_function_mode()
             try:
                 if top is mode:
-                    return hear(public_api, (), args, kwargs)
+                    return hear(public_api, None, args, kwargs)
             finally:
                 push_function_mode(top)
         return original(public_api, relevant_args, *args, **kwargs)

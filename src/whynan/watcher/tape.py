@@ -5,6 +5,7 @@ Results of taped calls are known by number and recomputed in a replay. Only tens
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +31,7 @@ NEARLY_FULL_BYTES = HELD_BYTES * 9 // 10
 _FRESH_COPY_BYTES = 256 << 20
 _STATE_COPY_BYTES = 4 << 20
 _FOREIGN_COPY_BYTES = 1 << 16
+_STRANGERS_KEPT = 32
 # A larger parameter lives as long as its owner wants it to, so that `del model` frees it.
 _KEPT_PARAMETER_BYTES = 1 << 18
 
@@ -77,6 +79,8 @@ class Tape:
     compiled_calls: frozenset[int] = frozenset()
     # The ids of tensors that were copied because their memory is not torch's. The next tape has to look again.
     foreign: tuple[int, ...] = ()
+    # The ids of the first few tensors that the script had not been seen with before.
+    strangers: tuple[int, ...] = ()
     _indexed = _fresh_bytes = _state_bytes = 0
 
     def __init__(self, step: int, passes: int, next_slot: int) -> None:
@@ -125,6 +129,8 @@ class Tape:
         is_known = earlier is not None and earlier[0]() is tensor
         reference, origin, source = earlier if earlier is not None and is_known else (weakref.ref(tensor), None, None)
         self.known[id(tensor)] = reference, slot, source
+        if not is_known and len(self.strangers) < _STRANGERS_KEPT:
+            self.strangers += (id(tensor),)
         is_plain = type(tensor) is Tensor
         if torch_compat.is_being_traced() or (not is_plain and torch.nn.parameter.is_lazy(tensor)):
             self.held[slot] = Held(_nothing, None, False, None, None, None, site)
@@ -139,11 +145,11 @@ class Tape:
         if self.held_bytes + size <= HELD_BYTES and not (is_parameter and size > _KEPT_PARAMETER_BYTES):
             self.held_bytes += size
             if origin is None and is_plain and not live and size <= _FOREIGN_COPY_BYTES and _is_foreign(tensor):
-                fetch, version = Strong(tensor.detach().clone()), None
+                fetch, version = strong(tensor.detach().clone()), None
                 self.foreign += (id(tensor),)
             else:
                 # Detached, so that the tape never keeps a graph alive.
-                fetch = Strong(tensor if live or (node is None and not is_plain) else tensor.detach())
+                fetch = strong(tensor if live or (node is None and not is_plain) else tensor.detach())
         graph = None if node is None else (torch_compat.node_number(node), tensor.output_nr)
         self.held[slot] = tuple.__new__(Held, (fetch, version, live, graph, origin, source, site))
         return slot
@@ -228,16 +234,9 @@ class Tape:
         return self._copied.get((storage,), True) and any(key[0] == storage for key in self._copied)
 
 
-class Strong:
+def strong(target: Any) -> Callable[[], Any]:
     """Called like a weak reference, but keeps its object alive."""
-
-    __slots__ = ("target",)
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
-
-    def __call__(self) -> Any:
-        return self.target
+    return itertools.repeat(target).__next__
 
 
 def _is_foreign(tensor: Tensor) -> bool:

@@ -57,6 +57,8 @@ class Updates:
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
+        if watcher.tape.strangers and notes.owns_any(watcher.tape.strangers):
+            notes.needs_review = True  # The script has had its hands on the optimizer's state.
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
         if reviewing:
             notes.review(optimizer)
@@ -233,6 +235,8 @@ class Updates:
         watcher = self.watcher
         if update.check_afterwards or update.doubt is not None:
             self.check_result(update)
+        if update.notes.needs_review:
+            update.notes.note_state(update.optimizer)
         update.notes.steps += 1
         update.notes.needs_review &= bool(update.notes.skips)
         watcher.updates += 1
