@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import whynan
+from whynan import torch_compat
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -462,7 +463,8 @@ def test_a_meta_model_steps_and_then_trains_for_real():
     def program():
         with torch.device("meta"):
             model = small_model()
-            train(model)
+            # The Adam of an older torch cannot step on the meta device.
+            train(model, optimizer=torch.optim.SGD(model.parameters()) if torch.__version__ < "2.7" else None)
         model.to_empty(device="cpu")
         for layer in (model[0], model[1], model[4]):
             layer.reset_parameters()
@@ -766,7 +768,9 @@ def test_a_deleted_model_is_freed(ending):
 
 def test_signatures_read_as_before():
     def program():
-        hooked = torch.load, DataLoader.__init__, nn.Module.load_state_dict, nn.utils.clip_grad_norm_, Doubling.apply
+        hooked = [torch.load, DataLoader.__init__, nn.Module.load_state_dict, nn.utils.clip_grad_norm_]
+        if not torch_compat.IS_APPLY_NATIVE:  # A native method has no signature to keep.
+            hooked.append(Doubling.apply)
         return [(str(inspect.signature(function)), function.__doc__) for function in hooked]
 
     assert_unchanged(program)
