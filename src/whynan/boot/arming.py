@@ -15,7 +15,7 @@ def wait_for_torch() -> None:
 
 
 def _arm() -> None:
-    from whynan import torch_support
+    from whynan import marks, torch_support
     from whynan.errors import UsageError
 
     folder = os.environ.get("WHYNAN_RUN", "")
@@ -27,5 +27,7 @@ def _arm() -> None:
 
         WatchedProcess(folder).start()
     except Exception as error:
+        # So that the launcher does not add that no process imported torch.
+        marks.leave(folder, marks.WATCHED)
         reason = str(error) if isinstance(error, UsageError) else f"could not start ({error!r})"
         print(f"whynan: {reason}. This process runs unwatched.", file=sys.stderr)
