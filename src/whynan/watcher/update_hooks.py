@@ -23,7 +23,8 @@ class _Running:
     __slots__ = ("depth", "frame", "listening", "update")
 
     def __init__(self, update: Update, frame: FrameType, listening: int, depth: int) -> None:
-        self.update, self.frame, self.listening, self.depth = update, frame, listening, depth
+        self.update, self.listening, self.depth = update, listening, depth
+        self.frame: FrameType | None = frame
 
 
 class UpdateHooks:
@@ -76,6 +77,9 @@ class UpdateHooks:
 
     def _leave(self) -> None:
         running, self._running = self._running, None
+        if running is not None:
+            # The frame holds the closure, which holds this: a cycle that would keep the step's tensors alive.
+            running.frame = None
         if running is not None and running.listening != BUSY and self.watcher.listening in (BUSY, RETIRED):
             self.watcher.resume(running.depth)
 
