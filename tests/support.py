@@ -37,7 +37,7 @@ def diagnose_script(path, **options):
 
 def run_whynan(*arguments, cwd, stdin="", variables=None, timeout=240):
     command = [sys.executable, "-m", "whynan", *map(str, arguments)]
-    environment = {**os.environ, **ENVIRONMENT, **(variables or {})}
+    environment = {**os.environ, **ENVIRONMENT, "COLUMNS": "120", **(variables or {})}
     return subprocess.run(
         command, cwd=cwd, env=environment, input=stdin, text=True, capture_output=True, timeout=timeout, check=False
     )

@@ -1,6 +1,7 @@
 """The commands around an incident, run as a user runs them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -43,8 +44,9 @@ def test_the_readme_shows_what_the_demo_prints(demo):
 def test_show_prints_the_same_report_without_torch(demo):
     folder, done = demo
     code = "import sys; from whynan.cli.main import main; main(['show']); assert 'torch' not in sys.modules"
-    shown = subprocess.run([sys.executable, "-c", code], cwd=folder, text=True, capture_output=True, check=True)
-    assert shown.stdout.split("The replay")[0] in done.stderr
+    environment = {**os.environ, "COLUMNS": "120"}
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment, text=True)
+    assert shown.split("The replay")[0] in done.stderr
 
 
 def test_the_demos_incident_replays_and_exports(demo, monkeypatch, capsys):

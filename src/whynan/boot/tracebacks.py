@@ -57,8 +57,10 @@ def _without_detours(traceback: TracebackType | None) -> TracebackType | None:
 def _caller_of_hooks(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not is_own(frame.f_code):
         frame = frame.f_back
-    while frame is not None and is_own(frame.f_code):
+    while frame is not None and (is_own(frame.f_code) or frame.f_code.co_name == "handle_torch_function"):
+        # Above that function stands the first call of torch's own function, and above that its caller.
+        is_detour = frame.f_code.co_name == "handle_torch_function"
         frame = frame.f_back
-    if frame is not None and frame.f_code.co_name == "handle_torch_function" and frame.f_back is not None:
-        return frame.f_back.f_back
+        if is_detour and frame is not None and frame.f_code.co_name != "handle_torch_function":
+            return frame.f_back
     return frame

@@ -85,8 +85,12 @@ def has_safe_settings(optimizer: Any) -> bool:
         rate = group.get("lr", 0.0)
         if isinstance(rate, Tensor):
             rate = rate.item() if rate.is_cpu else 0.0
-        others = group.get("weight_decay", 0.0) + group.get("momentum", 0.0)
-        if not (abs(rate) < _SAFE_RATE and abs(others) < _SAFE_RATE and group.get("eps", 1.0) >= _SAFE_EPSILON):
+        sizes = (rate, group.get("weight_decay"), group.get("momentum"))
+        epsilon = group.get("eps")
+        # Other optimizers give these names to None or to tuples.
+        if not all(abs(size) < _SAFE_RATE for size in sizes if isinstance(size, int | float)):
+            return False
+        if isinstance(epsilon, int | float) and not epsilon >= _SAFE_EPSILON:
             return False
     return True
 
