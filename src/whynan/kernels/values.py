@@ -38,10 +38,6 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def dense(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
 

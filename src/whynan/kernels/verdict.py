@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.figures import dtype_name
 from whynan.kernels import bounds
 from whynan.kernels.allocations import UNINITIALISED
 from whynan.kernels.native import judge_native
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.reruns import Call, describe_error
 from whynan.kernels.stand_ins import MASK_NAMES, stand_in_for
-from whynan.kernels.values import dense, dtype_name, is_inexact, tensors_in, widened
+from whynan.kernels.values import dense, is_inexact, tensors_in, widened
 from whynan.records import Experiment, KernelEvidence
 
 REPEATS = 3
