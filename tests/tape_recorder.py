@@ -11,9 +11,10 @@ import torch
 from whynan import environment, portable
 from whynan.cli.main import main
 from whynan.incident import store
+from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape, Step, Target
-from whynan.portable.views import as_real, bytes_of, leaves, map_leaves, summary_of, view_of
+from whynan.portable.views import as_real, bytes_of, summary_of, view_of
 from whynan.records import Report
 from whynan.torch_compat import TorchDispatchMode
 
@@ -49,7 +50,7 @@ class Recorder(TorchDispatchMode):
             rng_state = (kwargs.get("generator") or torch.default_generator).get_state()
         returned = op(*args, **kwargs)
 
-        outputs = list(leaves(returned, torch.Tensor))
+        outputs = leaves(returned, torch.Tensor)
         named = policy.bind(op, args, kwargs)
         hidden = ["running_mean", "running_var"] if op is torch.ops.aten.native_batch_norm.default else []
         mutated = leaves([named.get(name) for name in policy.written_arguments(op) + hidden], torch.Tensor)

@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from whynan.kernels import judge_operator, rerun_in_float64
-from whynan.kernels.values import map_leaves, tensors_in
+from whynan.kernels.values import tensors_in
+from whynan.nesting import map_leaves
 from whynan.torch_compat import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parent / "kernels"))
@@ -31,7 +32,7 @@ def verdicts(compute):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            before = map_leaves(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, (args, kwargs or {}))
+            before = map_leaves((args, kwargs or {}), torch.Tensor, torch.clone)
             result = op(*args, **kwargs or {})
             for index, output in enumerate(tensors_in(result) or tensors_in(args[0])):
                 if len(bad := (~output.isfinite()).nonzero()):

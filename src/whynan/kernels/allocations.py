@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from whynan.kernels.blocks import Extent, extent_of
-from whynan.kernels.values import map_leaves, tensors_in
+from whynan.kernels.values import tensors_in
+from whynan.nesting import map_leaves
 from whynan.torch_compat import EagerDispatchMode, OpOverload, call_backend_kernel, compiler_off, schema_of
 
 UNINITIALISED = frozenset(
@@ -66,7 +67,7 @@ class _GuardingMode(EagerDispatchMode):
             is_new = extent_of(leaf) and leaf.untyped_storage().data_ptr() not in taken
             return self.guard(leaf, name) if is_new else leaf
 
-        return map_leaves(guard_if_new, result)
+        return map_leaves(result, object, guard_if_new)
 
     def guard(self, made: Any, allocator: str) -> Any:
         if self._rehousing or (extent := extent_of(made)) is None:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from whynan.kernels.values import leaves, map_leaves
+from whynan.nesting import leaves, map_leaves
 
 SMALLEST_GUARD = 16 * 1024
 LARGEST_GUARD = 4 * 1024 * 1024
@@ -195,7 +195,7 @@ class Block:
 
 def copy_into_blocks(operands: Any, guard_bytes: int | None = None) -> tuple[Any, list[Block]]:
     """Copy every tensor and array in `operands`, keeping strides, alignment and overlaps."""
-    distinct = {id(leaf): leaf for _, leaf in leaves(operands)}
+    distinct = {id(leaf): leaf for leaf in leaves(operands)}
     extents = [extent for leaf in distinct.values() if (extent := extent_of(leaf))]
     blocks = [Block(group, guard_bytes) for group in _overlapping_groups(extents)]
     copies = {id(e.value): made for block in blocks for e, made in zip(block.extents, block.copies, strict=True)}
@@ -207,7 +207,7 @@ def copy_into_blocks(operands: Any, guard_bytes: int | None = None) -> tuple[Any
             return leaf.detach().clone()
         return copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    return map_leaves(copy_of, operands), blocks
+    return map_leaves(operands, object, copy_of), blocks
 
 
 def _overlapping_groups(extents: list[Extent]) -> list[list[Extent]]:

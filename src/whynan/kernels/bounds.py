@@ -15,7 +15,8 @@ from torch import Tensor
 
 from whynan.kernels.reruns import Call
 from whynan.kernels.stand_ins import ATTENTION, ATTENTION_BACKWARD, MASK_NAMES, attention_mask
-from whynan.kernels.values import dense, is_inexact, leaves, tensors_in, widened
+from whynan.kernels.values import dense, is_inexact, tensors_in, widened
+from whynan.nesting import leaves
 from whynan.torch_compat import schema_of
 
 # Takes the call, the output's index and the element. None when these operands lie near a singular point after all.
@@ -45,7 +46,7 @@ def largest_operand(call: Call) -> float:
             # However low a mask goes, only the highest entry of each row reaches the softmax's denominator.
             value = value.amax(-1)
         if any(kind in kinds[name] for kind in ("Tensor", "number", "float", "complex")):
-            sizes += [_magnitude(leaf) for _, leaf in leaves(value)]
+            sizes += [_magnitude(leaf) for leaf in leaves(value)]
     return max(sizes)
 
 

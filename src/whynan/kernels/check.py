@@ -12,7 +12,8 @@ from whynan.kernels.blocks import Fill, extent_of
 from whynan.kernels.findings import Finding, KernelCheck
 from whynan.kernels.memory import MemorySearch
 from whynan.kernels.trials import Bench, Plan, Trial, operand_name
-from whynan.kernels.values import differing, is_inexact, leaves, snapshot, widened
+from whynan.kernels.values import differing, is_inexact, snapshot, widened
+from whynan.nesting import keyed_leaves, leaves
 from whynan.torch_compat import OpOverload, schema_of
 
 # Loose enough for another order of summation. Anything narrower than these two is allowed four roundings.
@@ -77,7 +78,7 @@ def _validate(
         raise TypeError(f"outputs must be a list of positions or keywords, such as [{outputs!r}]")
     operands: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     for key in outputs:
-        if not any(extent_of(leaf) for _, leaf in leaves(operands.get(key))):
+        if not any(extent_of(leaf) for leaf in leaves(operands.get(key))):
             raise ValueError(f"outputs names argument {key!r}, which is not a tensor or array with elements")
 
 
@@ -105,7 +106,7 @@ def _results_to_compare(bench: Bench, got: Trial, wanted: int) -> dict[str, Tens
 
 def _written_operands(bench: Bench, trial: Trial) -> dict[str, Tensor]:
     written = {}
-    for path, original in leaves(bench.operands):
+    for path, original in keyed_leaves(bench.operands):
         name = operand_name(path)
         if (after := trial.operands.get(name)) is not None and (before := snapshot(original)) is not None:
             changed = before.shape != after.shape or bool(differing(before, after).any())

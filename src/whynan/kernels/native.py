@@ -13,7 +13,8 @@ from whynan.kernels.findings import KernelCheck
 from whynan.kernels.memory import MemorySearch
 from whynan.kernels.reruns import Call, describe_error
 from whynan.kernels.trials import Bench, Trial, operand_name
-from whynan.kernels.values import differing, leaves, non_finite, snapshot
+from whynan.kernels.values import differing, non_finite, snapshot
+from whynan.nesting import keyed_leaves
 from whynan.records import Experiment, KernelEvidence
 from whynan.torch_compat import OpOverload
 
@@ -74,7 +75,7 @@ def _looks_random(search: MemorySearch) -> bool:
 def _count_non_finite(bench: Bench, trial: Trial) -> int:
     """In what was returned, and in operands where they were finite before."""
     count = sum(int(non_finite(result).sum()) for result in trial.returned.values())
-    for path, original in leaves(bench.operands):
+    for path, original in keyed_leaves(bench.operands):
         after = trial.operands.get(operand_name(path))
         if after is not None and (before := snapshot(original)) is not None:
             bad = non_finite(after)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from whynan.kernels.values import leaves, tensors_in
+from whynan.kernels.values import tensors_in
+from whynan.nesting import leaves
 
 
 class KeptRandomness:
@@ -17,8 +18,7 @@ class KeptRandomness:
     def __init__(self, operands: Any) -> None:
         devices = {tensor.device for tensor in tensors_in(operands) if tensor.device.type not in ("cpu", "meta")}
         self._accelerators = [(torch.get_device_module(device), device) for device in devices]
-        self._generators = [torch.default_generator]
-        self._generators += [leaf for _, leaf in leaves(operands) if isinstance(leaf, torch.Generator)]
+        self._generators = [torch.default_generator, *leaves(operands, torch.Generator)]
         self.drawn = False
 
     def __enter__(self) -> KeptRandomness:
@@ -28,10 +28,9 @@ class KeptRandomness:
         return self
 
     def __exit__(self, *_: object) -> None:
-        numpy_states = zip(leaves(self._numpy), leaves(np.random.get_state(legacy=False)), strict=True)
         self.drawn |= (
             self._python != random.getstate()
-            or not all(np.array_equal(before, after) for (_, before), (_, after) in numpy_states)
+            or not all(map(np.array_equal, leaves(self._numpy), leaves(np.random.get_state(legacy=False))))
             or not all(map(torch.equal, self._torch, self._torch_states()))
         )
         random.setstate(self._python)

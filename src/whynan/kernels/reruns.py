@@ -14,7 +14,8 @@ from torch import Tensor
 from whynan.kernels.blocks import copy_into_blocks
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.stand_ins import stand_in_for
-from whynan.kernels.values import differing, is_inexact, map_leaves, non_finite, tensors_in, widened
+from whynan.kernels.values import differing, is_inexact, non_finite, tensors_in, widened
+from whynan.nesting import map_leaves
 from whynan.torch_compat import schema_of
 
 # A collective run by one rank would hang it.
@@ -80,7 +81,7 @@ class Call:
         names = [argument.name for argument in schema_of(self.op).arguments]
 
         def of(name: str, value: Any) -> Any:
-            return map_leaves(lambda leaf: change(name, leaf), value)
+            return map_leaves(value, object, lambda leaf: change(name, leaf))
 
         args = [of(name, value) for name, value in zip(names, self.args, strict=False)]
         return Call(self.op, args, {name: of(name, value) for name, value in self.kwargs.items()})

@@ -12,7 +12,8 @@ from torch import Tensor
 from whynan.kernels.allocations import guarded_allocations
 from whynan.kernels.blocks import Block, Extent, Fill, Side, copy_into_blocks, fill_value
 from whynan.kernels.randomness import KeptRandomness
-from whynan.kernels.values import Path, leaves, snapshot
+from whynan.kernels.values import snapshot
+from whynan.nesting import Keys, keyed_leaves, leaves
 
 # Blocks are numbered as they are made, operands first, so a number means the same buffer in every run.
 Zone = tuple[int, Side]
@@ -51,7 +52,7 @@ class Trial:
         return self.returned | self.operands
 
 
-def operand_name(path: Path) -> str:
+def operand_name(path: Keys) -> str:
     return f"operand {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
 
 
@@ -77,13 +78,13 @@ class Bench:
         self.runs += 1
         trial = Trial()
         operands, blocks = copy_into_blocks(self.operands, self._guard_bytes)
-        named = list(leaves(operands))
+        named = list(keyed_leaves(operands))
         names = []
         for number, block in enumerate(blocks):
             paths = [path for path, leaf in named if any(leaf is made for made in block.copies)]
             names.append(operand_name(paths[0]))
             _poison(block, number, all(path[0] in self.outputs for path in paths), plan, trial)
-        for (_, original), (_, made) in zip(leaves(self.operands), named, strict=True):
+        for original, made in zip(leaves(self.operands), leaves(operands), strict=True):
             if isinstance(original, Tensor) and original.is_leaf and original.requires_grad:
                 made.requires_grad_()
 
@@ -104,7 +105,7 @@ class Bench:
         except Exception as error:
             trial.error = error
 
-        results = [(leaf, kept) for _, leaf in leaves(returned) if (kept := snapshot(leaf)) is not None]
+        results = [(leaf, kept) for leaf in leaves(returned) if (kept := snapshot(leaf)) is not None]
         trial.returned = {f"result {index}": kept for index, (_, kept) in enumerate(results)}
         in_memory = [(path, leaf) for path, leaf in named if hasattr(leaf, "shape")]
         trial.operands = {operand_name(path): kept for path, leaf in in_memory if (kept := snapshot(leaf)) is not None}

@@ -1,37 +1,18 @@
-"""Walking nested arguments, and comparing results."""
+"""Copying results to the CPU, and comparing them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Path = tuple[Any, ...]
-
-
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Everything inside nested lists, tuples and dicts, in order, with the keys that lead to it."""
-    if isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*path, key))
-    else:
-        yield path, value
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: map_leaves(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_leaves(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return change(value)
+from whynan.nesting import leaves
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return leaves(value, Tensor)
 
 
 def is_inexact(tensor: Tensor) -> bool:

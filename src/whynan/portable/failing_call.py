@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from whynan.errors import UsageError
+from whynan.nesting import keyed_leaves, leaves, map_leaves
 from whynan.portable import machine, memory, policy, retarget
 from whynan.portable.steps import FlatTape
-from whynan.portable.views import as_real, leaves, map_leaves
+from whynan.portable.views import as_real
 from whynan.torch_compat import OpOverload
 
 # Where a call leaves a tensor: the name of a mutated argument or "" for the result, then indices into nested lists.
@@ -37,7 +38,7 @@ class Call:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return list(leaves(self.arguments, torch.Tensor))
+        return leaves(self.arguments, torch.Tensor)
 
     @property
     def is_random(self) -> bool:
@@ -110,12 +111,4 @@ def _mutated(op: OpOverload, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _slots(values: dict[str, Any], kind: type = torch.Tensor) -> Iterator[tuple[Slot, Any]]:
-    def walk(name: str, value: object, path: tuple[int, ...]) -> Iterator[tuple[Slot, Any]]:
-        if isinstance(value, kind):
-            yield (name, path), value
-        elif isinstance(value, list | tuple):
-            for index, item in enumerate(value):
-                yield from walk(name, item, (*path, index))
-
-    for name, value in values.items():
-        yield from walk(name, value, ())
+    return (((keys[0], keys[1:]), leaf) for keys, leaf in keyed_leaves(values) if isinstance(leaf, kind))

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from whynan.nesting import leaves, map_leaves
 from whynan.portable import memory, policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
-from whynan.portable.views import as_real, is_empty, leaves, map_leaves, storage_spans, tensor_at
+from whynan.portable.views import as_real, is_empty, storage_spans, tensor_at
 from whynan.torch_compat import OpOverload, schema_of
 
 
@@ -77,7 +78,7 @@ class Machine:
         arguments: dict[str, Any] = map_leaves(policy.bind(step.op, step.args, step.kwargs), View, self.tensor)
         if "pin_memory" in arguments:
             arguments["pin_memory"] = False
-        if step.outputs and not any(True for _ in leaves(arguments, torch.Tensor)):
+        if step.outputs and not leaves(arguments, torch.Tensor):
             # A factory without these would use this process's defaults rather than those of the recording.
             options = {"dtype": step.outputs[0].dtype, "device": step.outputs[0].device}
             names = [argument.name for argument in schema_of(step.op).arguments]
@@ -103,7 +104,7 @@ class Machine:
         else:
             returned = call(step.op, arguments, self._memory_limit)
 
-        results = list(leaves(returned, torch.Tensor))
+        results = leaves(returned, torch.Tensor)
         if len(results) > len(step.outputs) and "output_mask" in arguments:
             # Some back ends return gradients that were not asked for.
             results = [result for result, wanted in zip(returned, arguments["output_mask"], strict=True) if wanted]

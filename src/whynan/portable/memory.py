@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from whynan.incident.files import GIB, IncidentError, describe_size
+from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape
-from whynan.portable.views import dense_bytes, leaves, map_leaves, storage_spans, timed_views
+from whynan.portable.views import dense_bytes, storage_spans, timed_views
 from whynan.torch_compat import OpOverload, schema_of
 
 LIMIT_BYTES = 4 * GIB
@@ -52,11 +53,11 @@ def check_predicted(op: OpOverload, arguments: Mapping[str, Any], limit: int) ->
     shapes = map_leaves(dict(arguments), torch.Tensor, lambda tensor: torch.empty_like(tensor, device=_META))
     if any(argument.name == "device" for argument in schema_of(op).arguments):
         shapes["device"] = _META
-    elif not any(True for _ in leaves(shapes, torch.Tensor)):
+    elif not leaves(shapes, torch.Tensor):
         return
     args, kwargs = policy.unbind(op, shapes)
     try:
-        results = list(leaves(op(*args, **kwargs), torch.Tensor))
+        results = leaves(op(*args, **kwargs), torch.Tensor)
     except Exception:  # No meta kernel, or a size that depends on the data: `capped` is the bound for those.
         return
     size = sum(max(result.nbytes, result.untyped_storage().nbytes()) for result in results)

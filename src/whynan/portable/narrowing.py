@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from whynan.nesting import leaves, map_leaves
 from whynan.portable.steps import FlatTape, Step, Target, View
-from whynan.portable.views import bytes_of, inputs_of, leaves, map_leaves, map_views, storage_spans, view_of
+from whynan.portable.views import bytes_of, inputs_of, map_views, storage_spans, view_of
 
 # Kernels choose their vector code by the address, so a cropped storage keeps its alignment.
 _ALIGNMENT = 64

@@ -8,9 +8,10 @@ from dataclasses import replace
 import torch
 
 from whynan.errors import UsageError
+from whynan.nesting import map_leaves
 from whynan.portable.codec import short_name
 from whynan.portable.steps import FlatTape, View
-from whynan.portable.views import is_empty, map_leaves, map_views, timed_views, typed
+from whynan.portable.views import is_empty, map_views, timed_views, typed
 
 CPU = torch.device("cpu")
 

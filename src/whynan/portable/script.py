@@ -18,12 +18,13 @@ from dataclasses import dataclass
 import torch
 
 from whynan.incident.files import describe_size
+from whynan.nesting import leaves, map_leaves
 from whynan.portable import failing_call, memory, policy
 from whynan.portable.failing_call import Call, NoScript
 from whynan.portable.reader import StoredTape
 from whynan.portable.retarget import devices_of, place_for
 from whynan.portable.shrink import shrink
-from whynan.portable.views import bytes_of, leaves, map_leaves
+from whynan.portable.views import bytes_of
 
 MAX_LISTED_ELEMENTS = 256
 MAX_EMBEDDED_BYTES = 256 * 1024
@@ -66,7 +67,7 @@ def source(call: Call, value: float) -> str:
     definitions, passed = [], {}
     for name, argument in call.arguments.items():
         passed[name] = writer.literal(argument)
-        if any(True for _ in leaves(argument, torch.Tensor)):
+        if leaves(argument, torch.Tensor):
             definitions.append(f"{_variable(name)} = {passed[name]}")
             passed[name] = _variable(name)
     args, kwargs = policy.unbind(call.op, passed)

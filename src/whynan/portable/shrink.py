@@ -15,9 +15,10 @@ from itertools import combinations, islice
 
 import torch
 
+from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
 from whynan.portable.failing_call import Call, is_inexact, where_like
-from whynan.portable.views import as_real, leaves, map_leaves
+from whynan.portable.views import as_real
 
 MAX_TRIALS = 3000
 # Summed over trials, so that large operands get fewer of them.

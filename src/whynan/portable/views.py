@@ -5,38 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
 
 import torch
 
+from whynan.nesting import leaves, map_leaves
 from whynan.portable.steps import FlatTape, Step, Summary, View
 from whynan.torch_compat import negative_view
 
-Leaf = TypeVar("Leaf")
-
-
-def leaves(value: object, kind: type[Leaf]) -> Iterator[Leaf]:
-    """Every `kind` in nested lists, tuples and dicts, in order."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item, kind)
-
-
-def map_leaves(value: Any, kind: type[Leaf], change: Callable[[Leaf], object]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: map_leaves(item, kind, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_leaves(item, kind, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
-
 
 def inputs_of(step: Step) -> list[View]:
-    return list(leaves((step.args, step.kwargs), View))
+    return leaves((step.args, step.kwargs), View)
 
 
 def timed_views(tape: FlatTape) -> Iterator[tuple[int, View]]:
