@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.tensor_values import Leaf, leaves
 
 # What a folder of samples is searched for. A .bin or .ckpt is read only when it is named.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from whynan import environment
 from whynan.errors import UsageError
+from whynan.excerpts import describe_error
 
 # Two saved environments are compared without torch, so everything that needs it is imported where it is used.
 if TYPE_CHECKING:
@@ -97,8 +98,6 @@ def _choose_device(name: str | None) -> torch.device:
 def _start(device: torch.device) -> str | None:
     """Put the device to use, so that the environment describes it. Returns what went wrong, if anything."""
     import torch
-
-    from whynan.kernels.reruns import describe_error
 
     try:
         if device.type == "cuda" and device.index is not None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from whynan.causes import CAUSES, Cause
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 
 _WIDEST = 100
 _MOST_SUGGESTIONS = 3

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from whynan import config
 from whynan.errors import UsageError
+from whynan.figures import describe_size
 from whynan.incident import archive, files, store, strict_json
-from whynan.incident.files import describe_size
 from whynan.records import Report
 from whynan.report import markdown
 

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.pattern import describe
 from whynan.records import Pattern
 from whynan.report.pattern_map import draw

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 from whynan import config, environment
 from whynan.errors import UsageError
+from whynan.excerpts import printable
 from whynan.incident import store, strict_json
-from whynan.incident.files import GIB, printable
+from whynan.incident.files import GIB
 
 if TYPE_CHECKING:
     import torch

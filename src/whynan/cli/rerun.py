@@ -13,7 +13,8 @@ import msgspec
 from whynan import config, marks, reruns
 from whynan.cli import launcher
 from whynan.errors import UsageError
-from whynan.incident import files, store
+from whynan.excerpts import printable
+from whynan.incident import store
 
 
 class _Plan(msgspec.Struct):
@@ -41,12 +42,12 @@ def run(options: argparse.Namespace) -> int:
     try:
         plan = msgspec.json.decode(data, type=_Plan)
     except msgspec.MsgspecError as error:
-        raise UsageError(f"{reruns.FILE} is damaged: {files.printable(error)}") from None
-    command = files.printable(shlex.join(plan.command), 1000)
+        raise UsageError(f"{reruns.FILE} is damaged: {printable(error)}") from None
+    command = printable(shlex.join(plan.command), 1000)
     if not (options.trust or reruns.is_own(msgspec.json.decode(data))):
         raise UsageError(f"this incident was not made by you on this machine. With --trust it would run: {command}")
     if not plan.command or not os.path.isdir(plan.folder):
-        raise UsageError(f"the run's folder, {files.printable(plan.folder)}, is gone")
+        raise UsageError(f"the run's folder, {printable(plan.folder)}, is gone")
     from_step = plan.from_step if options.from_step is None else options.from_step
     print(
         f"whynan: running {command} again, side effects and all, and watching in full from step {from_step}.",

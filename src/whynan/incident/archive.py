@@ -9,8 +9,10 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from whynan.excerpts import printable
+from whynan.figures import describe_size
 from whynan.incident import files, manifest
-from whynan.incident.files import GIB, MIB, IncidentError, describe_size, printable, staged
+from whynan.incident.files import GIB, MIB, IncidentError, staged
 
 MAX_UNPACKED_BYTES = 2 * GIB
 MAX_MEMBERS = 100

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from whynan.errors import UsageError
+from whynan.figures import describe_size
 
 REPORT = "report.json"
 MANIFEST = "manifest.json"
@@ -35,20 +36,6 @@ class IncidentError(UsageError):
 def is_plain_name(name: str) -> bool:
     """Whether `name` can only mean a file directly inside a folder, on any system."""
     return _PLAIN_NAME.fullmatch(name) is not None
-
-
-def describe_size(count: int) -> str:
-    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):
-        if count >= unit:
-            return f"{count / unit:.1f}".removesuffix(".0") + f" {name}"
-    return f"{count} bytes"
-
-
-def printable(text: object, limit: int = 200) -> str:
-    """A stranger's text as one short line that cannot drive a terminal."""
-    whole = str(text)
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
-    return line + "..." if len(whole) > limit else line
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import msgspec
 
-from whynan.incident.files import IncidentError, printable
+from whynan.excerpts import printable
+from whynan.incident.files import IncidentError
 from whynan.records import FORMAT
 
 Record = TypeVar("Record")

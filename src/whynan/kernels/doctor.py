@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from whynan.excerpts import describe_error
 from whynan.figures import dtype_name
 from whynan.kernels.doctor_cases import Case, cases
-from whynan.kernels.reruns import describe_error
 from whynan.kernels.values import widened
 
 # Leaves room within half a minute for importing torch and starting the device.

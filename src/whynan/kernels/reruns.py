@@ -158,11 +158,6 @@ def rerun_in_float64(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return None
 
 
-def describe_error(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0][:120].rstrip(".")
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-
-
 def _mostly_agree(usual: Tensor, wide: Tensor) -> bool:
     """Native code that ignores the dtype reads doubles as floats, and returns nonsense without complaint."""
     if usual.shape != wide.shape:

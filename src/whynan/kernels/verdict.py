@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.excerpts import describe_error
 from whynan.figures import dtype_name
 from whynan.kernels import bounds
 from whynan.kernels.allocations import UNINITIALISED
 from whynan.kernels.native import judge_native
 from whynan.kernels.randomness import KeptRandomness
-from whynan.kernels.reruns import Call, describe_error
+from whynan.kernels.reruns import Call
 from whynan.kernels.stand_ins import MASK_NAMES, stand_in_for
 from whynan.kernels.values import dense, is_inexact, tensors_in, widened
 from whynan.records import Experiment, KernelEvidence

@@ -14,7 +14,8 @@ from typing import Any, Literal
 import msgspec
 import torch
 
-from whynan.incident.files import MIB, printable
+from whynan.excerpts import printable
+from whynan.incident.files import MIB
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
 from whynan.portable.views import byte_span, inputs_of, is_empty, timed_views

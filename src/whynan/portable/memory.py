@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from whynan.incident.files import GIB, IncidentError, describe_size
+from whynan.figures import describe_size
+from whynan.incident.files import GIB, IncidentError
 from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape

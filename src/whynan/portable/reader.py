@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from whynan.excerpts import printable
 from whynan.incident import store, strict_json
-from whynan.incident.files import GIB, TAPE, TENSORS, IncidentError, printable
+from whynan.incident.files import GIB, TAPE, TENSORS, IncidentError
 from whynan.portable import blobs, codec
 from whynan.portable.steps import FlatTape
 

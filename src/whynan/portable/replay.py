@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.portable import memory, policy, retarget
 from whynan.portable.codec import Scope
 from whynan.portable.machine import Machine, garbage_like

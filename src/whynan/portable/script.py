@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import torch
 
-from whynan.incident.files import describe_size
+from whynan.figures import describe_size
 from whynan.nesting import leaves, map_leaves
 from whynan.portable import failing_call, memory, policy
 from whynan.portable.failing_call import Call, NoScript

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
+from whynan.excerpts import printable
+from whynan.figures import describe_size
 from whynan.incident import store, strict_json
-from whynan.incident.files import MIB, TAPE, TENSORS, describe_size, printable
+from whynan.incident.files import MIB, TAPE, TENSORS
 from whynan.portable import blobs, codec, narrowing
 from whynan.portable.steps import FlatTape
 from whynan.records import FORMAT

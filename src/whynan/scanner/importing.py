@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.scanner.user_errors import error_words
 
 

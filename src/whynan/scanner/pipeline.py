@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.scanner import rules
 from whynan.scanner.examine import examine_in_order, examine_stream
 from whynan.scanner.results import ScanResult

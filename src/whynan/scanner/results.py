@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 
 # In the order they are reported.
 KINDS = (

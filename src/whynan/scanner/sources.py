@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from whynan.errors import UsageError
-from whynan.incident.files import printable
+from whynan.excerpts import printable
 from whynan.scanner.importing import import_attribute
 from whynan.scanner.results import Index
 from whynan.scanner.user_errors import error_words

@@ -6,7 +6,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from whynan.incident.files import printable
+from whynan.excerpts import first_line_of, printable
 
 _NOT_USER_CODE = (
     "<",
@@ -17,7 +17,7 @@ _NOT_USER_CODE = (
 
 def error_words(error: BaseException) -> str:
     """The type and message, with the innermost line of user code that it passed through."""
-    message = printable(str(error).strip().partition("\n")[0], 240)
+    message = printable(first_line_of(error), 240)
     words = f"{type(error).__name__}: {message}" if message else type(error).__name__
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     for file, line in reversed(places):
