@@ -17,6 +17,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from whynan.figures import dtype_name
+
 ABSENT = "(absent)"
 
 PACKAGES = (
@@ -105,7 +107,7 @@ def _torch_probes(torch: Any) -> Probes:
         "rocm": lambda: torch.version.hip,
         "device": lambda: torch.cuda.get_device_name() if torch.cuda.is_initialized() else "cpu",
         "threads": lambda: torch.get_num_threads(),
-        "default_dtype": lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+        "default_dtype": lambda: dtype_name(torch.get_default_dtype()),
         "float32_matmul_precision": lambda: torch.get_float32_matmul_precision(),
         "deterministic_algorithms": lambda: torch.are_deterministic_algorithms_enabled(),
         "onednn": lambda: torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled,

@@ -22,6 +22,7 @@ def places(count: int, total: int) -> str:
 
 
 def dtype_name(dtype: object) -> str:
+    """Such as "float16". Layouts and memory formats are named the same way."""
     return str(dtype).removeprefix("torch.")
 
 

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from whynan.figures import dtype_name
+
 FLOAT16_MAX = 65504.0
 _BLOCK = 1 << 20
 # A few bytes on disk can describe an expanded view that would take years to read.
@@ -105,7 +107,7 @@ def measure(values: Any) -> Measures:
         binary = binary and least in (0, 1) and most in (0, 1) and bool(((block == 0) | (block == 1)).all())
     return Measures(
         shape=tuple(values.shape),
-        dtype=str(values.dtype).removeprefix("torch.") if _is_tensor(values) else values.dtype.name,
+        dtype=dtype_name(values.dtype) if _is_tensor(values) else values.dtype.name,
         nans=nans,
         positive_infs=positive_infs,
         negative_infs=negative_infs,

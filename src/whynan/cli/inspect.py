@@ -12,6 +12,7 @@ from pathlib import Path
 
 from whynan.errors import UsageError
 from whynan.excerpts import printable
+from whynan.figures import plural
 from whynan.pattern import describe
 from whynan.records import Pattern
 from whynan.report.pattern_map import draw
@@ -90,7 +91,7 @@ def _lines(
     file: Path, tensors: list[_Tensor], unchecked: list[tuple[str, str]], everything: bool, ascii_only: bool
 ) -> list[str]:
     bad = [tensor for tensor in tensors if tensor.pattern]
-    checked = f"{len(tensors):,} tensor{'' if len(tensors) == 1 else 's'}"
+    checked = plural(len(tensors), "tensor")
     verdict = f"NaN or Inf in {len(bad):,} of {checked}" if bad else f"no NaN or Inf in {checked}"
     lines = [f"{printable(file)}: {verdict}"]
     shown = tensors if everything or len(tensors) == 1 else bad[:_MOST_SHOWN]

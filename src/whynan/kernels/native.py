@@ -19,11 +19,13 @@ from whynan.nesting import keyed_leaves
 from whynan.records import Experiment, KernelEvidence
 from whynan.torch_compat import OpOverload
 
+HAS_SIDE_EFFECTS = "It acts outside this process, so it was not run again."
+
 
 def judge_native(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> KernelEvidence:
     """Judge `fn`, which was seen to give a non-finite value from operands equal to these. Never raises."""
     if isinstance(fn, OpOverload) and Call(fn, args, kwargs).has_side_effects:
-        return KernelEvidence(reason="It acts outside this process, so it was not run again.")
+        return KernelEvidence(reason=HAS_SIDE_EFFECTS)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             bench = Bench(fn, args, kwargs, declared_outputs(fn, kwargs))

@@ -20,7 +20,7 @@ from whynan.excerpts import describe_error
 from whynan.figures import dtype_name
 from whynan.kernels import bounds
 from whynan.kernels.allocations import UNINITIALISED
-from whynan.kernels.native import judge_native
+from whynan.kernels.native import HAS_SIDE_EFFECTS, judge_native
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.reruns import Call
 from whynan.kernels.stand_ins import MASK_NAMES, stand_in_for
@@ -32,6 +32,7 @@ REPEATS = 3
 NEAR_THE_LIMIT = 0.98
 # Outputs that are scratch space, left partly unwritten on purpose.
 SCRATCH_OUTPUTS = {("_ctc_loss", 1), ("_scaled_dot_product_efficient_attention", 1)}
+IS_RANDOM = "It draws random numbers, so a re-run that differs is no sign of a fault."
 
 Decision = tuple[str, str]
 
@@ -86,7 +87,7 @@ class _Inquiry:
         self._note("on a fresh copy", str(repeats[0]))
         self._note(f"{REPEATS - 1} more times", ", ".join(map(str, repeats[1:])))
         if randomness.drawn:
-            return "maths", "It draws random numbers, so a re-run that differs is no sign of a fault."
+            return "maths", IS_RANDOM
         dtype = repeats[0].dtype
         exact = self._try("in float64", call.run_in_float64)
         if torch.finfo(dtype).bits < 32:
@@ -109,13 +110,13 @@ class _Inquiry:
     def _decide_without_running(self) -> Decision | None:
         call = self.call
         if call.has_side_effects:
-            return "unknown", "It acts outside this process, so it was not run again."
+            return "unknown", HAS_SIDE_EFFECTS
         if call.name in UNINITIALISED or (call.name, self.output) in SCRATCH_OUTPUTS:
             return "maths", "This memory is uninitialised by design, and may hold anything."
         if call.op.is_view or torch.Tag.inplace_view in call.op.tags or call.name.startswith(("as_strided", "resize")):
             return "maths", "It computes nothing: it only shows memory that already held the value."
         if call.is_random:
-            return "maths", "It draws random numbers, so a re-run that differs is no sign of a fault."
+            return "maths", IS_RANDOM
         if bounds.has_row_with_nothing_to_attend_to(call):
             return "maths", "The mask hides a whole row, and a softmax over nothing has no value."
         return None

@@ -15,6 +15,7 @@ import msgspec
 import torch
 
 from whynan.excerpts import printable
+from whynan.figures import dtype_name
 from whynan.incident.files import MIB
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
@@ -107,10 +108,6 @@ class TapeRecord:
     left_out: list[str]
 
 
-def short_name(constant: object) -> str:
-    return str(constant).removeprefix("torch.")
-
-
 def encode_part(scope: Scope, tape: FlatTape) -> tuple[PartRecord, dict[str, torch.Tensor]]:
     """The record of a tape, and the bytes that it names."""
     storages = {storage: f"{scope}.storage.{storage}" for storage in tape.storages}
@@ -140,7 +137,7 @@ def encode_part(scope: Scope, tape: FlatTape) -> tuple[PartRecord, dict[str, tor
 
 def _encode_view(view: View) -> ViewRecord:
     layout = tuple(view.size), tuple(view.stride), view.offset
-    return ViewRecord(view.storage, short_name(view.dtype), *layout, str(view.device), view.conjugate, view.negative)
+    return ViewRecord(view.storage, dtype_name(view.dtype), *layout, str(view.device), view.conjugate, view.negative)
 
 
 def _encode_target(target: Target) -> TargetRecord:
@@ -165,7 +162,7 @@ def _encode_value(value: object) -> Any:
         # The replay loads the step's `rng_state` into the default generator.
         return None
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        return {type(value).__name__: short_name(value)}
+        return {type(value).__name__: dtype_name(value)}
     raise ValueError(f"an argument of type {type(value).__name__} cannot be stored")
 
 

@@ -14,7 +14,7 @@ import torch
 from whynan.nesting import leaves, map_leaves
 from whynan.portable import memory, policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
-from whynan.portable.views import as_real, is_empty, storage_spans, tensor_at
+from whynan.portable.views import is_empty, storage_spans, tensor_at, worst_part
 from whynan.torch_compat import OpOverload, schema_of
 
 
@@ -69,9 +69,7 @@ class Machine:
         return tensor_at(view, self._live[view.storage])
 
     def value_at(self, target: Target) -> float:
-        """The element's value; of a complex one, a part that is not finite if there is one."""
-        parts = [float(part) for part in as_real(self.tensor(target.view)[target.element]).flatten()]
-        return min(parts, key=math.isfinite)
+        return worst_part(self.tensor(target.view)[target.element])
 
     def arguments(self, step: Step) -> dict[str, Any]:
         """The step's arguments by name, with tensors in place of views."""

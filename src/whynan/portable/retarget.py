@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from whynan.errors import UsageError
+from whynan.figures import dtype_name
 from whynan.nesting import map_leaves
-from whynan.portable.codec import short_name
 from whynan.portable.steps import FlatTape, View
 from whynan.portable.views import is_empty, map_views, timed_views, typed
 
@@ -60,7 +60,7 @@ def in_dtype(tape: FlatTape, wanted: torch.dtype) -> FlatTape:
 
     def changed(dtype: torch.dtype) -> torch.dtype:
         if dtype.is_complex and wanted not in _COMPLEX:
-            raise UsageError(f"this tape has complex tensors, which have no {short_name(wanted)} form")
+            raise UsageError(f"this tape has complex tensors, which have no {dtype_name(wanted)} form")
         return _COMPLEX[wanted] if dtype.is_complex else wanted if dtype.is_floating_point else dtype
 
     kinds: defaultdict[int, set[torch.dtype]] = defaultdict(set)
@@ -72,7 +72,7 @@ def in_dtype(tape: FlatTape, wanted: torch.dtype) -> FlatTape:
         if not any(dtype.is_floating_point for dtype in dtypes):
             continue
         if len(dtypes) > 1:
-            names = " and ".join(sorted(map(short_name, dtypes)))
+            names = " and ".join(sorted(map(dtype_name, dtypes)))
             raise UsageError(f"this tape reads the same bytes as {names}, so it cannot change its dtype")
         if storage in storages:
             storages[storage] = typed(storages[storage].clone(), *dtypes).to(wanted).view(torch.uint8)

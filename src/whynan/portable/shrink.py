@@ -18,7 +18,7 @@ import torch
 from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
 from whynan.portable.failing_call import Call, is_inexact, where_like
-from whynan.portable.views import as_real
+from whynan.portable.views import as_real, worst_part
 
 MAX_TRIALS = 3000
 # Summed over trials, so that large operands get fewer of them.
@@ -44,8 +44,7 @@ class Shrunk:
 
 def shrink(call: Call, element: tuple[int, ...]) -> Shrunk:
     output = call.output()
-    parts = [] if output is None else [float(part) for part in as_real(output[element]).flatten()]
-    bad = min(parts, key=math.isfinite, default=0.0)
+    bad = 0.0 if output is None else worst_part(output[element])
     if math.isfinite(bad):
         return Shrunk(call, bad)
 

@@ -98,6 +98,11 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def worst_part(element: torch.Tensor) -> float:
+    """The element's value; of a complex one, a part that is not finite if there is one."""
+    return min(map(float, as_real(element).flatten()), key=math.isfinite)
+
+
 def summary_of(tensor: torch.Tensor) -> Summary | None:
     if tensor.numel() == 0:
         return None

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from whynan.records import Peak
-from whynan.report.page_text import number
+from whynan.report.page_text import compact_number
 
 Point = tuple[int, float]
 Grid = Sequence[Sequence[float]]
@@ -127,7 +127,7 @@ def _square(across: int, down: int, side: float) -> str:
 def _axis(scale: Scale) -> Iterator[Markup]:
     # Enough digits to tell the ticks of a nearly flat series apart.
     digits = next(
-        (n for n in range(3, 7) if len({number(tick, n) for tick in scale.ticks}) == len(set(scale.ticks))), 3
+        (n for n in range(3, 7) if len({compact_number(tick, n) for tick in scale.ticks}) == len(set(scale.ticks))), 3
     )
     taken: list[float] = []
     for tick in scale.ticks:
@@ -135,7 +135,7 @@ def _axis(scale: Scale) -> Iterator[Markup]:
         if all(abs(height - other) >= 18 for other in taken):
             taken.append(height)
             yield _tag("line", class_="grid", x1=0, x2="100%", y1=height, y2=height)
-            yield _tag("text", number(tick, digits), x=-6, y=height + 4, text_anchor="end")
+            yield _tag("text", compact_number(tick, digits), x=-6, y=height + 4, text_anchor="end")
 
 
 def _line(positions: list[tuple[float, float | None]]) -> Iterator[Markup]:
@@ -154,7 +154,7 @@ def _line(positions: list[tuple[float, float | None]]) -> Iterator[Markup]:
 
 def _crosses(bad: list[tuple[float, float]]) -> Iterator[Markup]:
     if bad:
-        names = {number(abs(value)) for _, value in bad}
+        names = {compact_number(abs(value)) for _, value in bad}
         yield _tag("text", "/".join(sorted(names, reverse=True)), class_="alarm", x=-6, y=_LANE + 4, text_anchor="end")
     # Crosses closer than this would only blur into each other.
     for across in {round(across / 2): across for across, _ in bad}.values():

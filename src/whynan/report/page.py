@@ -18,8 +18,10 @@ import jinja2
 from markupsafe import Markup
 
 from whynan.causes import CAUSES
+from whynan.figures import plural
 from whynan.records import Fix, Pattern, Peak, Reading, Report
 from whynan.report import charts, page_text, wording
+from whynan.report.pattern_map import plane_axes, sample_axes, second_axis
 from whynan.report.previews import Preview
 
 _MOST_READINGS = 2000
@@ -83,8 +85,8 @@ def _curve(history: Sequence[Reading], key: str, title: str, fault_step: int) ->
     points = [(reading.step, getattr(reading, key)) for reading in history if getattr(reading, key) is not None]
     finite = [value for _, value in points if math.isfinite(value)]
     scale = charts.scale_for(finite)
-    first, last = page_text.number(points[0][1], 3), page_text.number(points[-1][1], 3)
-    if len({page_text.number(value, 9) for _, value in points}) == 1:
+    first, last = page_text.compact_number(points[0][1], 3), page_text.compact_number(points[-1][1], 3)
+    if len({page_text.compact_number(value, 9) for _, value in points}) == 1:
         words = first if len(points) == 1 else f"{first} throughout"
     else:
         words = f"from {first} to {last}"
@@ -99,24 +101,19 @@ def _maps(pattern: Pattern) -> list[_Figure]:
     views: list[tuple[charts.Grid, str, str]] = []
     if len(shape) >= 2 and shape[1] == 1:
         in_a_row = (tuple(share for row in pattern.by_sample for share in row),)
-        views.append((in_a_row, "By sample", f"{page_text.counted(shape[0], 'sample')} across"))
+        views.append((in_a_row, "By sample", f"{plural(shape[0], 'sample')} across"))
     elif len(shape) >= 2:
-        across = {2: "column", 3: "row"}.get(len(shape), "channel")
-        views.append((pattern.by_sample, f"By sample and {across}", _axes(shape[0], "sample", shape[1], across)))
+        views.append((pattern.by_sample, f"By sample and {second_axis(shape)}", sample_axes(shape)))
     if len(shape) > 2 or (len(shape) == 2 and not pattern.by_sample):
-        views.append((pattern.plane, "By row and column", _axes(shape[-2], "row", shape[-1], "column")))
+        views.append((pattern.plane, "By row and column", plane_axes(shape)))
     if len(shape) == 1:
-        views.append((pattern.plane, "By element", f"{page_text.counted(shape[0], 'element')} across"))
+        views.append((pattern.plane, "By element", plane_axes(shape)))
     return [
         _Figure(title, axes, charts.heat_map(grid, f"Bad elements {title.lower()}: {axes}"))
         for grid, title, axes in views
         # An even map would show nothing that the words do not.
         if len({share for row in grid for share in row}) > 1
     ]
-
-
-def _axes(rows: int, row_noun: str, columns: int, column_noun: str) -> str:
-    return f"{page_text.counted(rows, row_noun)} down, {page_text.counted(columns, column_noun)} across"
 
 
 @functools.cache
@@ -134,9 +131,9 @@ def _environment() -> jinja2.Environment:
         without_backticks=page_text.without_backticks,
         capitalised=page_text.capitalised,
         underlined=page_text.underlined,
-        number=page_text.number,
+        number=page_text.compact_number,
         percent=page_text.percent,
-        counted=page_text.counted,
+        plural=plural,
         fix_remark=wording.fix_remark,
         peak_bar=charts.peak_bar,
         share_of_limit=_share_of_limit,

@@ -48,7 +48,8 @@ def underlined(place: Place) -> Markup:
     return Markup("{}<mark>{}</mark>{}").format(*map(visible, pieces))
 
 
-def number(value: float | None, digits: int = 4) -> str:
+def compact_number(value: float | None, digits: int = 4) -> str:
+    """For an axis or a table cell, which has less room than a sentence with `figures.number`."""
     if value is None:
         return "\N{EN DASH}"
     if not math.isfinite(value):
@@ -63,8 +64,4 @@ def percent(share: float) -> str:
     if 0 < share < 0.001:
         return "<0.1%"
     # Never round up to 100%: "all of it" and "nearly all of it" are different findings.
-    return ">99%" if 0.995 <= share < 1 else f"{number(100 * share, 3 if share >= 1 else 2)}%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return ">99%" if 0.995 <= share < 1 else f"{compact_number(100 * share, 3 if share >= 1 else 2)}%"

@@ -1,4 +1,4 @@
-"""Draw a pattern as a small map for the terminal."""
+"""A pattern as a small map for the terminal, and the words for a map's axes, which the page uses too."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from itertools import zip_longest
 from statistics import fmean
 
+from whynan.figures import plural
 from whynan.records import Pattern
 
 MOST_LINES = 8
@@ -24,13 +25,10 @@ def draw(pattern: Pattern, ascii_only: bool = False) -> list[str]:
         return []
     shades = _ASCII_SHADES if ascii_only else _SHADES
     views = []
-    if len(shape) == 1:
-        views.append((pattern.plane, f"{shape[0]:,} elements across"))
-    elif len(shape) > 2 or not pattern.by_sample:
-        views.append((pattern.plane, f"{_count(shape[-2], 'row')} down, {_count(shape[-1], 'column')} across"))
+    if len(shape) != 2 or not pattern.by_sample:
+        views.append((pattern.plane, plane_axes(shape)))
     if len(shape) >= 2:
-        across = {2: "column", 3: "row"}.get(len(shape), "channel")
-        views.append((pattern.by_sample, f"{_count(shape[0], 'sample')} down, {_count(shape[1], across)} across"))
+        views.append((pattern.by_sample, sample_axes(shape)))
     for grid, axes in views:
         lines = _shade(_shorten(grid), shades)
         if len(set("".join(lines))) > 1:
@@ -40,8 +38,18 @@ def draw(pattern: Pattern, ascii_only: bool = False) -> list[str]:
     return []
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def plane_axes(shape: tuple[int, ...]) -> str:
+    if len(shape) == 1:
+        return f"{plural(shape[0], 'element')} across"
+    return f"{plural(shape[-2], 'row')} down, {plural(shape[-1], 'column')} across"
+
+
+def sample_axes(shape: tuple[int, ...]) -> str:
+    return f"{plural(shape[0], 'sample')} down, {plural(shape[1], second_axis(shape))} across"
+
+
+def second_axis(shape: tuple[int, ...]) -> str:
+    return {2: "column", 3: "row"}.get(len(shape), "channel")
 
 
 def _shorten(grid: Grid) -> list[list[float]]:

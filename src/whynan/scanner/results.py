@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from whynan.excerpts import printable
+from whynan.figures import plural
 
 # In the order they are reported.
 KINDS = (
@@ -68,10 +69,9 @@ class ScanResult:
 
     def text(self, items_shown: int | None = 5) -> str:
         """The report that the command prints. None shows every listed item."""
-        count = len(self.findings)
-        verdict = f"{count} finding{'' if count == 1 else 's'}" if count else "no findings"
+        verdict = plural(len(self.findings), "finding") if self.findings else "no findings"
         if self.total == self.scanned:
-            extent = f"{self.scanned:,} item{'' if self.scanned == 1 else 's'}"
+            extent = plural(self.scanned, "item")
         else:
             extent = f"the first {self.scanned:,} " + ("items" if self.total is None else f"of {self.total:,} items")
         lines = [f"{printable(self.source)}: {verdict} in {extent}"]
