@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from whynan.kernels import check_kernel, judge_native, judge_operator, rerun_in_float64
+from whynan.kernels import check_kernel, judge_native, judge_operator
+from whynan.kernels.reruns import Call
 
 SOURCES = Path(__file__).parent / "kernels"
 COMPILERS = {
@@ -163,7 +164,8 @@ def test_the_inside_of_a_custom_operator_is_guarded(c):
     assert check_kernel(skips_tail, torch.ones(8)).ok
     assert judge_operator(op, (torch.ones(10),), {}, 0, (9,)).verdict == "kernel"
     # The C code reads doubles as floats, so there is no true value to quote.
-    assert rerun_in_float64(op, (torch.linspace(1, 2, 8),), {}) is None
+    with pytest.raises(TypeError, match="unrelated"):
+        Call(op, (torch.linspace(1, 2, 8),), {}).run_in_float64()
 
 
 @pytest.mark.parametrize(

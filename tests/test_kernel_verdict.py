@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from whynan.kernels import judge_operator, rerun_in_float64
+from whynan.kernels import judge_operator
+from whynan.kernels.reruns import Call
 from whynan.kernels.values import tensors_in
 from whynan.nesting import map_leaves
 from whynan.torch_compat import TorchDispatchMode
@@ -42,6 +43,10 @@ def verdicts(compute):
     with Recorder():
         compute()
     return [judge_operator(*call) for call in calls]
+
+
+def in_float64(op, args, kwargs):
+    return Call(op, args, kwargs).run_in_float64()
 
 
 def t(*values, dtype=torch.float32):
@@ -267,7 +272,7 @@ def test_operands_generators_and_autocast_are_left_as_found():
         judge_operator(aten.div_.Tensor, (x, x), {}, 0, (0,))
         judge_operator(aten.normal_.default, (x,), {"generator": generator}, 0, (0,))
         judge_operator(aten.native_batch_norm.default, (x[:, None], None, None, *statistics, True, 0.1, 0), {}, 1, (0,))
-        rerun_in_float64(aten.log_.default, (wide := x.double(),), {})
+        in_float64(aten.log_.default, (wide := x.double(),), {})
         assert torch.is_autocast_enabled("cpu")
 
     assert x.tolist() == wide.tolist() == [0, 4]
@@ -295,14 +300,10 @@ def test_experiments_that_cannot_run_give_no_verdict(args, output, element):
     ],
 )
 def test_float64_gives_the_true_value(op, args, kwargs, expected):
-    result = rerun_in_float64(op, args, kwargs)[-1]
+    result = in_float64(op, args, kwargs)[-1]
 
     assert result.dtype == torch.float64
     assert result.item() == pytest.approx(expected)
-
-
-def test_a_random_operator_has_no_true_value():
-    assert rerun_in_float64(aten.randn_like.default, (t(0),), {}) is None
 
 
 def test_the_stand_ins_for_attention_match_the_fused_kernel():
@@ -310,24 +311,24 @@ def test_the_stand_ins_for_attention_match_the_fused_kernel():
     options = {"attn_mask": torch.randn(5, 5), "scale": 0.3}
     saved = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True, **options)
     forward = aten._scaled_dot_product_flash_attention_for_cpu.default
-    wide = rerun_in_float64(forward, (query, key, value, 0.0, True), options)
+    wide = in_float64(forward, (query, key, value, 0.0, True), options)
     torch.testing.assert_close([each.float() for each in wide], saved)
 
     op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     args = (gradient, query, key, value, *saved, 0.0, True)
 
-    torch.testing.assert_close([each.float() for each in rerun_in_float64(op, args, options)], op(*args, **options))
+    torch.testing.assert_close([each.float() for each in in_float64(op, args, options)], op(*args, **options))
 
 
 def test_cudnn_batch_norm_has_a_true_value_without_cudnn():
     x, weight, bias, gradient = torch.randn(4, 3).requires_grad_(), torch.randn(3), torch.randn(3), torch.randn(4, 3)
     expected = functional.batch_norm(x, None, None, weight, bias, True)
 
-    output, mean, scale, _ = rerun_in_float64(
+    output, mean, scale, _ = in_float64(
         aten.cudnn_batch_norm.default, (x, weight, bias, None, None, True, 0.1, 1e-5), {}
     )
     args = (x, gradient, weight, None, None, mean, scale, 1e-5, torch.empty(0, dtype=torch.uint8))
-    gradients = rerun_in_float64(aten.cudnn_batch_norm_backward.default, args, {})
+    gradients = in_float64(aten.cudnn_batch_norm_backward.default, args, {})
 
     torch.testing.assert_close(output.float(), expected)
     torch.testing.assert_close(gradients[0].float(), torch.autograd.grad(expected, x, gradient)[0])

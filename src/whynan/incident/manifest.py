@@ -58,7 +58,7 @@ def read(folder: Path) -> dict[str, Entry]:
     return strict_json.decode(read_bytes(folder, MANIFEST, MAX_MANIFEST_BYTES), _Manifest, folder / MANIFEST).files
 
 
-def check(folder: Path, name: str, limit: int | None = None) -> Entry:
+def check(folder: Path, name: str, limit: int | None) -> None:
     """Refuse the file `name` of a complete incident unless it is as it was written."""
     path = folder / name
     size = size_of(folder, name, limit)
@@ -73,4 +73,3 @@ def check(folder: Path, name: str, limit: int | None = None) -> Entry:
         raise IncidentError(f"cannot read {path}: {error.strerror}") from None
     if not unchanged:
         raise IncidentError(f"{path} was edited or damaged after the incident was written")
-    return expected

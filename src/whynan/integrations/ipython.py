@@ -30,7 +30,6 @@ def load_ipython_extension(shell: Any) -> None:
         except Fault as fault:
             _display(fault)
             raise
-        return None
 
     shell.register_magic_function(whynan, "cell")
 

@@ -144,20 +144,6 @@ class Call:
         return outputs
 
 
-def rerun_in_float64(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor] | None:
-    """The outputs of `op` in double precision, on the CPU. None if it cannot run so, or has no one true value.
-
-    For fused attention on a GPU, the workspace outputs at the end of the list are missing.
-    """
-    call = Call(op, args, kwargs)
-    try:
-        if call.has_side_effects or call.is_random or op is torch.ops.aten.view.dtype:
-            return None
-        return [output.cpu() for output in call.run_in_float64()]
-    except Exception:
-        return None
-
-
 def _mostly_agree(usual: Tensor, wide: Tensor) -> bool:
     """Native code that ignores the dtype reads doubles as floats, and returns nonsense without complaint."""
     if usual.shape != wide.shape:

@@ -25,8 +25,8 @@ _SUBJECTS = {
 }
 
 
-def write(folder: Path, tape: FlatTape, limit_bytes: int = LIMIT_BYTES) -> tuple[str, ...]:
-    """Write tape.json and at most `limit_bytes` of tensors. Returns what was left out and why, as the file does.
+def write(folder: Path, tape: FlatTape, limit_bytes: int = LIMIT_BYTES) -> None:
+    """Write tape.json and at most `limit_bytes` of tensors. The file says what was left out and why.
 
     Only a failure to write raises. The birth's operator is stored on its own as well as within the step, since it
     can still be run where the step cannot.
@@ -44,7 +44,6 @@ def write(folder: Path, tape: FlatTape, limit_bytes: int = LIMIT_BYTES) -> tuple
         blobs.save(scratch, parts.blobs)
     record = codec.TapeRecord(FORMAT, parts.records[::-1], parts.left_out)
     store.write_file(folder, TAPE, strict_json.encode(record, indent=None))
-    return tuple(parts.left_out)
 
 
 @dataclass
