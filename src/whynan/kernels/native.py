@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from whynan.excerpts import describe_error
-from whynan.kernels.check import declared_outputs
 from whynan.kernels.findings import KernelCheck
 from whynan.kernels.memory import MemorySearch
 from whynan.kernels.reruns import Call
-from whynan.kernels.trials import Bench, Trial, operand_name
+from whynan.kernels.trials import Bench, Trial, declared_outputs, operand_name
 from whynan.kernels.values import differing, non_finite, snapshot
 from whynan.nesting import keyed_leaves
 from whynan.records import Experiment, KernelEvidence

@@ -14,6 +14,7 @@ from whynan.kernels.blocks import Block, Extent, Fill, Side, copy_into_blocks, f
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.values import snapshot
 from whynan.nesting import Keys, keyed_leaves, leaves
+from whynan.torch_compat import OpOverload, schema_of
 
 # Blocks are numbered as they are made, operands first, so a number means the same buffer in every run.
 Zone = tuple[int, Side]
@@ -54,6 +55,12 @@ class Trial:
 
 def operand_name(path: Keys) -> str:
     return f"operand {path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def declared_outputs(fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[str]:
+    if isinstance(fn, OpOverload):
+        return [argument.name for argument in schema_of(fn).arguments if argument.is_out]
+    return ["out"] if "out" in kwargs else []
 
 
 class Bench:

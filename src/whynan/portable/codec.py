@@ -1,4 +1,4 @@
-"""tape.json: its records, and the translation of steps to and from them.
+"""Translate steps to and from the records of tape.json.
 
 Decoding trusts nothing. It raises ValueError with the end of a sentence that says what is wrong.
 """
@@ -8,28 +8,23 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
 
 from whynan.excerpts import printable
 from whynan.figures import dtype_name
-from whynan.incident.files import MIB
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
+from whynan.portable.tape_format import PartRecord, Scope, StepRecord, TargetRecord, ViewRecord
 from whynan.portable.views import byte_span, inputs_of, is_empty, timed_views
 
-MAX_TAPE_BYTES = 128 * MIB
 MAX_STEPS = 200_000
 MAX_AXES = 64
 MAX_NESTING = 4
 MAX_RNG_BYTES = 16_384
 _MAX_INDEX = 2**62
-
-# "step" runs to the symptom, "birth" stops at the birth, "operator" is the birth's operator on recorded operands.
-Scope = Literal["step", "birth", "operator"]
 
 # Names are looked up here and never on the torch module. An entry that this torch lacks is left out.
 DTYPES: dict[str, torch.dtype] = {
@@ -56,56 +51,6 @@ _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|xla|mtia)(:[0-9]{1,2})?")
 
 class UnknownOperator(ValueError):
     """The tape may be sound, but it was recorded with an operator that this torch lacks."""
-
-
-@dataclass(frozen=True, slots=True)
-class ViewRecord:
-    storage: int
-    dtype: str
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    device: str
-    conjugate: bool = False
-    negative: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class StepRecord:
-    op: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    outputs: list[ViewRecord]
-    summaries: list[tuple[float, float] | None]
-    # The name of an entry in the safetensors file.
-    rng_state: str | None = None
-    label: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class TargetRecord:
-    step: int
-    view: ViewRecord
-    element: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class PartRecord:
-    scope: Scope
-    # The safetensors entry that holds each storage's first bytes.
-    storages: dict[int, str]
-    steps: list[StepRecord]
-    birth: TargetRecord | None
-    symptom: TargetRecord
-
-
-@dataclass(frozen=True, slots=True)
-class TapeRecord:
-    format: int
-    # Widest first. Each runs on its own.
-    parts: list[PartRecord]
-    # What was not stored and why, as sentences.
-    left_out: list[str]
 
 
 def encode_part(scope: Scope, tape: FlatTape) -> tuple[PartRecord, dict[str, torch.Tensor]]:

@@ -10,6 +10,7 @@ from whynan.incident import store, strict_json
 from whynan.incident.files import GIB, TAPE, TENSORS, IncidentError
 from whynan.portable import blobs, codec
 from whynan.portable.steps import FlatTape
+from whynan.portable.tape_format import MAX_TAPE_BYTES, Scope, TapeRecord
 
 MAX_TENSOR_BYTES = GIB
 
@@ -17,7 +18,7 @@ MAX_TENSOR_BYTES = GIB
 @dataclass(frozen=True, slots=True)
 class StoredTape:
     # Widest first.
-    parts: dict[codec.Scope, FlatTape]
+    parts: dict[Scope, FlatTape]
     # What the writer left out, and why.
     left_out: tuple[str, ...]
     # The parts that need an operator which this torch lacks.
@@ -29,7 +30,7 @@ def read(folder: Path) -> StoredTape:
         raise IncidentError(f"{folder} is unfinished, so it cannot be replayed; `whynan show` prints its verdict")
     if not store.has_file(folder, TAPE):
         raise IncidentError(f"{folder} holds no operator tape, so there is nothing to replay")
-    record = strict_json.decode(store.read_file(folder, TAPE, codec.MAX_TAPE_BYTES), codec.TapeRecord, folder / TAPE)
+    record = strict_json.decode(store.read_file(folder, TAPE, MAX_TAPE_BYTES), TapeRecord, folder / TAPE)
     try:
         named = blobs.load(store.read_file(folder, TENSORS, MAX_TENSOR_BYTES))
     except ValueError as error:

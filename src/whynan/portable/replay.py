@@ -10,10 +10,10 @@ import torch
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 from whynan.portable import memory, policy, retarget
-from whynan.portable.codec import Scope
 from whynan.portable.machine import Machine, garbage_like
 from whynan.portable.reader import StoredTape
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
+from whynan.portable.tape_format import Scope
 from whynan.portable.views import inputs_of, summary_of
 
 

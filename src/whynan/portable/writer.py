@@ -14,6 +14,7 @@ from whynan.incident import store, strict_json
 from whynan.incident.files import MIB, TAPE, TENSORS
 from whynan.portable import blobs, codec, narrowing
 from whynan.portable.steps import FlatTape
+from whynan.portable.tape_format import MAX_TAPE_BYTES, PartRecord, Scope, TapeRecord
 from whynan.records import FORMAT
 
 LIMIT_BYTES = 256 * MIB
@@ -42,18 +43,18 @@ def write(folder: Path, tape: FlatTape, limit_bytes: int = LIMIT_BYTES) -> None:
     # The tensors go first: a tape.json that exists has everything that it names.
     with store.writing(folder, TENSORS) as scratch:
         blobs.save(scratch, parts.blobs)
-    record = codec.TapeRecord(FORMAT, parts.records[::-1], parts.left_out)
+    record = TapeRecord(FORMAT, parts.records[::-1], parts.left_out)
     store.write_file(folder, TAPE, strict_json.encode(record, indent=None))
 
 
 @dataclass
 class _Parts:
     limit_bytes: int
-    records: list[codec.PartRecord] = field(default_factory=list)
+    records: list[PartRecord] = field(default_factory=list)
     blobs: dict[str, torch.Tensor] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
 
-    def add(self, scope: codec.Scope, make: Callable[[], FlatTape]) -> bool:
+    def add(self, scope: Scope, make: Callable[[], FlatTape]) -> bool:
         try:
             record, named = codec.encode_part(scope, narrowing.cropped(make()))
             size = sum(len(blob) for blob in (self.blobs | named).values())
@@ -64,8 +65,8 @@ class _Parts:
                 )
             # Whatever the reader would refuse is found now, while a narrower part can still take its place.
             codec.decode_part(record, named)
-            if len(strict_json.encode(record, indent=None)) > codec.MAX_TAPE_BYTES - MIB:
-                raise ValueError(f"its operators take more than {describe_size(codec.MAX_TAPE_BYTES)} to describe")
+            if len(strict_json.encode(record, indent=None)) > MAX_TAPE_BYTES - MIB:
+                raise ValueError(f"its operators take more than {describe_size(MAX_TAPE_BYTES)} to describe")
             on_host = {name: blob.cpu() for name, blob in named.items()}
         except Exception as error:  # A tape can hold anything that torch can, and the verdict matters more than it.
             self.left_out.append(f"{_SUBJECTS[scope]} was not stored: {printable(error, 400)}.")

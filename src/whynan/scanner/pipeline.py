@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from itertools import islice
-from time import monotonic
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 from whynan.scanner import rules
 from whynan.scanner.examine import examine_in_order, examine_stream
+from whynan.scanner.progress import progress_bar
 from whynan.scanner.results import ScanResult
 from whynan.scanner.sources import Files, Items, open_source
 from whynan.scanner.survey import Survey
@@ -60,7 +56,7 @@ def scan(
         summaries = examine_in_order(opened, length, seed)
 
     survey = Survey(max_listed, frozenset([ignore] if isinstance(ignore, str) else ignore))
-    with closing(summaries), _progress_bar(length or limit, progress) as show:
+    with closing(summaries), progress_bar(length or limit, progress) as show:
         for position, summary in enumerate(islice(summaries, limit)):
             survey.add(opened.family(position), summary)
             show(survey.scanned)
@@ -80,40 +76,3 @@ def scan(
         findings=tuple(findings),
         notes=tuple(notes),
     )
-
-
-@contextmanager
-def _progress_bar(total: int | None, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
-    console = Console(file=sys.stderr)
-    is_drawn = wanted and console.is_terminal
-    # No refresh thread: a worker forked while it held the lock of standard error would hang on its first print.
-    bar = Progress(
-        TextColumn("scanning"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    task = bar.add_task("", total=total)
-    pause = 0.1 if is_drawn else 10.0
-    due = monotonic() + pause
-
-    def show(done: int) -> None:
-        nonlocal due
-        if wanted and (done == total or monotonic() >= due):
-            due = monotonic() + pause
-            if is_drawn:
-                bar.update(task, completed=done, refresh=True)
-            else:
-                print(f"whynan: scanned {done:,}{f' of {total:,}' if total else ''} items", file=sys.stderr)
-
-    if is_drawn:
-        with bar:
-            yield show
-    else:
-        yield show

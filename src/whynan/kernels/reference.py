@@ -1,0 +1,76 @@
+"""Comparing what a kernel gave with what its reference gave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from whynan.kernels.findings import Finding
+from whynan.kernels.trials import Bench, Trial, operand_name
+from whynan.kernels.values import differing, is_inexact, snapshot, widened
+from whynan.nesting import keyed_leaves
+
+# Loose enough for another order of summation. Anything narrower than these two is allowed four roundings.
+TOLERANCES = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4}
+
+
+def mismatches(bench: Bench, got: Trial, expected: Trial, rtol: float | None, atol: float | None) -> Iterator[Finding]:
+    if expected.returned:
+        results, answers = _results_to_compare(bench, got, len(expected.returned)), list(expected.returned.values())
+    else:
+        results, answers = got.operands, list(expected.operands.values())
+        if got.returned and not _written_operands(bench, expected):
+            raise ValueError("the reference returned no tensor, array or number, and wrote to no argument")
+    if len(results) != len(answers):
+        yield Finding(kind="mismatch", text=f"gives {len(results)} results where the reference gives {len(answers)}")
+        return
+    for (name, result), answer in zip(results.items(), answers, strict=True):
+        if finding := _mismatch(name, result, answer, rtol, atol):
+            yield finding
+
+
+def _results_to_compare(bench: Bench, got: Trial, wanted: int) -> dict[str, Tensor]:
+    """A C function fills its arguments and returns nothing or a status, where its reference returns the answer."""
+    written = _written_operands(bench, got)
+    returns_status = all(result.ndim == 0 and not is_inexact(result) for result in got.returned.values())
+    return written if returns_status and len(written) == wanted else got.returned
+
+
+def _written_operands(bench: Bench, trial: Trial) -> dict[str, Tensor]:
+    written = {}
+    for path, original in keyed_leaves(bench.operands):
+        name = operand_name(path)
+        if (after := trial.operands.get(name)) is not None and (before := snapshot(original)) is not None:
+            changed = before.shape != after.shape or bool(differing(before, after).any())
+            if path[0] in bench.outputs or changed:
+                written[name] = after
+    return written
+
+
+def _mismatch(name: str, result: Tensor, answer: Tensor, rtol: float | None, atol: float | None) -> Finding | None:
+    if result.shape != answer.shape:
+        text = f"gives {name} the shape {list(result.shape)} where the reference gives {list(answer.shape)}"
+        return Finding(kind="mismatch", text=text, buffer=name)
+    if not result.numel():
+        return None
+    got, wanted = torch.broadcast_tensors(widened(result), widened(answer))
+    common = torch.promote_types(got.dtype, wanted.dtype)
+    default = max(_tolerance(result), _tolerance(answer))
+    rtol = default if rtol is None else rtol
+    # Cancellation leaves an error that is small beside the typical element, not beside the one it lands on.
+    atol = default * float(wanted.abs().nan_to_num(0, 0, 0).mean()) if atol is None else atol
+    places = (~torch.isclose(got.to(common), wanted.to(common), rtol=rtol, atol=atol, equal_nan=True)).nonzero()
+    if not len(places):
+        return None
+    first = tuple(places[0].tolist())
+    text = (
+        f"differs from the reference in {len(places)} of {result.numel()} elements of {name}; "
+        f"at {list(first)} it gives {got[first].item():.6g}, not {wanted[first].item():.6g}"
+    )
+    return Finding(kind="mismatch", text=text, buffer=name, elements=len(places))
+
+
+def _tolerance(tensor: Tensor) -> float:
+    return TOLERANCES.get(tensor.dtype, 4 * torch.finfo(tensor.dtype).eps) if is_inexact(tensor) else 0.0

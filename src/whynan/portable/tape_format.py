@@ -1,0 +1,63 @@
+"""What tape.json holds, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from whynan.incident.files import MIB
+
+MAX_TAPE_BYTES = 128 * MIB
+
+# "step" runs to the symptom, "birth" stops at the birth, "operator" is the birth's operator on recorded operands.
+Scope = Literal["step", "birth", "operator"]
+
+
+@dataclass(frozen=True, slots=True)
+class ViewRecord:
+    storage: int
+    dtype: str
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    device: str
+    conjugate: bool = False
+    negative: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[ViewRecord]
+    summaries: list[tuple[float, float] | None]
+    # The name of an entry in the safetensors file.
+    rng_state: str | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TargetRecord:
+    step: int
+    view: ViewRecord
+    element: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PartRecord:
+    scope: Scope
+    # The safetensors entry that holds each storage's first bytes.
+    storages: dict[int, str]
+    steps: list[StepRecord]
+    birth: TargetRecord | None
+    symptom: TargetRecord
+
+
+@dataclass(frozen=True, slots=True)
+class TapeRecord:
+    format: int
+    # Widest first. Each runs on its own.
+    parts: list[PartRecord]
+    # What was not stored and why, as sentences.
+    left_out: list[str]
