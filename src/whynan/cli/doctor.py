@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from whynan import environment
+from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.excerpts import describe_error
 
@@ -59,19 +60,19 @@ def _examine(options: argparse.Namespace) -> int:
 
     if options.json:
         results = {"fit": [asdict(fit) for fit in fits], "checks": [asdict(checkup) for checkup in checkups]}
-        print(json.dumps({"ok": ok, "device": str(device), "environment": facts, **results}, indent=2))
+        output.print_json({"ok": ok, "device": str(device), "environment": facts, **results})
         return int(not ok)
-    _print_table("Environment", list(facts.items()))
-    _print_table("Driver, CUDA and card", [(fit.status, fit.text) for fit in fits])
+    output.print_table("Environment", list(facts.items()))
+    output.print_table("Driver, CUDA and card", [(fit.status, fit.text) for fit in fits])
     if checkups:
-        _print_table(f"Kernels on {device}, forward and backward, against float64", _summary(checkups))
+        output.print_table(f"Kernels on {device}, forward and backward, against float64", _summary(checkups))
     if failed:
         rows = [(f"{c.family} in {c.dtype} ({c.case}): {c.detail}",) for c in failed[:MOST_FAILURES_SHOWN]]
         more = len(failed) - len(rows)
-        _print_table("Failures", rows + [(f"and {more} more; --json lists them all",)] * (more > 0))
+        output.print_table("Failures", rows + [(f"and {more} more; --json lists them all",)] * (more > 0))
     not_run = len(checkups) - passed - len(failed)
     counts = f"{passed} checks passed, {len(failed)} failed" + (f", {not_run} could not run" if not_run else "")
-    print(f"{'No fault found' if ok else 'This machine has a fault'}: {counts}.")
+    output.print_text(f"{'No fault found' if ok else 'This machine has a fault'}: {counts}.")
     return int(not ok)
 
 
@@ -132,11 +133,11 @@ def _compare(options: argparse.Namespace) -> int:
     rows = environment.differences(first, second)
     if options.json:
         differences = [{"key": key, "first": a, "second": b} for key, a, b in rows]
-        print(json.dumps({"first": first_name, "second": second_name, "differences": differences}, indent=2))
+        output.print_json({"first": first_name, "second": second_name, "differences": differences})
     elif rows:
-        _print_table("The environments differ", [("", first_name, second_name), *rows])
+        output.print_table("The environments differ", [("", first_name, second_name), *rows])
     else:
-        print(f"The environments agree on all {len(first)} recorded facts.")
+        output.print_text(f"The environments agree on all {len(first)} recorded facts.")
     return 0
 
 
@@ -156,13 +157,3 @@ def _saved_environment(path: Path) -> dict[str, str]:
     if not isinstance(facts, dict) or not facts or not all(isinstance(value, str) for value in facts.values()):
         raise UsageError(f'{file} has no "environment" object of strings')
     return facts
-
-
-def _print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
-    # A saved environment may come from a stranger, and must not be able to steer the terminal.
-    cells = [["".join(c if c.isprintable() else "?" for c in cell[:300]) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print(title)
-    for row in cells:
-        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    print()

@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Iterator
 
 from whynan.causes import CAUSES, Cause
+from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
         near = " or ".join(_near(name))
         hint = f"did you mean {near}?" if near else "`whynan explain` lists them"
         raise UsageError(f"there is no cause called '{printable(asked)}'; {hint}")
-    print("\n".join(_explanation(CAUSES[name]) if name else _listing()))
+    output.print_text("\n".join(_explanation(CAUSES[name]) if name else _listing()))
     return 0
 
 

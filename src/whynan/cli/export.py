@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 from whynan import config
+from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.figures import describe_size
 from whynan.incident import archive, files, store, strict_json
@@ -72,9 +72,7 @@ def run(options: argparse.Namespace) -> int:
 
     width = max(len(str(path)) for path in written)
     lines = [f"{path!s:{width}}  {purpose}" for path, purpose in written.items()]
-    text = "\n".join([*lines, "", *remarks, _PRIVATE if copied else _NO_TENSORS])
-    encoding = sys.stdout.encoding or "ascii"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    output.print_text("\n".join([*lines, "", *remarks, _PRIVATE if copied else _NO_TENSORS]))
     return 0
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
-import sys
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 from whynan.figures import plural
@@ -62,11 +61,10 @@ def run(options: argparse.Namespace) -> int:
         reason = f": {_unchecked_words(*unchecked[0])}" if unchecked else ""
         raise UsageError(f"{printable(options.file)} holds no tensors{matching} to check{reason}")
     if options.json:
-        print(json.dumps(_as_json(options.file, tensors, unchecked), indent=2, allow_nan=False))
+        output.print_json(_as_json(options.file, tensors, unchecked))
     else:
-        encoding = sys.stdout.encoding or "ascii"
-        lines = _lines(options.file, tensors, unchecked, options.all, ascii_only="utf" not in encoding.lower())
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+        lines = _lines(options.file, tensors, unchecked, options.all, ascii_only="utf" not in output.encoding().lower())
+        output.print_text("\n".join(lines))
     return int(any(tensor.pattern for tensor in tensors))
 
 

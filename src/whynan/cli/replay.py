@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from whynan import config, environment
+from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 from whynan.incident import store, strict_json
@@ -73,11 +72,9 @@ def run(options: argparse.Namespace) -> int:
         first = next((run.first_disagreement for run in outcome.runs if run.first_disagreement), None)
         rows = [{"key": key, "recorded": there, "here": here} for key, there, here in differences or ()]
         document = asdict(outcome) | {"first_disagreement": first, "environment_differences": rows}
-        print(json.dumps(strict_json.plain(document), indent=1, allow_nan=False))
+        output.print_json(strict_json.plain(document), indent=1)
     else:
-        text = "\n".join(_lines(outcome, options.dtype, differences))
-        encoding = sys.stdout.encoding or "ascii"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        output.print_text("\n".join(_lines(outcome, options.dtype, differences)))
     return 0 if outcome.reproduced else 1
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import sys
 from contextlib import redirect_stdout
 
+from whynan.cli import output
 from whynan.scanner.pipeline import DEFAULT_MAX_LISTED, DEFAULT_TIMEOUT, scan
 from whynan.scanner.results import KINDS
 
@@ -63,9 +63,7 @@ def run(options: argparse.Namespace) -> int:
             progress=not options.no_progress,
         )
     if options.json:
-        print(json.dumps(dataclasses.asdict(result), indent=2))
+        output.print_json(dataclasses.asdict(result))
     else:
-        encoding = sys.stdout.encoding or "ascii"
-        text = result.text(None) if options.all else result.text()
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        output.print_text(result.text(None) if options.all else result.text())
     return 0 if result.is_clean else 1

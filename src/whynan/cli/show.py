@@ -9,6 +9,7 @@ import webbrowser
 from pathlib import Path
 
 from whynan import config
+from whynan.cli import output
 from whynan.incident import store, strict_json
 from whynan.records import Report
 from whynan.report import terminal
@@ -26,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     folder = store.locate(options.incident, config.load().out)
     report = store.read_report(folder)
     if options.json:
-        print(strict_json.encode(report).decode())
+        output.print_json(strict_json.plain(report), indent=1)
     elif options.open:
         _open_page(folder, report)
     else:
@@ -43,4 +44,4 @@ def _open_page(folder: Path, report: Report) -> None:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="whynan-", suffix=".html", delete=False) as file:
         file.write(page.render(report, previews.load(folder)))
     is_open = webbrowser.open(Path(file.name).as_uri())
-    print(f"Opened {file.name}" if is_open else f"No browser was found. The page is {file.name}")
+    output.print_text(f"Opened {file.name}" if is_open else f"No browser was found. The page is {file.name}")
