@@ -124,6 +124,18 @@ def test_compares_one_environment_with_this_machine(tmp_path, capsys):
     assert differences == [{"key": "torch", "first": "1.0", "second": torch.__version__}]
 
 
+@pytest.mark.parametrize("names_the_driver", [True, False], ids=["saved check", "incident"])
+def test_a_machine_whose_torch_cannot_use_its_driver_agrees_with_itself(
+    tmp_path, capsys, monkeypatch, names_the_driver
+):
+    monkeypatch.setattr(environment, "collect", lambda: {"cuda": "none"})
+    monkeypatch.setattr(environment, "driver", lambda: {"driver": "550.54"})
+    mine = saved(tmp_path / "mine.json", environment.collect() | (environment.driver() if names_the_driver else {}))
+
+    assert main(["doctor", "--device", "cpu", "--compare", mine]) == 0
+    assert "The environments agree" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

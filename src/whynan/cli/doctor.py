@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from whynan import environment
 from whynan.cli import output
+from whynan.cli.doctor_compare import compare
 from whynan.errors import UsageError
 from whynan.excerpts import describe_error
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
     from whynan.kernels.doctor import Checkup
 
-LARGEST_FILE = 32 * 1024 * 1024
 MOST_FAILURES_SHOWN = 12
 
 
@@ -39,7 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    return _compare(options) if options.compare else _examine(options)
+    if not options.compare:
+        return _examine(options)
+
+    def start_device() -> None:
+        with contextlib.suppress(ImportError):
+            _start(_choose_device(options.device))
+
+    compare(options.compare, options.json, start_device)
+    return 0
 
 
 def _examine(options: argparse.Namespace) -> int:
@@ -118,42 +125,3 @@ def _summary(checkups: Sequence[Checkup]) -> list[tuple[str, ...]]:
         counts = (", ".join(f"{count} {outcome}" for outcome, count in cell.items()) for cell in by_dtype.values())
         rows.append((family, *counts))
     return rows
-
-
-def _compare(options: argparse.Namespace) -> int:
-    paths: list[Path] = options.compare
-    if len(paths) > 2:
-        raise UsageError(f"--compare takes one or two paths, not {len(paths)}")
-    sides = [(str(path), _saved_environment(path)) for path in paths]
-    if len(sides) == 1:
-        with contextlib.suppress(ImportError):
-            _start(_choose_device(options.device))
-        sides.append(("this machine", environment.collect()))
-    (first_name, first), (second_name, second) = sides
-    rows = environment.differences(first, second)
-    if options.json:
-        differences = [{"key": key, "first": a, "second": b} for key, a, b in rows]
-        output.print_json({"first": first_name, "second": second_name, "differences": differences})
-    elif rows:
-        output.print_table("The environments differ", [("", first_name, second_name), *rows])
-    else:
-        output.print_text(f"The environments agree on all {len(first)} recorded facts.")
-    return 0
-
-
-def _saved_environment(path: Path) -> dict[str, str]:
-    file = path / "report.json" if path.is_dir() else path
-    if not file.is_file():
-        raise UsageError(f"{file} is not a file; give an incident folder or the output of `whynan doctor --json`")
-    try:
-        if file.stat().st_size > LARGEST_FILE:
-            raise UsageError(f"{file} is larger than {LARGEST_FILE // 2**20} MiB, too large to be a report")
-        document = json.loads(file.read_bytes())  # From bytes, since PowerShell's `>` writes UTF-16.
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, RecursionError):
-        raise UsageError(f"{file} is not valid JSON") from None
-    facts = document.get("environment") if isinstance(document, dict) else None
-    if not isinstance(facts, dict) or not facts or not all(isinstance(value, str) for value in facts.values()):
-        raise UsageError(f'{file} has no "environment" object of strings')
-    return facts
