@@ -116,6 +116,12 @@ def test_a_folder_is_listed_by_file(scan, tmp_path, suffix):
     }
 
 
+@pytest.mark.parametrize("name", ["last.pt", "last.ckpt", "last.bin"])
+def test_any_tensor_file_can_be_named(scan, tmp_path, name):
+    torch.save(torch.tensor([1.0, torch.nan]), tmp_path / name)
+    assert found(scan(name, "--json", "--workers", 0)[1]) == {("non-finite", name): [name]}
+
+
 def test_only_files_with_like_names_are_compared(scan, tmp_path):
     random = np.random.default_rng(0)
     np.save(tmp_path / "mean.npy", random.random(3))

@@ -116,3 +116,4 @@ _READERS: dict[str, Callable[[Path], Iterator[Leaf]]] = {
     ".safetensors": _read_safetensors,
     **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin"), _read_torch),
 }
+READABLE_SUFFIXES = tuple(_READERS)

@@ -16,7 +16,7 @@ from whynan.excerpts import printable
 from whynan.scanner.importing import import_attribute
 from whynan.scanner.results import Index
 from whynan.scanner.user_errors import error_words
-from whynan.tensor_files import SAMPLE_SUFFIXES, read_tensors
+from whynan.tensor_files import READABLE_SUFFIXES, SAMPLE_SUFFIXES, read_tensors
 from whynan.tensor_values import Leaf, leaves
 
 _SMALLEST_FAMILY = 4
@@ -86,7 +86,7 @@ def open_source(source: object) -> Source:
     text = os.fsdecode(source)
     if os.path.isdir(text):
         return _open_folder(Path(text))
-    if os.path.isfile(text) and text.lower().endswith(SAMPLE_SUFFIXES):
+    if os.path.isfile(text) and text.lower().endswith(READABLE_SUFFIXES):
         path = Path(text)
         return Files(name=text, folder=path.parent, paths=[path.name], families=[path.name])
     if re.fullmatch(r".+:\w+(\.\w+)*", text):
