@@ -69,6 +69,12 @@ def test_an_incident_of_format_1_opens_whole(tmp_path, capsys):
     assert main(["export", incident, "-o", str(tmp_path / "sent")]) == 0
 
 
+@pytest.mark.parametrize("size", ["0", "nan", "1e308"])
+def test_replay_refuses_a_memory_limit_that_is_no_size(size, capsys):
+    assert main(["replay", str(FORMAT_1), "--max-memory", size]) == 2
+    assert "--max-memory" in capsys.readouterr().err
+
+
 def is_within(old, new):
     """Later versions may add fields, and nothing else."""
     if isinstance(old, dict):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -202,6 +203,15 @@ def test_the_cell_magic_in_a_real_kernel(tmp_path):
     assert "weight.log()" in page.data["text/html"]
     assert (error.ename, "log(0)" in error.evalue, "^^^" in error.evalue) == ("Fault", True, True)
     assert notebook.cells[2].outputs[0].data["text/plain"] == "[0.0, 0.0]"
+
+
+@pytest.mark.parametrize("line", ["--on-fault retry", "--fix-seconds soon", "--out 'unclosed"])
+def test_a_bad_option_of_the_cell_magic_is_a_usage_error(line):
+    errors = pytest.importorskip("IPython.core.error")
+    magics = []
+    whynan.load_ipython_extension(SimpleNamespace(register_magic_function=lambda magic, kind: magics.append(magic)))
+    with pytest.raises(errors.UsageError, match="%%whynan: "):
+        magics[0](line, "pass")
 
 
 def test_the_pytest_flag_fails_the_test_that_goes_nan_with_its_report(tmp_path):

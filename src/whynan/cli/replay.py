@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.max_memory is not None and not 0 < options.max_memory < math.inf:
+    if options.max_memory is not None and not 0 < options.max_memory * GIB < math.inf:
         raise UsageError("--max-memory takes a positive number of GiB")
     folder = store.locate(options.incident, config.load().out)
     report = store.read_report(folder)

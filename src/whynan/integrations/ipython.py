@@ -15,13 +15,14 @@ from whynan.errors import Fault
 def load_ipython_extension(shell: Any) -> None:
     def whynan(line: str, cell: str) -> Any:
         """Watch this cell, and explain the first NaN or Inf that harms it. Takes --out, --on-fault and the like."""
+        block = _watch_from(line)
         source = shell.transform_cell(cell)
         # Registered like any cell's, so that the report can show its lines.
         name = shell.compile.cache(source, shell.execution_count, cell)
         tree = ast.parse(source, name)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         try:
-            with api.watch(**_options(line)):
+            with block:
                 exec(compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
                 if not isinstance(last, ast.Expr):
                     return None
@@ -45,13 +46,16 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"%%whynan: {message}")
 
 
-def _options(line: str) -> dict[str, Any]:
+def _watch_from(line: str) -> api.watch:
     parser = _Parser(prog="%%whynan", add_help=False)
     parser.add_argument("--on-fault", choices=config.POLICIES)
     parser.add_argument("--save-state", action=argparse.BooleanOptionalAction)
     for flag in ("--out", "--fix-seconds", "--max-skips"):
         parser.add_argument(flag)
-    return vars(parser.parse_args(shlex.split(line)))
+    try:
+        return api.watch(**vars(parser.parse_args(shlex.split(line))))
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def _display(fault: Fault) -> None:
