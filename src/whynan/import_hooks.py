@@ -29,7 +29,8 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self.name:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
+        # Old packages still install finders that have only `find_module`.
+        others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _Finder))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         # The finder stays until the module really runs: libraries probe with `find_spec` and import later.
         if spec is not None and spec.loader is not None:
