@@ -125,9 +125,7 @@ def test_compares_one_environment_with_this_machine(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("names_the_driver", [True, False], ids=["saved check", "incident"])
-def test_a_machine_whose_torch_cannot_use_its_driver_agrees_with_itself(
-    tmp_path, capsys, monkeypatch, names_the_driver
-):
+def test_a_machine_with_an_unused_driver_agrees_with_itself(tmp_path, capsys, monkeypatch, names_the_driver):
     monkeypatch.setattr(environment, "collect", lambda: {"cuda": "none"})
     monkeypatch.setattr(environment, "driver", lambda: {"driver": "550.54"})
     mine = saved(tmp_path / "mine.json", environment.collect() | (environment.driver() if names_the_driver else {}))

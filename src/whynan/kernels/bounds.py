@@ -15,8 +15,9 @@ from torch import Tensor
 
 from whynan.kernels.reruns import Call
 from whynan.kernels.stand_ins import ATTENTION, ATTENTION_BACKWARD, MASK_NAMES, attention_mask
-from whynan.kernels.values import dense, is_inexact, tensors_in, widened
+from whynan.kernels.values import dense, tensors_in, widened
 from whynan.nesting import leaves
+from whynan.tensor_values import is_inexact
 from whynan.torch_compat import schema_of
 
 # Takes the call, the output's index and the element. None when these operands lie near a singular point after all.

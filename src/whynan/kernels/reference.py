@@ -9,8 +9,9 @@ from torch import Tensor
 
 from whynan.kernels.findings import Finding
 from whynan.kernels.trials import Bench, Trial, operand_name
-from whynan.kernels.values import differing, is_inexact, snapshot, widened
+from whynan.kernels.values import differing, snapshot, widened
 from whynan.nesting import keyed_leaves
+from whynan.tensor_values import is_inexact
 
 # Loose enough for another order of summation. Anything narrower than these two is allowed four roundings.
 TOLERANCES = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4}

@@ -14,8 +14,9 @@ from torch import Tensor
 from whynan.kernels.blocks import copy_into_blocks
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.stand_ins import stand_in_for
-from whynan.kernels.values import differing, is_inexact, non_finite, tensors_in, widened
+from whynan.kernels.values import differing, non_finite, tensors_in, widened
 from whynan.nesting import map_leaves
+from whynan.tensor_values import is_inexact
 from whynan.torch_compat import schema_of
 
 # A collective run by one rank would hang it.

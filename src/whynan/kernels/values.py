@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from whynan.nesting import leaves
+from whynan.tensor_values import is_inexact
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     return leaves(value, Tensor)
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -24,8 +24,9 @@ from whynan.kernels.native import HAS_SIDE_EFFECTS, judge_native
 from whynan.kernels.randomness import KeptRandomness
 from whynan.kernels.reruns import Call
 from whynan.kernels.stand_ins import MASK_NAMES, stand_in_for
-from whynan.kernels.values import dense, is_inexact, tensors_in, widened
+from whynan.kernels.values import dense, tensors_in, widened
 from whynan.records import Experiment, KernelEvidence
+from whynan.tensor_values import is_inexact
 
 REPEATS = 3
 # Within this share of a dtype's largest value, rounding alone decides whether a result overflows.

@@ -65,10 +65,6 @@ class Call:
             return None
 
 
-def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def where_like(tensor: torch.Tensor, bad: float) -> torch.Tensor:
     """A mask of the elements that are the same kind of non-finite as `bad`."""
     values = as_real(tensor)

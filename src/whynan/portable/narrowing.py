@@ -56,7 +56,7 @@ def birth_operator(tape: FlatTape, birth: Target) -> FlatTape:
 
     args, kwargs = map_leaves(tape.birth_operands, torch.Tensor, stored)
     # The operands may be copies, laid out differently from the views on the tape.
-    operands = dict(zip(inputs_of(step), leaves((args, kwargs), View), strict=True))
+    operands: dict[View, View] = dict(zip(inputs_of(step), leaves((args, kwargs), View), strict=True))
     fresh: dict[int, int] = {}
 
     def renumbered(view: View) -> View:

@@ -17,8 +17,9 @@ import torch
 
 from whynan.nesting import leaves, map_leaves
 from whynan.portable import policy
-from whynan.portable.failing_call import Call, is_inexact, where_like
+from whynan.portable.failing_call import Call, where_like
 from whynan.portable.views import as_real, worst_part
+from whynan.tensor_values import is_inexact
 
 MAX_TRIALS = 3000
 # Summed over trials, so that large operands get fewer of them.
