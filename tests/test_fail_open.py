@@ -208,7 +208,7 @@ def assert_unharmed(program, folder, capsys, message="stopped watching"):
         "whynan.torch_compat.is_compiling_context",
         "whynan.torch_compat.claim_compiled_wrapper",
         "whynan.watcher.call_hooks.CallHooks._compiled",
-        "whynan.watcher.call_hooks.CallHooks._unseen_update_check",
+        "whynan.watcher.compiled_updates.CompiledUpdates.expect",
     ],
 )
 def test_an_error_around_the_compiler_changes_nothing(target, monkeypatch, tmp_path, capsys):

@@ -660,7 +660,6 @@ def test_a_transformer_encoder_keeps_its_fast_path():
     assert_unchanged(program)
 
 
-@pytest.mark.xfail(strict=True, reason="torch leaves its fast path under any function mode; see docs/limits.md")
 def test_a_forward_that_is_called_directly_keeps_the_fast_path():
     def program():
         encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()

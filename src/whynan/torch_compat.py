@@ -86,6 +86,8 @@ function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 # The modules whose functions call their own global `handle_torch_function`.
 PYTHON_FUNCTION_MODULES = (torch.nn.functional, torch._tensor)
+# What `record_function` calls at its end.
+PROFILER_EXIT = (torch.ops.profiler._record_function_exit._RecordFunction, "_op")
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled

@@ -25,8 +25,8 @@ from whynan.replay.variation import Variation
 from whynan.sites import Site
 from whynan.watcher import calls, finiteness
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.call_hooks import named_inputs
 from whynan.watcher.context import Context, autocast_as, set_random_state
+from whynan.watcher.history import named_inputs
 from whynan.watcher.snapshots import parameters_of, write_quietly
 from whynan.watcher.state import Watcher
 from whynan.watcher.structures import Slot, tensors_in, thaw

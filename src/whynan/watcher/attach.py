@@ -5,10 +5,14 @@ from __future__ import annotations
 from whynan import torch_compat
 from whynan.import_hooks import when_imported
 from whynan.watcher.call_hooks import CallHooks
+from whynan.watcher.compiled_updates import CompiledUpdates
+from whynan.watcher.gradient_hooks import GradientHooks
 from whynan.watcher.light import LightUpdates
 from whynan.watcher.loader_hooks import LoaderHooks
+from whynan.watcher.mode import RecordingMode
+from whynan.watcher.module_hooks import ModuleHooks
 from whynan.watcher.patches import Patches
-from whynan.watcher.recorder import Recorder, RecordingMode, shortcut
+from whynan.watcher.recorder import Recorder
 from whynan.watcher.setup_hooks import SetupHooks
 from whynan.watcher.special_calls import SpecialCalls
 from whynan.watcher.state import Watcher
@@ -29,12 +33,16 @@ class Attachment:
         else:
             recorder = Recorder(self.updates)
             special = SpecialCalls(recorder)
-            for hooks in (CallHooks(recorder, special), SetupHooks(recorder), LoaderHooks(recorder)):
+            compiled = CompiledUpdates(self.updates)
+            for hooks in (
+                ModuleHooks(recorder, compiled),
+                CallHooks(recorder, compiled),
+                GradientHooks(recorder, special),
+                SetupHooks(recorder),
+                LoaderHooks(recorder),
+                RecordingMode(recorder, special),
+            ):
                 hooks.install(patches)
-            watcher.mode = RecordingMode(recorder, special)
-            for module in torch_compat.PYTHON_FUNCTION_MODULES:
-                patches.wrap(module, "handle_torch_function", lambda original: shortcut(watcher.mode, original))
-            torch_compat.push_function_mode(watcher.mode)
             watcher.provenance.numpy.listen()
         UpdateHooks(self.updates).install(patches)
         if not torch_compat.CAN_SKIP_CALLEES:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.watcher.structures import leaves
 from whynan.watcher.tape import has_storage
 
 STEPS_KEPT = 1000
@@ -69,3 +70,10 @@ class History:
                 self.module_inputs.clear()
             self.module_inputs[module_id] = Inputs()
         return self.module_inputs[module_id]
+
+
+def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[tuple[str, Any]]:
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+        return [("input", args[0])]
+    named = [(f"input {index}" if len(args) > 1 else "input", value) for index, value in enumerate(args)]
+    return [leaf for name, value in (*named, *(kwargs or {}).items()) for leaf in leaves(value, name, objects=1)]

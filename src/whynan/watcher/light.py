@@ -13,9 +13,9 @@ from torch import Tensor
 from whynan import torch_compat
 from whynan.watcher import finiteness, optimizers
 from whynan.watcher.alarms import Alarm, Answer
+from whynan.watcher.hooks import noting_hook
 from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.provenance import Notes
-from whynan.watcher.setup_hooks import noting_hook
 from whynan.watcher.snapshots import parameters_of
 from whynan.watcher.state import Watcher
 from whynan.watcher.updates import Update, Updates

@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader
 from whynan import torch_compat
 from whynan.sites import calling_site, user_site
 from whynan.watcher.batches import BatchPart, Iteration, LoaderNotes, WorkerStates, data_random_state
-from whynan.watcher.call_hooks import paused_hook
+from whynan.watcher.hooks import noting_hook, paused_hook
 from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.recorder import Recorder
-from whynan.watcher.setup_hooks import noting_hook
 from whynan.watcher.structures import leaves
 
 _FIELDS_KEPT = 1024
@@ -31,7 +30,7 @@ class LoaderHooks:
 
     def install(self, patches: Patches) -> None:
         watcher, iterator = self.watcher, torch_compat.LoaderIterator
-        patches.wrap(DataLoader, "__iter__", lambda original: paused_hook(watcher, original, lambda *_: None))
+        patches.wrap(DataLoader, "__iter__", lambda original: paused_hook(watcher, original))
         patches.wrap(DataLoader, "__init__", lambda original: noting_hook(watcher, original, self._built))
         patches.wrap(iterator, "__init__", lambda original: noting_hook(watcher, original, self._started))
         patches.wrap(iterator, torch_compat.NEXT_INDEX, lambda original: noting_hook(watcher, original, self._indexed))

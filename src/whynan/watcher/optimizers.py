@@ -17,6 +17,7 @@ from whynan.watcher.structures import leaves
 
 _WELL_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _WIDE_TYPES = (torch.float32, torch.float64, torch.bfloat16)
+_NUMBERS = (float, int)
 _SNAPSHOT_BYTES = 8 << 20
 _HOST_SNAPSHOT_BYTES = 8 << 30
 # Under these bounds neither a square nor an update comes near float32's limit.
@@ -82,15 +83,15 @@ def is_unusual(optimizer: Any) -> bool:
 
 def has_safe_settings(optimizer: Any) -> bool:
     for group in optimizer.param_groups:
-        rate = group.get("lr", 0.0)
-        if isinstance(rate, Tensor):
-            rate = rate.item() if rate.is_cpu else 0.0
-        sizes = (rate, group.get("weight_decay"), group.get("momentum"))
+        for name in ("lr", "weight_decay", "momentum"):
+            size = group.get(name)
+            if type(size) is Tensor and size.is_cpu and size.numel() == 1:
+                size = size.item()
+            # Other optimizers give these names to None or to tuples.
+            if isinstance(size, _NUMBERS) and not abs(size) < _SAFE_RATE:
+                return False
         epsilon = group.get("eps")
-        # Other optimizers give these names to None or to tuples.
-        if not all(abs(size) < _SAFE_RATE for size in sizes if isinstance(size, int | float)):
-            return False
-        if isinstance(epsilon, int | float) and not epsilon >= _SAFE_EPSILON:
+        if isinstance(epsilon, _NUMBERS) and not epsilon >= _SAFE_EPSILON:
             return False
     return True
 
@@ -101,9 +102,8 @@ def learning_rate(optimizer: Any, parameter: Tensor | None = None) -> float | No
     if parameter is not None:
         groups = [group for group in groups if any(member is parameter for member in group["params"])]
     rate = groups[0].get("lr") if groups else None
-    if isinstance(rate, Tensor):
-        return float(rate) if rate.is_cpu and rate.numel() == 1 else None
-    return float(rate) if isinstance(rate, int | float) else None
+    is_readable = isinstance(rate, _NUMBERS) or (isinstance(rate, Tensor) and rate.is_cpu and rate.numel() == 1)
+    return float(rate) if is_readable else None  # type: ignore[arg-type]
 
 
 def has_non_finite_setting(optimizer: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from whynan import torch_compat
@@ -19,10 +20,10 @@ class Patches:
         """`make` is given the original, and returns the hook."""
         original = getattr(owner, name)
         hook = disguised(make(original), original)
-        if not isinstance(owner, type):
+        if isinstance(owner, ModuleType):
             # pickle looks a function up by these, and insists on finding the same object.
             hook.__module__, hook.__qualname__ = owner.__name__, name
-        elif not name.startswith("__"):
+        elif isinstance(owner, type) and not name.startswith("__"):
             # After a graph break the compiler would call what this names without `self`. These hooks step aside
             # for the compiler themselves.
             torch_compat.trace_hook_itself(hook)

@@ -38,8 +38,8 @@ class Notes(Generic[Note]):
         self._notes.pop(id(owner), None)
 
     def ensure(self, owner: Any, make: Callable[[], Note]) -> Note:
-        note = self.get(owner)
-        return self.set(owner, make()) if note is None else note
+        entry = self._notes.get(id(owner))
+        return entry[1] if entry is not None and entry[0]() is owner else self.set(owner, make())
 
     def items(self) -> list[tuple[Any, Note]]:
         pairs = [(reference(), note) for reference, note in list(self._notes.values())]

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from threading import get_ident
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
-from whynan import torch_compat
 from whynan.sites import IS_USER_FILE, Site, user_site
 from whynan.torch_compat import (
     any_autocast_enabled,
-    function_modes_on,
-    pop_function_mode,
-    push_function_mode,
     without_function_modes,
 )
-from whynan.watcher import calls
-from whynan.watcher.calls import IGNORED, KINDS, PURE
 from whynan.watcher.context import WITH_GRAD, RandomState, current_context, random_state
 from whynan.watcher.hand_updates import HandUpdates
 from whynan.watcher.outputs import Outputs
@@ -34,7 +25,6 @@ from whynan.watcher.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
 _QUIET_CALLS, _QUIET_BYTES, _QUIET_ENTRIES = 32, 16 << 20, 4000
-_getframe = sys._getframe
 
 
 class Recorder:
@@ -62,8 +52,8 @@ class Recorder:
         frame: FrameType | None,
         random: RandomState | None = None,
         first_node: int = 0,
-    ) -> Tape:
-        """Tape a call that is about to run. `frame` is any frame at or below the user's."""
+    ) -> int:
+        """Tape a call that is about to run, and return its number. `frame` is any frame at or below the user's."""
         watcher = self.watcher
         tape = watcher.tape
         site: Site | None
@@ -95,8 +85,13 @@ class Recorder:
             context = WITH_GRAD
         else:
             context = current_context(watcher.provenance.autocast_site)
-        tape.entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node))
-        return tape
+        entries = tape.entries
+        entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node))
+        return len(entries) - 1
+
+    def record(self, *call: Any) -> Callable[[Any], None]:
+        """`append`, for a call whose result is wanted too. Returns what to call with that result."""
+        return partial(self.register, self.watcher.tape, self.append(*call))
 
     def register(self, tape: Tape, number: int, result: Any) -> None:
         """Give slots to the tensors that entry `number` returned."""
@@ -155,89 +150,3 @@ def _is_constant_index(items: tuple[Any, ...]) -> bool:
         elif kind not in ATOMS:
             return False
     return True
-
-
-# What to do once a call has returned; or, if it is True, not to make the call at all.
-Sequel = Callable[[Any], None] | bool | None
-
-
-class RecordingMode(TorchFunctionMode):
-    """Hears the torch calls that the script makes outside modules."""
-
-    def __init__(self, recorder: Recorder, special: Callable[..., Sequel]) -> None:
-        super().__init__()
-        self._recorder, self._watcher, self._special = recorder, recorder.watcher, special
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = self._watcher
-        try:
-            kind = KINDS[func]
-        except Exception:
-            kind = IGNORED  # An unhashable callable.
-        if kind == IGNORED or watcher.listening != get_ident():
-            try:
-                return func(*args, **kwargs) if kwargs else func(*args)
-            except BaseException as error:
-                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
-                raise
-        watcher.listening = 0
-        recorder = self._recorder
-        tape = sequel = None
-        try:
-            try:
-                current = watcher.tape
-                if current.updated_by_hand or len(current.entries) > MAX_ENTRIES:
-                    is_computing = kind in (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
-                    recorder.turn_if_due(args if is_computing and func.__name__ not in _HARMLESS else (), False)
-                if kind == PURE and not (kwargs and "out" in kwargs and kwargs["out"] is not None):
-                    # By way of `shortcut`, its frame and that of torch's function lie in between.
-                    tape = recorder.append(kind, func, args, kwargs, _getframe(1 if types is not None else 3))
-                else:
-                    sequel = self._special(kind, func, args, kwargs or {}, _getframe(1))
-                    if sequel is True:
-                        return None if func.__name__ in ("__setitem__", "__set__") else args[0]
-            except Exception as error:
-                watcher.step_aside(error)
-            try:
-                result = func(*args, **kwargs) if kwargs else func(*args)
-            except BaseException as error:
-                error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
-                raise
-            try:
-                if tape is not None and type(result) is Tensor:
-                    # `Recorder.register`, written out for the commonest case.
-                    number = len(tape.entries) - 1
-                    tape.results[number] = slot = Slot(tape.next_slot)
-                    tape.next_slot += 1
-                    tape.known[id(result)] = ref(result), slot, recorder.site
-                elif tape is not None:
-                    recorder.register(tape, len(tape.entries) - 1, result)
-                elif callable(sequel):
-                    sequel(result)
-            except Exception as error:
-                watcher.step_aside(error)
-            return result
-        finally:
-            watcher.listening = watcher.owner
-
-
-# Calls on a parameter that a hand-written update makes without starting the next forward pass.
-_HARMLESS = ("__get__", "detach")
-torch_compat.hide_from_compiler(RecordingMode.__torch_function__, callees_too=True)
-
-
-def shortcut(mode: RecordingMode, original: Any) -> Any:
-    """torch's Python functions find their way to a mode by a general route that costs more than most operators."""
-    hear = mode.__torch_function__
-
-    def handle_torch_function(public_api: Any, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and function_modes_on():
-            top = pop_function_mode()
-            try:
-                if top is mode:
-                    return hear(public_api, None, args, kwargs)
-            finally:
-                push_function_mode(top)
-        return original(public_api, relevant_args, *args, **kwargs)
-
-    return handle_torch_function

@@ -41,6 +41,7 @@ class Root:
         self.generators = [
             value for member in members for value in vars(member).values() if type(value) is torch.Generator
         ]
+        self.has_state = bool(self.buffers or self.generators)
         self.may_be_random = any(type(m) not in _NEVER_RANDOM or torch_compat.has_call_hooks(m) for m in members)
         # Until a call has shown otherwise, its inputs are copied first.
         self.writes_inputs: bool | None = False if type(module).__module__ == "torch.nn.modules.loss" else None
@@ -90,9 +91,9 @@ class Roots:
             if not loaded.isdisjoint(root.member_ids):
                 root.buffers.copies = root.buffers.snapshot()
 
-    def enter(self, root: Root, tape: Tape) -> None:
-        """Note the first call of `root` on `tape`."""
-        root.tape, root.idle_tapes = tape, 0
+    def keep_state(self, root: Root, tape: Tape) -> None:
+        """Keep its buffers and generators as they are before its first call on `tape`."""
+        root.idle_tapes = 0
         if root.buffers and root not in self.active:
             root.buffers.copies = root.buffers.snapshot()
             tape.buffers += root.buffers.copies

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.modules import module as registration
 
@@ -18,35 +16,13 @@ from whynan import torch_compat
 from whynan.import_hooks import when_imported
 from whynan.sites import calling_site
 from whynan.watcher import finiteness
-from whynan.watcher.call_hooks import paused_hook
-from whynan.watcher.patches import Patches, hide_frame
+from whynan.watcher.hooks import noting_hook, paused_hook
+from whynan.watcher.patches import Patches
 from whynan.watcher.provenance import Load, LoadedFile, building_site
 from whynan.watcher.recorder import Recorder
-from whynan.watcher.state import BUSY, RETIRED, Watcher
+from whynan.watcher.state import BUSY
 from whynan.watcher.structures import leaves
 from whynan.watcher.tape import has_storage
-
-
-def noting_hook(watcher: Watcher, original: Any, note: Callable[[Any, Any, Any], object]) -> Any:
-    """A hook that calls `note(args, kwargs, result)` after `original`, whether or not the watcher is listening."""
-    torch_compat.hide_from_compiler(getattr(note, "__func__", note), callees_too=True)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(*args, **kwargs)
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        if watcher.owner != RETIRED and watcher.observer is None:
-            try:
-                note(args, kwargs, result)
-            except Exception as error:
-                watcher.step_aside(error)
-        return result
-
-    return hook
 
 
 class SetupHooks:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,11 +18,13 @@ from whynan.watcher.batches import BatchPart
 from whynan.watcher.context import has_generator
 from whynan.watcher.finiteness import Figure
 from whynan.watcher.provenance import Write
-from whynan.watcher.recorder import Recorder, Sequel
+from whynan.watcher.recorder import Recorder
 from whynan.watcher.structures import Slot, tensors_in
 from whynan.watcher.tape import Held, Tape, has_storage
 
 _LOSSES_KEPT = 4096
+# What to do once a call has returned; or, if it is True, not to make the call at all.
+Sequel = Callable[[Any], None] | bool | None
 
 
 class SpecialCalls:
@@ -37,14 +41,9 @@ class SpecialCalls:
             calls.COLLECTIVE: self._collective,
         }
 
-    def __call__(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def hear(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
         with torch_compat.without_function_modes():
             return self._handlers.get(kind, self._general)(kind, function, args, kwargs, frame)
-
-    def _taped(self, kind: int, function: Any, args: Any, kwargs: Any, frame: FrameType, random: Any = None) -> Any:
-        tape = self.recorder.append(kind, function, args, kwargs, frame, random)
-        number = len(tape.entries) - 1
-        return lambda result: self.recorder.register(tape, number, result)
 
     def _general(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
         targets = calls.targets_of(kind, function, args, kwargs)
@@ -52,12 +51,12 @@ class SpecialCalls:
         if may_be_random:
             self._learn_device(args, kwargs)
         random = self.recorder.random_state() if may_be_random else None
-        register = self._taped(kind, function, args, kwargs, frame, random)
+        register = self.recorder.record(kind, function, args, kwargs, frame, random)
         if kind == calls.WRITE and function.__name__ in ("zero_", "_foreach_zero_"):
             # Perhaps gradients, cleared by hand to drop a step. If not, the check of the gradients still stands.
             self.watcher.losses = []
         if targets is None or torch_compat.is_being_traced():
-            return register  # type: ignore[no-any-return]
+            return register
         index = args[1] if function.__name__ == "__setitem__" else ...
         after = self._before_write([targets] if isinstance(targets, Tensor) else tensors_in(targets), index)
         if kind == calls.WRITE or after is True:
@@ -137,8 +136,8 @@ class SpecialCalls:
         target, name = args[0], calls.name_of(function)
         if torch_compat.is_being_traced() or torch.nn.parameter.is_lazy(target):
             return None
-        tape = self.recorder.append(kind, function, args, kwargs, frame)
-        slot = tape.entries[-1][2][0]
+        tape = watcher.tape
+        slot = tape.entries[self.recorder.append(kind, function, args, kwargs, frame)][2][0]
         holder = tape.held.get(slot)
         if name == "grad":
             if args[1] is None:
@@ -184,26 +183,25 @@ class SpecialCalls:
     def _backward(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
         if torch_compat.is_being_traced():
             return None
-        watcher = self.watcher
-        register = self._taped(kind, function, args, kwargs, frame)
-        tape = watcher.tape
+        watcher, recorder, tape = self.watcher, self.recorder, self.watcher.tape
+        number = recorder.append(kind, function, args, kwargs, frame)
         returns_gradients = function.__name__ == "grad"
-        if returns_gradients and (kwargs.get("create_graph") or len(self.recorder.updates.notes)):
-            return register  # type: ignore[no-any-return]
-        roots = [args[0]] if isinstance(args[0], Tensor) else tensors_in(args[0])
-        losses = self.unscaled or [
-            (self.recorder.slot_of(root), finiteness.figure_of(root)) for root in roots if root.numel() == 1
-        ]
-        self.unscaled = []
-        watcher.losses = [*watcher.losses[-_LOSSES_KEPT:], *losses]
+        if returns_gradients and (kwargs.get("create_graph") or len(recorder.updates.notes)):
+            return partial(recorder.register, tape, number)
+        losses, self.unscaled = self.unscaled, []
+        if not losses:
+            for root in args[:1] if isinstance(args[0], Tensor) else tensors_in(args[0]):
+                if root.numel() == 1:
+                    losses.append((recorder.slot_of(root), finiteness.figure_of(root)))
+        watcher.losses = watcher.losses[-_LOSSES_KEPT:] + losses
 
         def finish(result: Any) -> None:
             watcher.passes += 1
             tape.passes += 1
             if returns_gradients:
-                register(result)
+                recorder.register(tape, number, result)
                 with torch_compat.without_function_modes():
-                    self.recorder.by_hand.returned = finiteness.squared_norms(tensors_in(result))
+                    recorder.by_hand.returned = finiteness.squared_norms(tensors_in(result))
                 # Nothing gathers, so an earlier loss has no part in these gradients.
                 watcher.losses = losses
 
@@ -215,8 +213,7 @@ class SpecialCalls:
         is_on_tape = known is not None and known[0]() is tensor
         if not (is_on_tape or outputs.is_alert) or torch_compat.is_being_traced():
             return None
-        tape = self.recorder.append(kind, function, args[:1], None, frame)
-        number = len(tape.entries) - 1
+        tape, number = watcher.tape, self.recorder.append(kind, function, args[:1], None, frame)
 
         def finish(result: Any) -> None:
             if type(result) is float:
@@ -231,7 +228,7 @@ class SpecialCalls:
     def _source(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
         data = args[-1] if args else kwargs.get("data")
         if isinstance(data, Tensor | int | float):
-            return self._taped(calls.PURE, function, args, kwargs, frame)  # type: ignore[no-any-return]
+            return self.recorder.record(calls.PURE, function, args, kwargs, frame)
         # Holding the tensor is cheaper than copying the list or array that it was made from.
         site = user_site(frame)
 
@@ -241,7 +238,7 @@ class SpecialCalls:
         return finish
 
     def _empty(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
-        register = self._taped(kind, function, args, kwargs, frame)
+        register = self.recorder.record(kind, function, args, kwargs, frame)
         write = Write(self.watcher.tape.entries[-1][5], self.watcher.step, unwritten=True)
 
         def finish(result: Any) -> None:

@@ -76,7 +76,7 @@ class Watcher:
 
     @property
     def step(self) -> int:
-        return self.passes if self.counts_passes else self.updates
+        return self.updates or (self.passes if self.counts_passes else 0)
 
     @property
     def is_thorough(self) -> bool:

@@ -1,0 +1,94 @@
+"""Hooks on what changes gradients outside backward: clearing, clipping, and a GradScaler's scaling."""
+
+from __future__ import annotations
+
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from whynan import torch_compat
+from whynan.watcher import calls, finiteness
+from whynan.watcher.hooks import Before, paused_hook
+from whynan.watcher.patches import Patches, hide_frame
+from whynan.watcher.recorder import Recorder
+from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.special_calls import SpecialCalls
+from whynan.watcher.structures import tensors_in
+
+
+class GradientHooks:
+    def __init__(self, recorder: Recorder, special: SpecialCalls) -> None:
+        self.recorder, self.special, self.watcher = recorder, special, recorder.watcher
+
+    def install(self, patches: Patches) -> None:
+        def wrap(owner: Any, name: str, before: Before | None = None) -> None:
+            patches.wrap(owner, name, lambda original: paused_hook(self.watcher, original, before))
+
+        wrap(Module, "zero_grad", self._zero_grad)
+        wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
+        for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
+            for name in ("clip_grad_norm_", "clip_grad_value_"):
+                patches.wrap(owner, name, self._clip_hook)
+        wrap(torch.amp.GradScaler, "scale", self._scale)
+        wrap(torch.amp.GradScaler, "unscale_", self._unscale)
+        wrap(torch.amp.GradScaler, "update")
+
+    def _zero_grad(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        watcher = self.watcher
+        watcher.losses = []
+        # Before any backward pass it changes nothing in a replay, which starts without gradients.
+        if watcher.tape.passes and not watcher.tape.updated_by_hand:
+            self.recorder.append(calls.GRADIENTS, original, args, kwargs, sys._getframe(1))
+
+    def _clip_hook(self, original: Any) -> Any:
+        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # The parameters are no inputs to copy or to number.
+            parameters = _weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
+            function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
+            return self.recorder.record(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1))
+
+        paused = torch_compat.hide_from_compiler(paused_hook(self.watcher, original, before))
+
+        def hook(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(parameters, types.GeneratorType) and self.watcher.listening == get_ident():
+                # An exhausted generator is passed on as it is, for torch to warn about.
+                parameters = list(parameters) or parameters
+            try:
+                return paused(parameters, *args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        return hook
+
+    def _scale(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scaler, outputs = args[0], args[1] if len(args) > 1 else kwargs["outputs"]
+        if not scaler.is_enabled():
+            return None
+        tape, register = self.watcher.tape, self.recorder.record(calls.SCALE, None, (outputs,), None, sys._getframe(1))
+        losses = [tensor for tensor in tensors_in(outputs) if tensor.numel() == 1]
+        self.special.unscaled = [(self.recorder.slot_of(loss), finiteness.figure_of(loss)) for loss in losses]
+
+        def finish(result: Any) -> None:
+            register(result)
+            scale = torch_compat.scale_tensor(scaler)
+            tape.loss_scale = None if scale is None else finiteness.figure_of(scale)
+
+        return finish
+
+    def _unscale(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args[0].is_enabled():
+            optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
+            self.recorder.append(calls.UNSCALE, _weakly(parameters_of(optimizer)), (), None, sys._getframe(1))
+
+
+def _weakly(tensors: Any) -> Callable[[], list[Tensor]]:
+    references = list(map(weakref.ref, tensors))
+    return lambda: [tensor for reference in references if (tensor := reference()) is not None]
