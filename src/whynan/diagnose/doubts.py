@@ -10,7 +10,7 @@ from whynan.diagnose.finding import Finding
 from whynan.diagnose.slicing import Chain
 from whynan.diagnose.symptoms import Observation
 from whynan.replay.guard import NeedsOtherRanks
-from whynan.replay.player import Missing
+from whynan.replay.take import Missing
 from whynan.sites import Site
 from whynan.source import place_of
 from whynan.watcher import finiteness

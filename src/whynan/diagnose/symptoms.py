@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from whynan.diagnose.probe import comparable, worst_element
-from whynan.replay.player import Player, Take, bad_gradient
+from whynan.replay.player import Player
 from whynan.replay.stage import same_bits
+from whynan.replay.take import Take
 from whynan.replay.trace import Element, Op, Trace, Value
 from whynan.replay.tracer import Tracer
 from whynan.replay.variation import Variation
@@ -75,12 +76,8 @@ class Observer:
         self._pass(tracer)
 
     def _tracer(self, until: int | None) -> Tracer:
-        tracer = Tracer(self.budget * (8 if self.is_together else 1), until)
-        tracer.allows_collectives, tracer.poisons_empty, tracer.deadline = (
-            self.is_together,
-            self.poisons_empty,
-            self.deadline,
-        )
+        tracer = Tracer(self.budget * (8 if self.is_together else 1), until, allows_collectives=self.is_together)
+        tracer.poisons_empty, tracer.deadline = self.poisons_empty, self.deadline
         return tracer
 
     def _pass(self, tracer: Tracer) -> Observation:
@@ -158,7 +155,7 @@ def symptom_tensor(alarm: Alarm, take: Take) -> Tensor | None:
     parameter = alarm.parameter
     if alarm.kind in ("gradient", "scaler", "peer"):
         is_same = parameter is not None and parameter.grad is not None and finiteness.is_bad(parameter.grad)
-        return parameter.grad if parameter is not None and is_same else bad_gradient(take.stage, alarm.optimizer)
+        return parameter.grad if parameter is not None and is_same else take.stage.bad_gradient(alarm.optimizer)
     if parameter is not None and alarm.state_key is not None:
         return dict(optimizers.state_tensors(alarm.optimizer, parameter)).get(alarm.state_key)
     return parameter

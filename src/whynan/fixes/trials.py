@@ -20,8 +20,9 @@ from whynan.fixes.rewrites import Rewrite, StableForm
 from whynan.replay.guard import Guard
 from whynan.replay.locator import Shared
 from whynan.replay.operators import substitute
-from whynan.replay.player import Player, Take, bad_gradient
+from whynan.replay.player import Player
 from whynan.replay.stage import Stage
+from whynan.replay.take import Take
 from whynan.replay.variation import Autocast, Variation
 from whynan.watcher import calls, finiteness, optimizers
 from whynan.watcher.patches import Patches
@@ -239,7 +240,7 @@ def _run(finding: Finding, change: Change, deadline: float, forward_only: bool) 
             return Outcome("no help", loss=loss)
         if until is not None:
             return Outcome("works", loss=loss)
-        if bad_gradient(take.stage, alarm.optimizer) is not None:
+        if take.stage.bad_gradient(alarm.optimizer) is not None:
             return Outcome("no help", _BAD_GRADIENT, loss)
         gradients = _gradients(take, player.pending_scale)
         if alarm.optimizer is not None:

@@ -36,10 +36,10 @@ class Locator(threading.local):
 
     def locate(self) -> Where:
         shared = self.shared
-        stack, library, stopped_at = _walk(sys._getframe(1), shared.root)
+        stack, library, is_recomputed = _walk(sys._getframe(1), shared.root)
         node = torch_compat.current_node()
         module = self.modules[-1] if self.modules else None
-        if node is None or stopped_at == "checkpoint":
+        if node is None or is_recomputed:
             if threading.get_ident() != shared.thread:
                 stack += shared.main_stack()
             phase = "forward" if node is not None else shared.base.phase
@@ -56,7 +56,6 @@ class Locator(threading.local):
             node=node.name(),
             maker=origin.maker or maker,
             step=shared.base.step,
-            entry=shared.base.entry,
         )
 
     def _maker_of(self, node: Any) -> Op | None:
@@ -78,9 +77,9 @@ class Locator(threading.local):
     def tag_nodes(self) -> None:
         """Node numbers are per thread, so a replica's nodes are noted one by one, once they exist."""
         previous, self._previous = self._previous, None
-        for tensor in previous[1] if previous else ():
-            if previous and tensor.grad_fn is not None:
-                self.shared.foreign_nodes[tensor.grad_fn] = previous[0]
+        if previous is not None:
+            op, results = previous
+            self.shared.foreign_nodes.update({tensor.grad_fn: op for tensor in results if tensor.grad_fn is not None})
 
 
 class Shared:
@@ -102,11 +101,14 @@ class Shared:
         return _walk(sys._current_frames().get(self.thread), self.root)[0]
 
 
-def _walk(frame: FrameType | None, root: CodeType) -> tuple[list[Site], Site | None, str]:
-    """The user's lines and the most telling library line, up to the start of the replay or of a backward pass."""
+def _walk(frame: FrameType | None, root: CodeType) -> tuple[list[Site], Site | None, bool]:
+    """The user's lines, the most telling library line, and whether a checkpoint is running its forward again.
+
+    It looks no further than the start of the replay or of a backward pass.
+    """
     stack: list[Site] = []
     in_library = in_torch = None
-    stopped_at = ""
+    is_recomputed = False
     while frame is not None and (code := frame.f_code) is not root:
         filename = code.co_filename
         if IS_USER_FILE[filename]:
@@ -114,11 +116,11 @@ def _walk(frame: FrameType | None, root: CodeType) -> tuple[list[Site], Site | N
         elif code.co_name == torch_compat.ENGINE_ENTRY:
             break
         elif filename == _CHECKPOINT_FILE and code.co_name in ("recompute_fn", "backward"):
-            stopped_at = "checkpoint"
+            is_recomputed = True
         elif not stack and not is_own(code) and not filename.startswith(_PLUMBING):
             if filename.startswith(_TORCH_FOLDER):
                 in_torch = in_torch or (code, frame.f_lasti)
             elif "-packages" in filename:
                 in_library = in_library or (code, frame.f_lasti)
         frame = frame.f_back
-    return stack, in_library or in_torch, stopped_at
+    return stack, in_library or in_torch, is_recomputed

@@ -27,7 +27,7 @@ class Act:
 
 def plan(tapes: list[Tape], tape: Tape, keep: Iterable[Slot], until: Slot | None, everything: bool) -> list[Act]:
     """The failing tape up to the entry that made `until`, after as much of earlier tapes as feeds it."""
-    end = None if until is None else last_entry_touching(tape, until)
+    end = None if until is None else _entry_that_consumes(tape, until)
     acts = [_act(tape, set(keep), end, with_effects=True, everything=everything)]
     wanted = _origins(acts[0])
     for earlier in reversed(tapes[: tapes.index(tape)]):
@@ -42,7 +42,7 @@ def plan(tapes: list[Tape], tape: Tape, keep: Iterable[Slot], until: Slot | None
     return acts
 
 
-def last_entry_touching(tape: Tape, slot: Slot) -> int | None:
+def _entry_that_consumes(tape: Tape, slot: Slot) -> int | None:
     """The backward pass that was given `slot`, or else the end: a later write may still change it."""
     for number, entry in enumerate(map(Entry._make, tape.entries)):
         if entry.kind in (calls.BACKWARD, calls.SCALE) and slot in slots_in(entry.args[:1]):

@@ -6,7 +6,6 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,41 +14,23 @@ from torch.nn import Module, MultiheadAttention, RNNBase
 from torch.nn.parallel import DistributedDataParallel
 
 from whynan import torch_compat
-from whynan.replay import comm_hooks
+from whynan.replay import comm_hooks, updates
 from whynan.replay.guard import EndOfReplay, Guard
 from whynan.replay.locator import Locator, Shared
 from whynan.replay.plan import Act, escapes, plan
-from whynan.replay.stage import Stage, modules_on, same_bits
+from whynan.replay.stage import Stage, modules_on
+from whynan.replay.take import Missing, Slots, Take
 from whynan.replay.trace import Where
 from whynan.replay.variation import Variation
 from whynan.sites import Site
-from whynan.watcher import calls, finiteness
+from whynan.watcher import calls
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.context import Context, autocast_as, set_random_state
 from whynan.watcher.history import named_inputs
-from whynan.watcher.snapshots import parameters_of, write_quietly
+from whynan.watcher.snapshots import parameters_of
 from whynan.watcher.state import Watcher
 from whynan.watcher.structures import Slot, tensors_in, thaw
-from whynan.watcher.tape import Entry, Held, Tape
-
-
-class Missing(Exception):
-    """An entry needs a tensor or a module that is gone, or that an earlier entry failed to make."""
-
-
-@dataclass
-class Take:
-    """One run of the step. Its tensors are only meaningful until the `with` block that made it ends."""
-
-    stage: Stage
-    values: dict[int, Tensor] = field(default_factory=dict)
-    errors: list[tuple[Site | None, Exception]] = field(default_factory=list)
-    # What the script read, beside what the replay got.
-    readings: list[tuple[float, float]] = field(default_factory=list)
-    # Lines whose tensor was changed after it was used, or whose graph could not be joined up.
-    stale: list[Site | None] = field(default_factory=list)
-    severed: list[Site | None] = field(default_factory=list)
-    is_local_to_rank: bool = False
+from whynan.watcher.tape import Entry, Tape
 
 
 class Player:
@@ -64,7 +45,7 @@ class Player:
             # A compiled function may call any module, unseen.
             roots += [module for module, _ in watcher.provenance.modules.items()]
         self.take = Take(Stage(alarm.tapes, roots, optimizers, guard))
-        self._caught: dict[Slot, list[Tensor]] = {}
+        self._slots = Slots(self.take, alarm.tapes, guard, self._variation)
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._remade: dict[Slot, Tensor] = {}
         self._update_site: Site | None = None
@@ -78,8 +59,7 @@ class Player:
     @contextlib.contextmanager
     def playing(self, keep: list[Slot], until: Slot | None = None) -> Iterator[Take]:
         """Run the step up to its update. The block sees the program as the replay left it."""
-        watcher, stage = self._watcher, self.take.stage
-        alarm = self._alarm
+        watcher, alarm, stage = self._watcher, self._alarm, self.take.stage
         trained = set() if alarm.optimizer is None else set(map(id, parameters_of(alarm.optimizer)))
         self._remade = {slot: leaf for slot, leaf in alarm.tape.own_leaves().items() if id(leaf) in trained}
         keep = [*keep, *self._remade]
@@ -123,7 +103,7 @@ class Player:
             take.errors.clear()  # What an earlier tape fails to make is taken as it was held.
         for slot in act.keep & tape.held.keys():
             with contextlib.suppress(Missing):
-                self._tensor(tape, Slot(slot))
+                self._slots.tensor(tape, Slot(slot))
 
     def _where(self, tape: Tape, number: int, entry: Entry, passes: int) -> Where:
         step, phase = tape.step, "forward"
@@ -135,11 +115,11 @@ class Player:
         elif step == 0 and self._watcher.is_setup(tape, number):
             phase = "setup"
         stack = () if entry.site is None else (entry.site,)
-        return Where(stack, phase=phase, step=step, autocast_site=entry.context.autocast_site, entry=number)
+        return Where(stack, phase=phase, step=step, autocast_site=entry.context.autocast_site)
 
     def _play_entry(self, tape: Tape, number: int, entry: Entry) -> None:
         guard, take = self._guard, self.take
-        args, kwargs = thaw((entry.args, entry.kwargs or {}), lambda slot: self._tensor(tape, slot))
+        args, kwargs = thaw((entry.args, entry.kwargs or {}), lambda slot: self._slots.tensor(tape, slot))
         if entry.kind == calls.READOUT:
             guard.note_readout(args[0])
             if number in tape.readings and args[0].numel() == 1:
@@ -150,7 +130,7 @@ class Player:
             set_random_state(entry.random)
         first_node = torch_compat.next_node_number()
         for slot, offset in self._escapes.get((id(tape), number), ()):
-            self._caught[slot] = guard.wanted_nodes.setdefault(first_node + offset, [])
+            self._slots.catch(slot, first_node + offset)
         result = self._run(entry.context, function, args, kwargs)
         if entry.kind == calls.MODULE or number in tape.compiled_calls:
             guard.note_module_output(result)
@@ -208,43 +188,6 @@ class Player:
     def _invoke(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
-    def _tensor(self, tape: Tape, slot: Slot) -> Tensor:
-        values = self.take.values
-        if slot not in values:
-            held = tape.held.get(slot)
-            tensor = None if held is None else held.fetch()
-            if held is None or tensor is None:
-                raise Missing("a tensor was too large to keep, or was never made")
-            values[slot] = self._stand_in(tape, slot, held, tensor)
-        return values[slot]
-
-    def _stand_in(self, tape: Tape, slot: Slot, held: Held, tensor: Tensor) -> Tensor:
-        """The replay's own version of a held tensor if it made the same one, which joins up graph and trace."""
-        if held.live:
-            return tensor
-        earlier = self.take.values.get(held.origin) if held.origin is not None else None
-        caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
-        for twin in filter(lambda candidate: candidate is not None, [earlier, *reversed(caught)]):
-            assert twin is not None
-            is_match = same_bits(twin, tensor) or (
-                self._variation.changes_values and twin.dim() == tensor.dim() and held.node
-            )
-            if is_match and twin.requires_grad == (held.node is not None):
-                return twin
-        if (
-            held.version is not None
-            and torch_compat.version_of(tensor) != held.version
-            and not any(other.was_copied(tensor) for other in self._alarm.tapes)
-        ):
-            self.take.stale.append(held.first_use)
-        self._guard.note_held(tensor, held)
-        alias = tensor.detach() if type(tensor) is Tensor else tensor
-        if held.node is not None:
-            self.take.severed.append(held.first_use)
-            with self._guard:
-                alias = alias.detach().requires_grad_().clone()
-        return self._variation.held(alias, held)
-
     def _hand_over_gradients(self) -> None:
         """A weight that was made on this tape is made again by the replay, but the optimizer has the original."""
         for slot, original in self._remade.items():
@@ -269,15 +212,11 @@ class Player:
         if self._is_scaled:
             self._unscale(parameters_of(optimizer))
         if alarm.has_lost_weights:
-            self._repair(optimizer)
+            updates.repair(alarm, self._guard)
             self._variation.prepare(stage)
         elif alarm.snapshot is not None:
             alarm.snapshot.restore_containers()
-        if not any(parameter.grad is not None for parameter in parameters_of(optimizer)):
-            own = dict(stage.gradients) | {id(parameter): gradient for parameter, gradient in alarm.gradients or ()}
-            for parameter in parameters_of(optimizer):
-                gradient = own.get(id(parameter))
-                parameter.grad = None if gradient is None else gradient.to(parameter.dtype, copy=True)
+        updates.supply_gradients(alarm, stage)
         self._variation.before_update(optimizer)
         site = self._update_site or alarm.site
         self._shared.base = Where(() if site is None else (site,), phase="optimizer", step=alarm.step)
@@ -289,17 +228,6 @@ class Player:
             pass
         finally:
             self._is_updating = False
-
-    def _repair(self, optimizer: Any) -> None:
-        """Without a copy from before the update, the nearest thing is the present state with its bad values zeroed."""
-        snapshot = self._alarm.snapshot
-        earlier = [] if snapshot is None else snapshot.values
-        tensors = [*parameters_of(optimizer), *tensors_in(list(optimizer.state.values()))]
-        for tensor, values in earlier or [(t, t.detach().nan_to_num(0, 0, 0)) for t in tensors if finiteness.is_bad(t)]:
-            self._guard.save(tensor)
-            write_quietly(tensor, values)
-        if snapshot is not None:
-            snapshot.restore_containers()
 
     # The watcher's hooks call these three while a replay runs.
 
@@ -334,9 +262,3 @@ class Player:
             # The step is inside a taped call, as in a compiled function.
             self._update_site = self._shared.site_at(sys._getframe(1))
             raise EndOfReplay
-
-
-def bad_gradient(stage: Stage, optimizer: Any) -> Tensor | None:
-    parameters = stage.parameters if optimizer is None else parameters_of(optimizer)
-    gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
-    return next((gradient for gradient in gradients if gradient is not None and finiteness.is_bad(gradient)), None)

@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from whynan import torch_compat
 from whynan.replay.guard import Guard, is_backed
+from whynan.watcher import finiteness
 from whynan.watcher.batches import data_random_state, set_data_random_state
 from whynan.watcher.context import autocast_as, has_generator, random_state, set_random_state
 from whynan.watcher.snapshots import parameters_of, write_quietly
@@ -73,11 +74,11 @@ class Stage:
                 self._undo.append(_keep_parameter(parameter))
                 parameter.grad = None
         for module in self.modules:
-            self._undo.append(_keep_attributes(module))
+            self._undo += _keep_attributes(module)
             if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
                 vars(module).update(log=_ignore, log_dict=_ignore)
         for optimizer in self._optimizers:
-            self._undo.append(_keep_optimizer(optimizer))
+            self._undo += _keep_optimizer(optimizer)
         for tape in self._tapes:
             for generator, _ in tape.generators:
                 self._undo.append(_keep_generator(generator))
@@ -108,6 +109,12 @@ class Stage:
             final[key] = tensor, values
         self._write(list(final.values()))
 
+    def bad_gradient(self, optimizer: Any) -> Tensor | None:
+        """The first that is not finite, among the optimizer's if there is one."""
+        parameters = self.parameters if optimizer is None else parameters_of(optimizer)
+        gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
+        return next((gradient for gradient in gradients if gradient is not None and finiteness.is_bad(gradient)), None)
+
     def _write(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         for tensor, values in pairs:
             is_alike = torch_compat.local_part(tensor).shape == torch_compat.local_part(values).shape
@@ -119,8 +126,7 @@ class Stage:
 def _saved_values(tape: Tape) -> list[tuple[Tensor, Tensor]]:
     """In the order in which to write them back."""
     buffers = [(tensor, values) for copy in reversed(tape.buffers) for _, tensor, values in copy.parts()]
-    overwritten = list(reversed(tape.overwritten))
-    return buffers + overwritten
+    return buffers + tape.overwritten[::-1]
 
 
 @contextlib.contextmanager
@@ -178,29 +184,18 @@ def _keep_contents(container: Any) -> Callable[[], None]:
     return undo
 
 
-def _keep_attributes(module: Module) -> Callable[[], None]:
+def _keep_attributes(module: Module) -> list[Callable[[], None]]:
     """The attributes, and the contents of the lists and dicts among them, which `forward` may add to."""
     containers = [v for v in vars(module).values() if type(v) in (list, dict, set, deque) and len(v) < _CONTAINER_ITEMS]
-    undos = [_keep_contents(container) for container in (vars(module), *containers)]
-
-    def undo() -> None:
-        for restore in undos:
-            restore()
-
-    return undo
+    return [_keep_contents(container) for container in (vars(module), *containers)]
 
 
-def _keep_optimizer(optimizer: Any) -> Callable[[], None]:
+def _keep_optimizer(optimizer: Any) -> list[Callable[[], None]]:
     state = {key: rebuild(value, lambda leaf: leaf, objects=0) for key, value in optimizer.state.items()}
     undos = [_keep_contents(container) for container in (vars(optimizer), optimizer.state, *optimizer.param_groups)]
     # The replay changes copies of the per-parameter dicts, and the originals return with `optimizer.state`.
     optimizer.state.update(state)
-
-    def undo() -> None:
-        for restore in undos:
-            restore()
-
-    return undo
+    return undos
 
 
 def _keep_generator(generator: torch.Generator) -> Callable[[], object]:

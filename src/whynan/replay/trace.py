@@ -106,7 +106,6 @@ class Where(NamedTuple):
     node: str | None = None
     # In backward, the operator whose derivative this is.
     maker: Op | None = None
-    entry: int = 0
 
     @property
     def site(self) -> Site | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -11,30 +10,28 @@ import torch
 from torch import Tensor
 
 from whynan import torch_compat
-from whynan.replay.guard import EndOfReplay, Guard, is_backed
+from whynan.replay.guard import EndOfReplay, Guard
+from whynan.replay.memories import Memories
 from whynan.replay.operators import Traits, flatten, outputs_of, substitute, traits_of, written_arguments
-from whynan.replay.trace import Memory, Op, Seed, Trace, Value, drop_data
+from whynan.replay.trace import Op, Seed, Trace, Value, drop_data
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.context import has_generator, random_state
 from whynan.watcher.structures import tensors_in
-from whynan.watcher.tape import has_storage
-
-_DENSE_ELEMENTS = 1 << 24
-_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 class Tracer(Guard):
-    def __init__(self, budget: int, until: int | None = None) -> None:
+    def __init__(self, budget: int, until: int | None = None, allows_collectives: bool = False) -> None:
         """With `until`, stops after that operator and keeps the latest values; otherwise keeps the bad ones longest."""
         super().__init__()
+        self.allows_collectives = allows_collectives
         self.trace = Trace()
         self.total_bytes = 0
         self.has_stopped = False
         # Called while the frames of the last operator are still on the stack.
         self.on_stop: Callable[[Op], object] = id
         self._budget, self._until = budget, until
-        self._memories: dict[int, Memory] = {}
-        self._count = 0
+        # FSDP frees and refills its memory without any operator, so nothing can be kept by reference there.
+        self._memories = Memories(copies_at_once=allows_collectives)
         self._is_over = False
         self._kept_bytes = 0
         self._sizes: dict[int, int] = {}
@@ -46,7 +43,7 @@ class Tracer(Guard):
         pieces = _split_foreach(traits, args, kwargs)
         ops = [self._open(func, traits, piece, kwargs, where, offset) for offset, piece in enumerate(pieces)]
         for tensor in written:
-            self._copy_readers(tensor)
+            self._memories.before_write(tensor)
         try:
             result = super().run(func, traits, args, kwargs, written)
         except Exception:
@@ -54,7 +51,7 @@ class Tracer(Guard):
             raise
         if len(ops) == 1:
             outputs = [outputs_of(result, written)]
-            if not written and traits.name != "lift_fresh" and self._only_aliases(outputs[0], ops[0]):
+            if not written and traits.name != "lift_fresh" and self._memories.only_aliases(outputs[0], ops[0].inputs):
                 return result
         else:
             returned = list(flatten(result, Tensor))
@@ -74,7 +71,7 @@ class Tracer(Guard):
         inputs: list[Value] = []
 
         def convert(tensor: Tensor) -> Any:
-            value = self.value_of(tensor, index)
+            value = self._memories.value_of(tensor, index)
             if value is None:
                 return tensor
             inputs.append(value)
@@ -90,9 +87,9 @@ class Tracer(Guard):
 
     def _close(self, op: Op, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            value = self.value_of(tensor, op.index + 1, is_output=True)
+            value = self._memories.value_of(tensor, op.index + 1, is_output=True)
             if value is not None:
-                value.low, value.high = extremes(value.data)
+                value.low, value.high = _extremes(value.data)
                 value.memory.times.append(op.index)
                 value.memory.writes.append((op, value))
                 op.outputs.append(value)
@@ -113,80 +110,13 @@ class Tracer(Guard):
                 self._kept_bytes -= self._sizes.pop(op.index)
                 drop_data(op)
 
-    def _only_aliases(self, tensors: list[Tensor], op: Op) -> bool:
-        """Some operators return a view without saying so."""
-        sources = {id(value.memory) for value in op.inputs}
-        shared = (has_storage(t) and id(self._memories.get(torch_compat.storage_id(t))) in sources for t in tensors)
-        return bool(tensors) and all(shared)
-
-    def value_of(self, tensor: Tensor, time: int | None = None, is_output: bool = False) -> Value | None:
-        """None for a tensor whose elements cannot be addressed, such as a nested or quantized one."""
-        time = len(self.trace.ops) if time is None else time
-        if tensor.layout in _SPARSE_LAYOUTS and tensor.numel() <= _DENSE_ELEMENTS:
-            data = tensor.detach().to_dense().contiguous()
-            memory = self._memory(id(tensor), tensor, data.nbytes, is_output)
-            return Value(
-                memory, data.dtype, tuple(data.shape), data.stride(), 0, data.device, time, tensor.layout, data=data
-            )
-        if (
-            not has_storage(tensor)
-            or tensor.is_quantized
-            or torch_compat.is_zero_tensor(tensor)
-            or not is_backed(tensor)
-        ):
-            return None
-        storage = tensor.untyped_storage()
-        memory = self._memory(torch_compat.storage_id(tensor), storage, storage.nbytes(), is_output)
-        if memory.is_leaf and memory.tensor is None:
-            memory.tensor = weakref.ref(torch_compat.view_base(tensor))
-        value = Value(
-            memory,
-            tensor.dtype,
-            tuple(tensor.shape),
-            tensor.stride(),
-            int(tensor.storage_offset()),
-            tensor.device,
-            time,
-        )
-        value.conjugate, value.negative = tensor.is_conj(), tensor.is_neg()
-        # FSDP frees and refills its memory without any operator, so nothing can be kept by reference there.
-        value.data = tensor.detach().clone() if self.allows_collectives else tensor.detach()
-        if not self.allows_collectives:
-            memory.readers.append(value)
-        return value
-
-    def _memory(self, key: int, owner: Any, nbytes: int, is_output: bool) -> Memory:
-        memory = self._memories.get(key)
-        if memory is None or memory.storage() is not owner:
-            self._count += 1
-            memory = self._memories[key] = Memory(self._count, weakref.ref(owner), nbytes, is_leaf=not is_output)
-        memory.nbytes = max(memory.nbytes, nbytes)
-        return memory
-
-    def _copy_readers(self, tensor: Tensor) -> None:
-        target = self.value_of(tensor)
-        if target is None:
-            return
-        target.data = None
-        (start, end), untouched = target.byte_range, []
-        copies: dict[tuple[Any, ...], Tensor] = {}
-        for reader in target.memory.readers:
-            if reader.data is None:
-                continue
-            low, high = reader.byte_range
-            if high <= start or end <= low:
-                untouched.append(reader)
-                continue
-            key = (*reader.geometry, reader.conjugate, reader.negative)
-            if key not in copies:
-                copies[key] = reader.data.clone()
-            reader.data = copies[key]
-        target.memory.readers = untouched
+    def _now(self, tensor: Tensor) -> Value | None:
+        return self._memories.value_of(tensor, len(self.trace.ops))
 
     def _seen(self, tensor: Tensor) -> Value | None:
         """The tensor as it is now, asked for between operators."""
         with torch_compat.without_modes():
-            return self.value_of(torch_compat.local_part(tensor) if torch_compat.is_sharded(tensor) else tensor)
+            return self._now(torch_compat.local_part(tensor) if torch_compat.is_sharded(tensor) else tensor)
 
     def observe(self, tensor: Tensor) -> Value | None:
         """A value with its own copy of the data, which outlives the end of the replay."""
@@ -225,8 +155,8 @@ class Tracer(Guard):
 
     def note_outside_write(self, tensor: Tensor) -> None:
         with torch_compat.without_modes():
-            self._copy_readers(tensor)
-            value = self.value_of(tensor)
+            self._memories.before_write(tensor)
+            value = self._now(tensor)
         if value is not None and value.memory.writes and not self._is_over:
             value.memory.times.append(len(self.trace.ops) - 1)
             value.memory.writes.append((None, value))
@@ -248,7 +178,7 @@ class Tracer(Guard):
         return result
 
     def _was_written_unseen(self, tensor: Tensor) -> bool:
-        value = self.value_of(tensor)
+        value = self._now(tensor)
         if value is None or not value.is_inexact:
             return False
         writers = self.trace.writers_of(value)
@@ -257,16 +187,16 @@ class Tracer(Guard):
         op, written = writers[0]
         if op.traits.is_empty or op.name == "lift_fresh":
             return True
-        return written.numel == value.numel and repr(extremes(value.data)) != repr((written.low, written.high))
+        return written.numel == value.numel and repr(_extremes(value.data)) != repr((written.low, written.high))
 
     def restore(self) -> None:
         self._is_over = True
         for tensor, _ in list(self._saved.values()):
-            self._copy_readers(tensor)
+            self._memories.before_write(tensor)
         super().restore()
 
 
-def extremes(tensor: Tensor | None) -> tuple[float, float]:
+def _extremes(tensor: Tensor | None) -> tuple[float, float]:
     if tensor is None or tensor.numel() == 0:
         return 0.0, 0.0
     if tensor.is_complex():
