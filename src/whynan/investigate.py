@@ -16,6 +16,7 @@ from whynan.diagnose import (
     origins,
     reporting,
     samples,
+    settings,
     slicing,
     spread,
     vanished,
@@ -95,7 +96,7 @@ def _diagnose(observer: Observer) -> Diagnosis | None:
     if finding.explanation.cause == "overflow" and changes.growth(changes.history_of(finding), finding.where.step):
         finding.explanation = finding.explanation._replace(cause="divergence", summary="training diverged")
     with finding.optional("The settings and the loss term"):
-        origins.name_settings(finding)
+        settings.add_stops(finding)
         finding.term = spread.loss_term(finding)
         finding.mask = explaining.masking_op(observation.trace, chain)
         finding.notes += [] if finding.mask is None else [explaining.masking_note(finding.mask)]

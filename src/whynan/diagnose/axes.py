@@ -60,7 +60,7 @@ class Axes:
 
     def _plant(self, seed: Seed) -> None:
         size = seed.value.size
-        group = next((g for g in self.groups if g.seed.group is seed.group or _same_call(g.seed, seed)), None)
+        group = next((g for g in self.groups if g.seed.shares_batch_with(seed)), None)
         existing = None if seed.from_loader else self.label_of(seed.value)
         # What a rollout gathered without gradients becomes a batch of its own when it is trained on.
         if existing is not None and (existing.group.seed.with_grad or not seed.with_grad):
@@ -108,10 +108,6 @@ class Axes:
         return None
 
 
-def _same_call(first: Seed, second: Seed) -> bool:
-    return not first.from_loader and not second.from_loader and first.group == second.group
-
-
 def _as_seen_by(view: Value, source: Value, label: Label) -> Label | None:
     """The label of `source`, for another view of the same memory."""
     if view.geometry == source.geometry:
@@ -121,19 +117,17 @@ def _as_seen_by(view: Value, source: Value, label: Label) -> Label | None:
         return label if view.numel <= source.numel or label.group.size == 1 else None
     if view.numel == 0:
         return None
-    varying, constant = [], None
-    for axis in [*(axis for axis, length in enumerate(view.size) if length > 1), None]:
-        steps = numpy.zeros(1, numpy.int64) if axis is None else numpy.arange(view.size[axis]) * view.stride[axis]
-        index = _index_along(source, label.axis, (view.offset + steps) * view.dtype.itemsize)
-        ids = label.ids[index.clip(0, len(label.ids) - 1)]
-        if axis is None:
-            constant = ids
-        elif (ids != ids[0]).any():
-            varying.append(Label(label.group, axis, ids))
+    sample_axis = label.axis
+
+    def ids_along(length: int, stride: int) -> NDArray[numpy.int64]:
+        addresses = (view.offset + numpy.arange(length) * stride) * view.dtype.itemsize
+        return label.ids.take(_index_along(source, sample_axis, addresses), mode="clip")
+
+    lines = enumerate(map(ids_along, view.size, view.stride))
+    varying = [Label(label.group, axis, ids) for axis, ids in lines if (ids != ids[0]).any()]
     if len(varying) > 1:
         return None
-    assert constant is not None
-    return varying[0] if varying else Label(label.group, None, constant)
+    return varying[0] if varying else Label(label.group, None, ids_along(1, 0))
 
 
 def _index_along(value: Value, axis: int, addresses: NDArray[numpy.int64]) -> NDArray[numpy.int64]:

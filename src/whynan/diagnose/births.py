@@ -3,49 +3,28 @@
 from __future__ import annotations
 
 import math
-import os
 
 import torch
 
 from whynan import kernels
-from whynan.diagnose import explaining, expressions, origins, slicing, trail
+from whynan.diagnose import arrivals, explaining, expressions, origins, slicing, trail
 from whynan.diagnose.finding import Finding
-from whynan.diagnose.probe import Operand, Probe, comparable, operands_of, worst_element
+from whynan.diagnose.probe import Operand, Probe, operands_of
 from whynan.diagnose.refetch import Refetched
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
-from whynan.figures import number, places
+from whynan.figures import number
 from whynan.replay.trace import Element, Point, Trace, Value
-from whynan.torch_compat import version_of
 from whynan.watcher import optimizers
 from whynan.watcher.batches import BatchPart
-from whynan.watcher.provenance import Load, NumpyWarning
-from whynan.watcher.snapshots import parameters_of
-
-_NUMPY_DOMAINS = ("log", "sqrt", "power", "arccos", "arcsin", "arctanh")
-_MOVES = {"copy", "to_copy", "clone", "cat", "stack", "index", "index_put", "index_select", "repeat", "constant_pad_nd"}
-
-
-def is_meant(finding: Finding, chain: Chain) -> bool:
-    """Whether the value was put there on purpose, and no arithmetic has gone wrong on it."""
-    if chain.end == "empty":
-        return all(link.point.op.name in _MOVES for link in chain.links[:-1])
-    if chain.nan_maker is not None:
-        return False
-    if chain.end == "literal":
-        return math.isinf(chain.number) or all(link.point.op.name in _MOVES for link in chain.links[:-1])
-    if chain.end != "leaf" or chain.leaf is None:
-        return False
-    if chain.links and chain.links[-1].point.op.name == "lift_fresh" and chain.leaf[0].numel == 1:
-        return all(link.point.op.name in (*_MOVES, "fill") for link in chain.links[:-1])
-    return math.isinf(chain.number) and origins.batch_part(chain.leaf[0]) is None
+from whynan.watcher.provenance import NumpyWarning
 
 
 def blame(finding: Finding, trace: Trace, chain: Chain) -> None:
     finding.number = chain.number
     last = chain.links[-1] if chain.links else None
     if chain.leaf is not None and chain.end == "leaf":
-        _blame_leaf(finding, trace, chain, *chain.leaf)
+        _blame_leaf(finding, chain, *chain.leaf)
         return
     assert last is not None
     if chain.end == "computed":
@@ -85,13 +64,12 @@ def _blame_link(finding: Finding, link: Link, explanation: Explanation) -> None:
 
 def _blame_operator(finding: Finding, trace: Trace, link: Link) -> None:
     point, op = link.point, link.point.op
-    explanation, guilty = explaining.explain_birth(trace, point)
+    explanation, guilty = explaining.explain_birth(point)
     args, kwargs = operands_of(op)
     if op.is_native:
         finding.kernel = kernels.judge_native(op.function, args, kwargs)
     else:
-        output = next(index for index, value in enumerate(op.outputs) if value is point.value)
-        finding.kernel = kernels.judge_operator(op.function, args, kwargs, output, point.element)
+        finding.kernel = kernels.judge_operator(op.function, args, kwargs, point.output_number, point.element)
     if finding.kernel.verdict == "kernel":
         _blame_link(finding, link, kernel_explanation(op.label, finding))
         return
@@ -135,8 +113,6 @@ def _refine_by_trail(finding: Finding) -> None:
 
 def _blame_infinity(finding: Finding, chain: Chain) -> None:
     link = explaining.blamed_for_infinity(chain)
-    if link is None:
-        link = chain.links[-1]
     finding.trace.load(link.point.op)
     finding.number = link.number
     _blame_link(finding, link, explaining.explain_infinity(link, chain.number))
@@ -147,7 +123,7 @@ def _blame_python_number(finding: Finding, link: Link) -> None:
     op, optimizer = link.point.op, finding.alarm.optimizer
     is_rate = op.where.phase == "optimizer" and optimizer is not None and optimizers.has_non_finite_setting(optimizer)
     subject = "The learning rate" if is_rate else f"A number given to `{op.name}`"
-    if not _blame_numpy(finding, origins.new_numpy_warnings(finding, op.where.step), op.where.phase, subject):
+    if not arrivals.blame_numpy(finding, origins.new_numpy_warnings(finding, op.where.step), op.where.phase, subject):
         cause = "bad-state" if is_rate else "bad-input"
         _blame_link(
             finding, link, Explanation(cause, f"{subject[0].lower()}{subject[1:]} is NaN", f"{subject} is NaN.")
@@ -155,118 +131,19 @@ def _blame_python_number(finding: Finding, link: Link) -> None:
         finding.unseen.append("Where that number was computed: it is outside torch.")
 
 
-def _blame_numpy(
-    finding: Finding, warnings: list[NumpyWarning], phase: str, subject: str, step: int | None = None
-) -> bool:
-    if not warnings or warnings[0].site is None:
-        return False
-    first = warnings[0]
-    text, function = first.text, first.text.split()[-1]
-    if "overflow" in text:
-        cause = "overflow"
-    elif function.startswith(_NUMPY_DOMAINS):
-        cause = "domain"
-    elif "empty" in text or "freedom" in text:
-        cause = "empty-reduction"
-    else:
-        cause = "zero-division" if function.endswith("divide") or function == "reciprocal" else "bad-input"
-    detail = (
-        f'{subject} was already {number(finding.number or math.nan)} when it reached torch. NumPy warned "{text}" here'
-    )
-    detail += "." if step is not None else ", for the first time in the run, just before."
-    finding.blame_line(
-        first.site, phase, first.step if step is None else step, Explanation(cause, f"NumPy: {text}", detail)
-    )
-    return True
-
-
-def _blame_leaf(finding: Finding, trace: Trace, chain: Chain, value: Value, element: Element) -> None:
+def _blame_leaf(finding: Finding, chain: Chain, value: Value, element: Element) -> None:
     """The value was bad before the replay began."""
     part = origins.batch_part(value)
-    owned = finding.names.owner_of(value.memory.storage()) if value.memory.is_leaf else None
+    owned = origins.owner_of_leaf(finding, value)
     reader = chain.links[-1] if chain.links else None
     is_mask = chain.number == -math.inf and (owned is None or not owned.is_parameter or chain.nan_maker is not None)
     if part is not None and _blame_dataset(finding, value, element, part):
         return
-    unwritten = origins.unwritten_site(finding, value)
-    if is_mask and reader is not None and unwritten is None:
+    if is_mask and reader is not None and origins.unwritten_site(finding, value) is None:
         origins.describe_leaf(finding, value, element, "value")
         _blame_infinity(finding, chain)
         return
-    assert value.data is not None
-    bad = f"{number(chain.number)}{places(int((~comparable(value.data).isfinite()).sum()), value.numel)}"
-    step = finding.alarm.step if reader is None else reader.point.op.where.step
-    finding.state, finding.arrived = owned, value
-    if unwritten is not None:
-        subject = "This tensor" if owned is None else f"`{finding.names.of_owned(owned)}`"
-        detail = f"{subject} was made with `empty`, and holds {bad}. "
-        detail += "Nothing was seen to write it." if unwritten.unwritten else "Only a part of it was seen written."
-        finding.blame_line(
-            unwritten.site,
-            "setup" if not unwritten.step else "forward",
-            unwritten.step,
-            Explanation("uninitialized", "memory that was never written", detail),
-        )
-    elif part is not None:
-        explanation = Explanation("bad-input", "the batch arrived bad", f"`{part.name}` already holds {bad}.")
-        finding.blame_line(part.fetch.site, "data", step, explanation)
-    elif owned is not None or _optimizer_state_key(finding, value) is not None:
-        _blame_state(finding, value, reader, bad, step)
-    elif (stored := origins.file_holding(finding, value)) is not None:
-        detail = f"`{os.path.basename(stored[0].path)}`{stored[1]} holds {bad}."
-        finding.blame_line(stored[0].site, "data", step, Explanation("bad-input", "a file holds it", detail))
-    elif not _blame_numpy(finding, origins.new_numpy_warnings(finding, step), "data", "The input"):
-        held = value.memory.held
-        entered = None if held is None else origins.made_at(held[0]) or held[0].first_use
-        site = entered or (None if reader is None else reader.point.op.where.site)
-        explanation = Explanation("bad-input", "the input arrived bad", f"A tensor used here already holds {bad}.")
-        finding.blame_line(site or finding.alarm.site, "data", step, explanation)
-        finding.unseen.append("How that value was made: it comes from outside torch, or from before this step.")
-
-
-def _optimizer_state_key(finding: Finding, value: Value) -> str | None:
-    optimizer = finding.alarm.optimizer
-    for parameter in [] if optimizer is None else parameters_of(optimizer):
-        for key, tensor in optimizers.state_tensors(optimizer, parameter):
-            if tensor.untyped_storage() is value.memory.storage():
-                return f"state{key} of {finding.names.of_tensor(parameter) or 'a parameter'}"
-    return None
-
-
-def _blame_state(finding: Finding, value: Value, reader: Link | None, bad: str, step: int) -> None:
-    assert value.data is not None
-    owned = finding.state
-    if owned is None:
-        name, load = (
-            _optimizer_state_key(finding, value),
-            finding.watcher.provenance.optimizer_loads.get(finding.alarm.optimizer),
-        )
-        key = load.bad_keys[0] if load is not None and load.bad_keys else None
-    else:
-        name = finding.names.of_owned(owned)
-        load, key = origins.load_that_spoiled(finding, owned)
-    explanation = Explanation("bad-state", f"{name} was already bad", f"`{name}` holds {bad} before it is used.")
-    if load is not None and key is not None:
-        _blame_checkpoint(finding, load, key, explanation)
-        return
-    if reader is None:
-        finding.blame_line(finding.alarm.site, "optimizer", step, explanation)
-    else:
-        finding.where, finding.explanation = reader.point.op.where, explanation
-    origins.describe_leaf(finding, value, worst_element(value.data), "bad")
-    if owned is not None and owned.is_parameter and not owned.tensor.is_inference() and not version_of(owned.tensor):
-        finding.notes.append("No operator has written to it since it was made, so it was made from values like these.")
-    else:
-        finding.unseen.append("When it went bad: that was before this step. `whynan rerun` looks further back.")
-
-
-def _blame_checkpoint(finding: Finding, load: Load, key: str, explanation: Explanation) -> None:
-    source = "the state that was loaded here" if load.file is None else f"`{os.path.basename(load.file.path)}`"
-    others = f" So are {len(load.bad_keys) - 1} more of its keys." if len(load.bad_keys) > 1 else ""
-    detail = f"{explanation.detail} It was so in {source}, under the key `{key}`.{others}"
-    finding.blame_line(load.site, "forward" if load.step else "setup", load.step, explanation._replace(detail=detail))
-    if load.file is not None:
-        finding.add_stop(load.file.site, f"reads `{os.path.basename(load.file.path)}`", "origin")
+    arrivals.blame(finding, value, reader, chain.number)
 
 
 def _blame_dataset(finding: Finding, value: Value, element: Element, part: BatchPart) -> bool:
@@ -279,9 +156,8 @@ def _blame_dataset(finding: Finding, value: Value, element: Element, part: Batch
         return False
     again, field, inside = entered
     chain = slicing.follow(again.trace, field, inside)
-    step = next(
-        (link.point.op.where.step for link in (finding.chain.links if finding.chain else [])[-1:]), part.fetch.step
-    )
+    readers = [] if finding.chain is None else finding.chain.links
+    step = readers[-1].point.op.where.step if readers else part.fetch.step
     if chain.end in ("computed", "empty") and chain.links[-1].point.op.where.site is not None:
         finding.arrived = value
         blame(finding, again.trace, chain)
@@ -289,10 +165,11 @@ def _blame_dataset(finding: Finding, value: Value, element: Element, part: Batch
         finding.notes.append(f"It reached the model in `{part.name}`.")
         return True
     position = origins.position_in(part, field, inside)
-    finding.arrived = value
-    if chain.end == "leaf" and _blame_numpy(finding, _warnings_for(again, position), "data", f"`{part.name}`", step):
+    if chain.end == "leaf" and arrivals.blame_numpy(
+        finding, _warnings_for(again, position), "data", f"`{part.name}`", step
+    ):
+        finding.arrived = value
         return True
-    finding.arrived = None
     origins.describe_item(finding, again, chain, position)
     return False
 
@@ -305,5 +182,4 @@ def _warnings_for(again: Refetched, position: int | None) -> list[NumpyWarning]:
         for other in range(len(again.items))
         if other != position
     ]
-    rare = [warning for warning in own if not (others and all(warning.site in sites for sites in others))]
-    return rare
+    return [warning for warning in own if not (others and all(warning.site in sites for sites in others))]

@@ -6,22 +6,16 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from torch import Tensor
-
 from whynan.diagnose.finding import Finding
-from whynan.diagnose.probe import comparable
 from whynan.figures import dtype_name, number, plural
 from whynan.records import Batch, BatchField, Reading
-from whynan.source import place_of
 from whynan.watcher import calls
-from whynan.watcher.batches import BatchPart, Fetch
+from whynan.watcher.batches import Fetch
 from whynan.watcher.history import FieldHistory, Inputs
-from whynan.watcher.tape import Tape, has_storage
 
 # Growth by this factor over the best that the run had reached is divergence.
 _GROWTH = 100.0
 _OUTSIDE_RANGE = 4.0
-_FIELDS_SHOWN = 16
 
 
 def history_of(finding: Finding) -> tuple[Reading, ...]:
@@ -54,66 +48,6 @@ def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> str |
     return f"The {noun} grew from {number(level)} at step {start} to {number(values[-1])} at step {series[-1][0]}."
 
 
-def batch_fields(finding: Finding) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
-    """The micro-batch of the birth: a loader's if there is one, else what the first module was given."""
-    trace, seed = finding.trace, None if finding.samples is None else finding.samples[0].seed
-    time = len(trace.ops) if finding.birth is None else finding.birth.point.op.index
-    before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
-    if seed is None and before:
-        from_loader = [candidate for candidate in before if candidate.from_loader]
-        seed = from_loader[-1] if from_loader else before[0]
-    if seed is None:
-        return batch_on(finding.alarm.tape)
-    same = [
-        other
-        for other in trace.seeds
-        if other.group is seed.group or (not seed.from_loader and other.group == seed.group)
-    ]
-    fields = {other.name: other.value.data for other in same if other.value.data is not None}
-    if (
-        seed.from_loader
-        and seed.value.memory.held is not None
-        and isinstance(part := seed.value.memory.held[0].source, BatchPart)
-    ):
-        fields = _live_fields(part) | fields
-    return seed.group if seed.from_loader else None, list(fields.items())
-
-
-def batch_on(tape: Tape) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
-    parts = [(held.source, held.fetch()) for held in tape.held.values() if isinstance(held.source, BatchPart)]
-    if not parts:
-        return None, []
-    last = parts[-1][0]
-    held = {part.name: tensor for part, tensor in parts if part.fetch is last.fetch and tensor is not None}
-    return last.fetch, list((_live_fields(last) | held).items())
-
-
-def _live_fields(part: BatchPart) -> dict[str, Tensor]:
-    return {name: tensor for name, reference in part.siblings if (tensor := reference()) is not None}
-
-
-def describe_batch(finding: Finding, fetch: Fetch | None, fields: list[tuple[str, Tensor]]) -> Batch | None:
-    if not fields:
-        return None
-    described = tuple(_field(name, tensor) for name, tensor in fields[:_FIELDS_SHOWN] if has_storage(tensor))
-    size = None if finding.samples is None else finding.samples[0].size
-    if fetch is None:
-        return Batch(size=size, fields=described)
-    size = len(fetch.indices) if isinstance(fetch.indices, list | tuple) else size
-    loader = None if fetch.notes.site is None else place_of(fetch.notes.site)
-    return Batch(size=size, fields=described, loader=loader, default_batch_size=fetch.notes.default_batch_size)
-
-
-def _field(name: str, tensor: Tensor) -> BatchField:
-    numbers = comparable(tensor.detach())
-    finite = numbers[numbers.isfinite()]
-    span = (float(finite.min()), float(finite.max())) if finite.numel() else None
-    bad = numbers.numel() - finite.numel()
-    return BatchField(
-        name=name, shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype), finite_range=span, non_finite=bad
-    )
-
-
 def changes(
     finding: Finding, fetch: Fetch | None, batch: Batch | None, history: tuple[Reading, ...]
 ) -> tuple[str, ...]:
@@ -141,10 +75,8 @@ def _layout_change(field: BatchField, past: FieldHistory) -> Iterator[str]:
     healthy = sum(counts.values())
     if own != 1 or len(counts) != 1 or healthy != past.count - 1:
         return
-    (shape, dtype), others = (
-        next(iter(counts)),
-        f"In all {plural(healthy, 'healthy batch')}",
-    )
+    shape, dtype = next(iter(counts))
+    others = f"In all {plural(healthy, 'healthy batch')}"
     if shape != field.shape:
         yield f"`{field.name}` is {list(field.shape)}. {others} it was {list(shape)}."
     else:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from whynan import torch_compat
-from whynan.diagnose import births
+from whynan.diagnose import origins
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.slicing import Chain
-from whynan.diagnose.symptoms import Observation
+from whynan.diagnose.symptoms import Observation, state_tensor
 from whynan.replay.guard import NeedsOtherRanks
 from whynan.replay.take import Missing
 from whynan.sites import Site
@@ -16,6 +16,19 @@ from whynan.source import place_of
 from whynan.watcher import finiteness
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.state import describe_error
+
+_WITHOUT_ARITHMETIC = {
+    "copy",
+    "to_copy",
+    "clone",
+    "cat",
+    "stack",
+    "index",
+    "index_put",
+    "index_select",
+    "repeat",
+    "constant_pad_nd",
+}
 
 
 def is_harmless(finding: Finding, chain: Chain) -> bool:
@@ -31,14 +44,29 @@ def is_harmless(finding: Finding, chain: Chain) -> bool:
             return True
     if finding.alarm.kind == "crash" and math.isnan(chain.number):
         return False
-    return births.is_meant(finding, chain)
+    return _is_meant(chain)
+
+
+def _is_meant(chain: Chain) -> bool:
+    """Whether the value was put there on purpose, and no arithmetic has gone wrong on it."""
+    if chain.end == "empty":
+        return all(link.point.op.name in _WITHOUT_ARITHMETIC for link in chain.links[:-1])
+    if chain.nan_maker is not None:
+        return False
+    if chain.end == "literal":
+        return math.isinf(chain.number) or all(link.point.op.name in _WITHOUT_ARITHMETIC for link in chain.links[:-1])
+    if chain.end != "leaf" or chain.leaf is None:
+        return False
+    if chain.links and chain.links[-1].point.op.name == "lift_fresh" and chain.leaf[0].numel == 1:
+        return all(link.point.op.name in (*_WITHOUT_ARITHMETIC, "fill") for link in chain.links[:-1])
+    return math.isinf(chain.number) and origins.batch_part(chain.leaf[0]) is None
 
 
 def is_unproven(alarm: Alarm) -> bool:
     """Without a replay to confirm it, a doubtful alarm stands only on a NaN that is really there."""
     if not alarm.tentative or alarm.kind == "output":
         return False
-    tensor = alarm.parameter if alarm.buffer is None else alarm.buffer[0].get(alarm.buffer[1])
+    tensor = state_tensor(alarm)
     return (
         alarm.kind in ("crash", "scaler") or alarm.is_after_update or tensor is None or not finiteness.has_nan(tensor)
     )

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from whynan.diagnose import expressions, reach, rules
-from whynan.diagnose.probe import Operand, Probe, comparable, number_at
+from whynan.diagnose.elements import comparable, number_at
+from whynan.diagnose.probe import Operand, Probe
 from whynan.diagnose.rules import Argument, Evidence, Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.diagnose.trail import zero_passage
@@ -24,7 +25,7 @@ _MASKS = ("where", "masked_fill", "index", "masked_select", "tril", "triu", "cla
 _SYMBOLS = {"mul": "*", "add": "+", "sub": "-", "div": "/"}
 
 
-def explain_birth(trace: Trace, point: Point) -> tuple[Explanation, Operand | None]:
+def explain_birth(point: Point) -> tuple[Explanation, Operand | None]:
     """Also gives the guilty operand, where the rule names one."""
     probe, op = Probe(point), point.op
     evidence = _evidence(probe, point)
@@ -126,11 +127,11 @@ def explain_infinity(link: Link, infinity: float) -> Explanation:
     return Explanation("inf-arithmetic", summary, detail)
 
 
-def blamed_for_infinity(chain: Chain) -> Link | None:
+def blamed_for_infinity(chain: Chain) -> Link:
     """With no NaN on the way, the operator that first changed the infinity's sign, or else the last."""
     downstream = chain.links[:-1] if chain.end == "literal" else chain.links
     changed = (link for link in reversed(downstream) if link.number != chain.number)
-    return chain.nan_maker or next(changed, downstream[0] if downstream else None)
+    return chain.nan_maker or next(changed, chain.links[0])
 
 
 def masking_op(trace: Trace, chain: Chain) -> Op | None:

@@ -72,13 +72,8 @@ def operand_names(site: Site | None, operator: str) -> list[str | None]:
     call = call_at(site)
     if site is None or call is None:
         return []
-    # `number / tensor` runs as a reciprocal.
-    operands = (
-        call.operands[1:]
-        if (operator, call.name) == ("reciprocal", "div")
-        else call.operands
-        if call.name == operator
-        else []
-    )
+    operands = call.operands if call.name == operator else []
+    if (operator, call.name) == ("reciprocal", "div"):
+        operands = call.operands[1:]  # `number / tensor` runs as a reciprocal.
     texts = [" ".join(source.text_of(site, operand).split()) for operand in operands]
     return [f"`{text}`" if len(text) <= _LONGEST_NAME else None for text in texts]

@@ -51,6 +51,10 @@ class Names:
             self._lineages[id(module)] = best
         return self._lineages[id(module)]
 
+    def family(self, module: Module) -> list[Module]:
+        """The module, and then its owners."""
+        return [module, *(parent for parent, _ in self.lineage(module))]
+
     def of(self, module: Module | None) -> str | None:
         if module is None:
             return None
@@ -71,8 +75,8 @@ class Names:
             tables = (True, torch_compat.parameter_table(module)), (False, torch_compat.buffer_table(module))
             for is_parameter, table in tables:
                 for attribute, tensor in table.items():
-                    if tensor is not None and has_storage(local := torch_compat.local_part(tensor)):
-                        owners.setdefault(id(local.untyped_storage()), Owned(module, attribute, tensor, is_parameter))
+                    if tensor is not None and (storage := storage_of(tensor)) is not None:
+                        owners.setdefault(id(storage), Owned(module, attribute, tensor, is_parameter))
         return owners
 
     def owner_of(self, storage: object) -> Owned | None:
@@ -82,9 +86,14 @@ class Names:
         return ".".join(filter(None, (self.of(owned.module), owned.attribute)))
 
     def of_tensor(self, tensor: Tensor | None) -> str | None:
-        local = None if tensor is None else torch_compat.local_part(tensor)
-        owned = self.owner_of(local.untyped_storage()) if local is not None and has_storage(local) else None
+        owned = self.owner_of(storage_of(tensor))
         return None if owned is None else self.of_owned(owned)
+
+
+def storage_of(tensor: Tensor | None) -> object:
+    """The storage of its values on this rank, or None if it has none."""
+    local = None if tensor is None else torch_compat.local_part(tensor)
+    return local.untyped_storage() if local is not None and has_storage(local) else None
 
 
 def _is_wrapper(parent: Module, name: str) -> bool:

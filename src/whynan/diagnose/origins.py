@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import os
+from typing import NamedTuple
 
 import torch
 
 from whynan.diagnose import trail as trails
+from whynan.diagnose.elements import number_at
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.names import Owned
-from whynan.diagnose.probe import number_at
 from whynan.diagnose.refetch import Refetched, refetch
 from whynan.diagnose.slicing import Chain
 from whynan.diagnose.trail import Trail
-from whynan.figures import dtype_name, number
-from whynan.records import Stop
-from whynan.replay import comm_hooks
-from whynan.replay.trace import Element, Op, Value
+from whynan.figures import number
+from whynan.replay.trace import Element, Value
 from whynan.sites import Site
 from whynan.torch_compat import version_of
 from whynan.watcher.batches import BatchPart
-from whynan.watcher.optimizers import OptimizerNotes, learning_rate
-from whynan.watcher.provenance import Load, LoadedFile, NumpyWarning, Write
-from whynan.watcher.snapshots import parameters_of
+from whynan.watcher.provenance import Load, LoadedFile, ModuleNotes, NumpyWarning, Write
 from whynan.watcher.tape import Held
-
-TRAIL_LINES = 8
-_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def describe_trail(finding: Finding, trail: Trail) -> None:
@@ -56,19 +49,20 @@ def describe_leaf(finding: Finding, value: Value, element: Element | None, sough
         if (stored := file_holding(finding, value)) is not None:
             finding.add_stop(stored[0].site, f"reads it from `{os.path.basename(stored[0].path)}`", role)
         return
-    finding.state = finding.state or (owned if sought != "value" else None)
     name = f"`{finding.names.of_owned(owned)}`"
     if write is not None and not write.unwritten and (write.step or sought == "zero"):
         finding.add_stop(write.site, f"last wrote {name}, which {seen}", role)
-    trainer = _optimizer_of(finding, owned.tensor)
-    if trainer is not None and trainer[1].steps and sought != "value":
-        finding.add_stop(trainer[2], f"this optimizer trains {name}, which {seen}", "setting")
-    load = next((notes.loaded for notes in _notes_around(finding, owned.module) if notes.loaded is not None), None)
-    if load is not None and not (trainer and trainer[1].steps) and sought != "value":
+    if sought == "value":
+        return
+    finding.state = finding.state or owned
+    trainer = trainer_of(finding, owned.tensor)
+    load = next((notes.loaded for notes in notes_around(finding, owned.module) if notes.loaded is not None), None)
+    if trainer.steps:
+        finding.add_stop(trainer.site, f"this optimizer trains {name}, which {seen}", "setting")
+    elif load is not None:
         source = "" if load.file is None else f" from `{os.path.basename(load.file.path)}`"
         finding.add_stop(load.site, f"loads {name}{source}; it {seen}", role)
-    notes = provenance.modules.get(owned.module)
-    if notes is not None and sought != "value":
+    if (notes := provenance.modules.get(owned.module)) is not None:
         finding.add_stop(notes.registered.get(owned.attribute), f"creates {name}", "passage")
 
 
@@ -121,6 +115,10 @@ def batch_part(value: Value) -> BatchPart | None:
     return held[0].source if held is not None and isinstance(held[0].source, BatchPart) else None
 
 
+def owner_of_leaf(finding: Finding, value: Value) -> Owned | None:
+    return finding.names.owner_of(value.memory.storage()) if value.memory.is_leaf else None
+
+
 def made_at(held: Held) -> Site | None:
     return None if isinstance(held.source, BatchPart) else held.source
 
@@ -168,78 +166,22 @@ def new_numpy_warnings(finding: Finding, step: int) -> list[NumpyWarning]:
     return [warning for warning in finding.watcher.provenance.numpy.first.values() if warning.step == step]
 
 
-def _notes_around(finding: Finding, module: torch.nn.Module | None) -> list:  # type: ignore[type-arg]
-    family = [] if module is None else [module, *(parent for parent, _ in finding.names.lineage(module))]
+def notes_around(finding: Finding, module: torch.nn.Module | None) -> list[ModuleNotes]:
+    """What the watcher noted of a module and of its owners, innermost first."""
+    family = [] if module is None else finding.names.family(module)
     return [notes for member in family if (notes := finding.watcher.provenance.modules.get(member)) is not None]
 
 
-def _optimizer_of(
-    finding: Finding, parameter: torch.Tensor | None
-) -> tuple[object, OptimizerNotes, Site | None] | None:
+class Trainer(NamedTuple):
+    """The optimizer of a parameter: how often it has stepped, and the line that gave it the parameter."""
+
+    steps: int
+    site: Site | None
+
+
+def trainer_of(finding: Finding, parameter: torch.Tensor | None) -> Trainer:
     for optimizer, notes in finding.watcher.optimizers.items():
         for index, group in enumerate(optimizer.param_groups):
             if any(member is parameter for member in group["params"]):
-                return optimizer, notes, notes.group_sites[index] if index < len(notes.group_sites) else None
-    return None
-
-
-def name_settings(finding: Finding) -> None:
-    """Add the lines that chose a setting which has a part in the fault."""
-    op = None if finding.birth is None else finding.birth.point.op
-    where, cause, alarm = finding.where, finding.explanation.cause, finding.alarm
-    dtype = None if finding.birth is None else finding.birth.point.value.dtype
-    if cause in ("overflow", "underflow", "kernel") and dtype in _HALF_TYPES:
-        _name_precision(finding, dtype_name(dtype))
-    for suspect in filter(None, (where.maker, op, *(hop.op for hop in finding.trail.hops if hop.is_origin))):
-        _name_constructor_argument(finding, suspect)
-    if alarm.optimizer is not None and (
-        where.phase == "optimizer" or cause == "divergence" or alarm.weights == "moved"
-    ):
-        trainer = _optimizer_of(
-            finding, alarm.parameter if alarm.is_after_update else parameters_of(alarm.optimizer)[0]
-        )
-        rate = learning_rate(alarm.optimizer, alarm.parameter if alarm.is_after_update else None)
-        seen = f"sets up {type(alarm.optimizer).__name__}" + (
-            "" if rate is None else f"; the learning rate is now {number(rate)}"
-        )
-        finding.add_stop(None if trainer is None else trainer[2], seen, "setting")
-    if where.node == comm_hooks.NODE:
-        for _, notes in finding.watcher.provenance.modules.items():
-            if notes.hooked is not None:
-                finding.add_stop(notes.hooked[0], "registers the communication hook", "setting")
-
-
-def _name_precision(finding: Finding, dtype: str) -> None:
-    finding.add_stop(finding.where.autocast_site, f"autocast to {dtype}", "setting")
-    module = finding.where.module
-    if module is None and finding.alarm.parameter is not None:
-        owned = finding.names.owner_of(finding.alarm.parameter.untyped_storage())
-        module = None if owned is None else owned.module
-    cast = next((notes.cast for notes in _notes_around(finding, module) if notes.cast is not None), None)
-    finding.add_stop(cast, f"casts the weights to {dtype}", "setting")
-
-
-def _name_constructor_argument(finding: Finding, op: Op) -> None:
-    """A constant of the operator that is also an attribute of its module was chosen where the module was built."""
-    module = op.where.module
-    notes = None if module is None else finding.watcher.provenance.modules.get(module)
-    constants = [
-        given for given in op.named.values() if type(given) is float and given not in (0, 1) and math.isfinite(given)
-    ]
-    for name, given in vars(module).items() if notes is not None else ():
-        if type(given) is float and given in constants and notes is not None:
-            finding.add_stop(notes.built, f"builds {type(module).__name__} with `{name}` = {number(given)}", "setting")
-
-
-def tidy(stops: list[Stop]) -> tuple[Stop, ...]:
-    """One stop per line, and few enough: settings and origins first, then the nearest and the furthest."""
-    ranks = {"origin": 0, "setting": 0, "passage": 1}
-    by_line: dict[tuple[str, int], Stop] = {}
-    for stop in stops:
-        key = stop.file, stop.line
-        if ranks[stop.role] < ranks[by_line.setdefault(key, stop).role]:
-            by_line[key] = stop
-    lines = list(by_line.values())
-    last = max((index for index, stop in enumerate(lines) if stop.role != "setting"), default=0)
-    chosen = sorted(range(len(lines)), key=lambda index: (ranks[lines[index].role], index != last, index))[:TRAIL_LINES]
-    return tuple(lines[index] for index in sorted(chosen))
+                return Trainer(notes.steps, notes.group_sites[index] if index < len(notes.group_sites) else None)
+    return Trainer(0, None)

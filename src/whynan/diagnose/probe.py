@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from whynan.diagnose.elements import comparable, number_at, to_number, unravel
 from whynan.replay.operators import flatten, outputs_of, substitute, written_arguments
 from whynan.replay.trace import Element, Op, OutOfReach, Point, Value
 from whynan.watcher.context import random_state, set_random_state
@@ -49,7 +50,7 @@ class Operand:
 class Probe:
     def __init__(self, point: Point) -> None:
         self.op = op = point.op
-        self._output = next(index for index, value in enumerate(op.outputs) if value is point.value)
+        self._output = point.output_number
         cuts, self._element = _focus(op, point.value, point.element, self._output)
         self.operands = []
         for value in op.inputs:
@@ -73,25 +74,6 @@ class Probe:
         outputs = run_whole(self.op, lambda value: given[id(value)], finite_scalars, wide)
         return None if outputs is None else to_number(outputs[self._output][self._element])
 
-    def first_needed(self, operand: Operand, order: Tensor, shows: Callable[[Tensor], bool]) -> int | None:
-        """The first element in `order` that makes a difference, given `shows(mask)` is true once `mask` has it."""
-
-        def mask_of(count: int) -> Tensor:
-            mask = torch.zeros(operand.data.numel(), dtype=torch.bool, device=order.device)
-            return mask.index_fill_(0, order[:count], True).view(operand.data.shape)
-
-        if len(order) == 0:
-            return None
-        if shows(mask_of(1)):
-            return int(order[0])
-        if len(order) == 1 or not shows(mask_of(len(order))):
-            return None
-        without, with_it = 1, len(order)
-        while with_it - without > 1:
-            middle = (without + with_it) // 2
-            without, with_it = (without, middle) if shows(mask_of(middle)) else (middle, with_it)
-        return int(order[with_it - 1])
-
     def likely_first(self, operand: Operand, order: Tensor) -> Tensor:
         """`order`, led by the element at the output's own position if it has one: most operators keep positions."""
         shape = operand.data.shape
@@ -99,6 +81,26 @@ class Probe:
             return order
         own = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(self._element))
         return torch.cat([order[order == own], order[order != own]])
+
+
+def first_needed(operand: Operand, order: Tensor, shows: Callable[[Tensor], bool]) -> int | None:
+    """The first element in `order` that makes a difference, given `shows(mask)` is true once `mask` has it."""
+
+    def mask_of(count: int) -> Tensor:
+        mask = torch.zeros(operand.data.numel(), dtype=torch.bool, device=order.device)
+        return mask.index_fill_(0, order[:count], True).view(operand.data.shape)
+
+    if len(order) == 0:
+        return None
+    if shows(mask_of(1)):
+        return int(order[0])
+    if len(order) == 1 or not shows(mask_of(len(order))):
+        return None
+    without, with_it = 1, len(order)
+    while with_it - without > 1:
+        middle = (without + with_it) // 2
+        without, with_it = (without, middle) if shows(mask_of(middle)) else (middle, with_it)
+    return int(order[with_it - 1])
 
 
 def run_whole(
@@ -200,7 +202,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 
 @contextlib.contextmanager
-def _same_randomness(op: Op) -> Any:
+def _same_randomness(op: Op) -> Iterator[None]:
     if op.random is None:
         yield
         return
@@ -223,39 +225,3 @@ def operands_of(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return value.data if value.layout is torch.strided else value.data.to_sparse(layout=value.layout)
 
     return substitute((op.args, op.kwargs), Value, tensor_of)  # type: ignore[no-any-return]
-
-
-def comparable(data: Tensor) -> Tensor:
-    if data.is_complex():
-        return torch.where(data.isnan(), torch.nan, data.abs())
-    return data if data.is_floating_point() and data.element_size() > 1 else data.float()
-
-
-def to_number(scalar: Tensor) -> float:
-    return float(comparable(scalar)) if scalar.is_complex() else float(scalar)
-
-
-def number_at(value: Value, element: Element) -> float:
-    if value.data is None:
-        raise OutOfReach
-    return to_number(value.data[element])
-
-
-def unravel(flat_index: int, shape: tuple[int, ...]) -> Element:
-    element = []
-    for length in reversed(shape):
-        flat_index, index = divmod(flat_index, length)
-        element.append(index)
-    return tuple(reversed(element))
-
-
-def first_of(mask: Tensor) -> Element | None:
-    return unravel(int(mask.reshape(-1).to(torch.uint8).argmax()), tuple(mask.shape)) if mask.any() else None
-
-
-def worst_element(data: Tensor, among: Tensor | None = None) -> Element | None:
-    """A NaN if there is one, else an infinity."""
-    numbers = comparable(data)
-    allowed = True if among is None or among.shape != numbers.shape else among.to(numbers.device)
-    found = first_of(numbers.isnan() & allowed)
-    return first_of(numbers.isinf() & allowed) if found is None else found

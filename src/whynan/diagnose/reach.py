@@ -10,9 +10,11 @@ import math
 import torch
 from torch import Tensor
 
-from whynan.diagnose.probe import comparable, run_whole
+from whynan.diagnose.elements import comparable
+from whynan.diagnose.probe import run_whole
 from whynan.replay.operators import flatten
 from whynan.replay.trace import Op, Trace, Value
+from whynan.watcher.finiteness import non_finite
 
 # For each value as it was read, by id: the elements that are bad because of one birth.
 Taint = dict[int, Tensor]
@@ -100,7 +102,7 @@ def _bad_when_tamed(op: Op, masks: dict[int, Tensor]) -> list[Tensor]:
     outputs = run_whole(op, tamed)
     if outputs is None:
         return [torch.zeros_like(_bad(value)) for value in op.outputs]
-    return [~comparable(output).isfinite() for output in outputs]
+    return [non_finite(output) for output in outputs]
 
 
 def _infinite(value: Value) -> Tensor:
@@ -110,4 +112,4 @@ def _infinite(value: Value) -> Tensor:
 
 def _bad(value: Value) -> Tensor:
     assert value.data is not None
-    return ~comparable(value.data).isfinite()
+    return non_finite(value.data)

@@ -8,24 +8,27 @@ from typing import Any
 from torch import Tensor
 
 from whynan import environment, pattern
-from whynan.diagnose import changes, explaining, origins, samples, spread
+from whynan.diagnose import batch_fields, changes, explaining, samples, spread
 from whynan.diagnose.axes import Axes
 from whynan.diagnose.finding import Finding
-from whynan.diagnose.probe import comparable
+from whynan.diagnose.symptoms import state_tensor
 from whynan.figures import dtype_name, number
-from whynan.records import Birth, Pattern, Report, Symptom
+from whynan.records import Birth, Pattern, Report, Stop, Symptom
 from whynan.replay.trace import Value
 from whynan.source import place_fields, place_of
 from whynan.watcher.alarms import Alarm
+from whynan.watcher.finiteness import non_finite
 from whynan.watcher.state import describe_error
+
+_TRAIL_LINES = 8
 
 
 def report_of(finding: Finding, axes: Axes | None = None) -> Report:
     where, explanation, birth = finding.where, finding.explanation, finding.birth
     history, details = changes.history_of(finding), dict[str, Any]()
     with finding.optional("The batch"):
-        fetch, fields = changes.batch_fields(finding)
-        details["batch"] = changes.describe_batch(finding, fetch, fields)
+        fetch, fields = batch_fields.at_birth(finding)
+        details["batch"] = batch_fields.describe(finding, fetch, fields)
         details["changes"] = changes.changes(finding, fetch, details["batch"], history)
     with finding.optional("The pattern"):
         details |= {"pattern": _pattern(finding, axes), "peaks": spread.peaks(finding)}
@@ -49,7 +52,7 @@ def report_of(finding: Finding, axes: Axes | None = None) -> Report:
         symptom=Symptom(kind=finding.alarm.kind, text=_symptom_text(finding), step=finding.alarm.step),
         notes=tuple(finding.notes),
         unseen=tuple(dict.fromkeys(finding.unseen)),
-        trail=origins.tidy(finding.stops),
+        trail=_tidy(finding.stops),
         spread=spread.path_to_symptom(finding),
         loss_term=spread.term_place(finding.term),
         samples=() if finding.samples is None else samples.as_records(finding.trace, *finding.samples),
@@ -65,11 +68,27 @@ def report_of(finding: Finding, axes: Axes | None = None) -> Report:
 def source_of(finding: Finding) -> tuple[Value, Tensor] | None:
     """The value in the step's own trace that first went bad, and its bad elements."""
     if finding.arrived is not None and finding.arrived.data is not None:
-        return finding.arrived, ~comparable(finding.arrived.data).isfinite()
+        return finding.arrived, non_finite(finding.arrived.data)
     if finding.birth is not None and finding.birth.point.value.data is not None:
         return finding.birth.point.value, explaining.born_mask(finding.birth.point)
     leaf = None if finding.chain is None else finding.chain.leaf
-    return None if leaf is None or leaf[0].data is None else (leaf[0], ~comparable(leaf[0].data).isfinite())
+    return None if leaf is None or leaf[0].data is None else (leaf[0], non_finite(leaf[0].data))
+
+
+def _tidy(stops: list[Stop]) -> tuple[Stop, ...]:
+    """One stop per line, and few enough: settings and origins first, then the nearest and the furthest."""
+    ranks = {"origin": 0, "setting": 0, "passage": 1}
+    by_line: dict[tuple[str, int], Stop] = {}
+    for stop in stops:
+        key = stop.file, stop.line
+        if ranks[stop.role] < ranks[by_line.setdefault(key, stop).role]:
+            by_line[key] = stop
+    lines = list(by_line.values())
+    last = max((index for index, stop in enumerate(lines) if stop.role != "setting"), default=0)
+    chosen = sorted(range(len(lines)), key=lambda index: (ranks[lines[index].role], index != last, index))[
+        :_TRAIL_LINES
+    ]
+    return tuple(lines[index] for index in sorted(chosen))
 
 
 def _pattern(finding: Finding, axes: Axes | None) -> Pattern | None:
@@ -90,8 +109,7 @@ def _symptom_text(finding: Finding) -> str:
         return f"The loss was {number(math.nan if alarm.value is None else alarm.value)} when the update was due."
     if alarm.error is not None:
         return f"The program died of {describe_error(alarm.error)}"
-    tensor = alarm.parameter if alarm.buffer is None else alarm.buffer[0].get(alarm.buffer[1])
-    name = finding.names.of_tensor(tensor)
+    name = finding.names.of_tensor(state_tensor(alarm))
     subject = f"`{name}`" if name else "a parameter"
     return {
         "gradient": f"The gradient of {subject} was not finite.",

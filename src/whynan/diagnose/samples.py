@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from whynan.diagnose.axes import Axes, Group, Label
-from whynan.diagnose.probe import comparable
+from whynan.diagnose.elements import comparable
 from whynan.diagnose.trail import Trail
 from whynan.records import Sample
 from whynan.replay.trace import Trace, Value

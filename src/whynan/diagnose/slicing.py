@@ -14,7 +14,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from whynan.diagnose import reach
-from whynan.diagnose.probe import Operand, Probe, comparable, number_at, worst_element
+from whynan.diagnose.elements import comparable, number_at, worst_element
+from whynan.diagnose.probe import Operand, Probe, first_needed
 from whynan.diagnose.reach import Taint
 from whynan.replay.stage import same_bits
 from whynan.replay.trace import Element, Op, Point, Trace, Value
@@ -55,7 +56,9 @@ class Chain:
 def follow(trace: Trace, value: Value, element: Element) -> Chain:
     """The chain to the earliest computed source that reaches `value`, or failing that to the first source found."""
     chain = find_one(trace, value, element)
-    found_at = chain.nan_maker if _is_meant(chain) else chain.links[-1] if chain.end == "computed" else None
+    found_at = (
+        chain.nan_maker if _ends_at_written_infinity(chain) else chain.links[-1] if chain.end == "computed" else None
+    )
     if found_at is None:
         return chain
     ops = reach.bad_ancestors(trace, value)
@@ -82,7 +85,7 @@ def find_one(trace: Trace, value: Value, element: Element, taint: Taint | None =
     first = None
     for _ in range(_OTHER_BRANCHES):
         chain = _descend(trace, branches, taint)
-        if not _is_meant(chain):
+        if not _ends_at_written_infinity(chain):
             return chain
         first = first or chain
         if not branches:
@@ -91,7 +94,7 @@ def find_one(trace: Trace, value: Value, element: Element, taint: Taint | None =
     return first
 
 
-def _is_meant(chain: Chain) -> bool:
+def _ends_at_written_infinity(chain: Chain) -> bool:
     return chain.end in ("literal", "leaf") and math.isinf(chain.number)
 
 
@@ -153,7 +156,7 @@ def _causes(
             is_same = _alike(run({operand: kind}), number)
             order = probe.likely_first(operand, kind.reshape(-1).nonzero().flatten())
             test = (lambda x: _alike(x, number)) if is_same else (lambda x: not math.isfinite(x))
-            index = probe.first_needed(operand, order, lambda mask, o=operand, t=test: t(run({o: mask})))  # type: ignore[misc]
+            index = first_needed(operand, order, lambda mask, o=operand, t=test: t(run({o: mask})))  # type: ignore[misc]
             if index is not None:
                 value = float(operand.numbers.reshape(-1)[index])
                 found.append(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from whynan.diagnose.probe import comparable, worst_element
+from whynan.diagnose.elements import comparable, worst_element
 from whynan.replay.player import Player
 from whynan.replay.stage import same_bits
 from whynan.replay.take import Take
@@ -146,12 +146,17 @@ class Observer:
         return "exact" if has_finite else "unchecked"
 
 
+def state_tensor(alarm: Alarm) -> Tensor | None:
+    """The buffer or the parameter that an alarm is about, if it is about one."""
+    return alarm.parameter if alarm.buffer is None else alarm.buffer[0].get(alarm.buffer[1])
+
+
 def symptom_tensor(alarm: Alarm, take: Take) -> Tensor | None:
     """The replay's version of the tensor that raised the alarm."""
     if alarm.slot is not None:
         return take.values.get(alarm.slot)
     if alarm.buffer is not None:
-        return alarm.buffer[0].get(alarm.buffer[1])
+        return state_tensor(alarm)
     parameter = alarm.parameter
     if alarm.kind in ("gradient", "scaler", "peer"):
         is_same = parameter is not None and parameter.grad is not None and finiteness.is_bad(parameter.grad)

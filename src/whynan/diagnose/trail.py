@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from whynan.diagnose.probe import Operand, Probe, comparable, number_at
+from whynan.diagnose.elements import comparable, number_at
+from whynan.diagnose.probe import Operand, Probe, first_needed
 from whynan.figures import dtype_name, number, places
 from whynan.replay.trace import Element, Op, OutOfReach, Point, Trace, Value
 from whynan.source import line_key
@@ -202,7 +203,7 @@ def _dependency(probe: Probe, operand: Operand, order: Tensor, own_position_firs
 
     if baseline is not None and math.isnan(baseline):
         return int(order[0]) if len(order) else None
-    return probe.first_needed(operand, probe.likely_first(operand, order) if own_position_first else order, changes)
+    return first_needed(operand, probe.likely_first(operand, order) if own_position_first else order, changes)
 
 
 def _describe(

@@ -89,7 +89,7 @@ class Float32Search:
         culprit = self._finding.where.module
         while culprit is not None and len(modules) < _MAX_MODULES and time.monotonic() < self._deadline:
             # A birth inside a promoted module, or at the cast on its way out, calls for the module around it.
-            family = [culprit, *(parent for parent, _ in self._finding.names.lineage(culprit))]
+            family = self._finding.names.family(culprit)
             promoted = next((index for index, member in enumerate(family) if member in modules), None)
             chosen = family[0] if promoted is None else family[promoted + 1] if family[promoted + 1 :] else None
             if chosen is None or not self._finding.names.of(chosen):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from whynan.diagnose import changes, expressions, origins, samples
+from whynan.diagnose.elements import HALF_TYPES, number_at
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.names import Owned
-from whynan.diagnose.probe import number_at
 from whynan.figures import dtype_name, number
 from whynan.fixes.rewrites import Rewrite, StableForm, stable_form_at
 from whynan.fixes.trials import Change
@@ -57,7 +57,7 @@ def half_type(finding: Finding) -> torch.dtype | None:
     if finding.birth is None:
         return None
     values = [finding.birth.point.value, *finding.birth.point.op.inputs, *(hop.value for hop in finding.trail.hops[:4])]
-    return next((value.dtype for value in values if value.dtype in (torch.float16, torch.bfloat16)), None)
+    return next((value.dtype for value in values if value.dtype in HALF_TYPES), None)
 
 
 def _is_input_too_large(finding: Finding) -> bool:
@@ -330,8 +330,8 @@ def _for_state(finding: Finding) -> Iterator[Proposal]:
 
 
 def _zero_weight(finding: Finding) -> Owned | None:
-    storages = (hop.value.memory.storage() for hop in reversed(finding.trail.hops) if hop.value.memory.is_leaf)
-    return next((owned for owned in map(finding.names.owner_of, storages) if owned and owned.is_parameter), None)
+    owners = (origins.owner_of_leaf(finding, hop.value) for hop in reversed(finding.trail.hops))
+    return next((owned for owned in owners if owned and owned.is_parameter), None)
 
 
 def _on_tensor(

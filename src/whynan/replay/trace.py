@@ -151,6 +151,10 @@ class Point(NamedTuple):
     value: Value
     element: Element
 
+    @property
+    def output_number(self) -> int:
+        return self.op.outputs.index(self.value)
+
 
 class Seed(NamedTuple):
     """A tensor whose first axis is taken to count samples."""
@@ -161,6 +165,9 @@ class Seed(NamedTuple):
     name: str
     from_loader: bool
     with_grad: bool = True
+
+    def shares_batch_with(self, other: Seed) -> bool:
+        return self.group is other.group or (not (self.from_loader or other.from_loader) and self.group == other.group)
 
 
 class OutOfReach(Exception):

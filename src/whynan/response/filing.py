@@ -11,7 +11,7 @@ import numpy
 from torch import Tensor
 
 from whynan import portable
-from whynan.diagnose import changes, flattening, samples
+from whynan.diagnose import batch_fields, flattening, samples
 from whynan.diagnose.finding import Finding
 from whynan.incident import store
 from whynan.investigate import Diagnosis
@@ -93,11 +93,11 @@ def _previews_of(finding: Finding) -> list[previews.Preview]:
     if finding.samples is None:
         return []
     group, positions = finding.samples
-    fields = _as_arrays(changes.batch_fields(finding)[1], group.size)
+    fields = _as_arrays(batch_fields.at_birth(finding)[1], group.size)
     earlier = None
     if len(positions) == group.size:
         tapes = finding.alarm.tapes[: finding.alarm.tapes.index(finding.alarm.tape)]
-        earlier = _as_arrays(changes.batch_on(tapes[-1])[1], None) if tapes else None
+        earlier = _as_arrays(batch_fields.on_tape(tapes[-1])[1], None) if tapes else None
     return previews.make(fields, positions, samples.dataset_indices(finding.trace, group), earlier)
 
 

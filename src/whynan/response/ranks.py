@@ -20,12 +20,12 @@ _POLL_SECONDS = 0.02
 HAS_BIRTH = 2
 
 
-def world_size() -> int:
+def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def own_rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+    return dist.get_rank() if _world_size() > 1 else 0
 
 
 def any_rank_saw_fault(watcher: Watcher, update: Any, saw_fault: bool) -> bool:
@@ -34,7 +34,7 @@ def any_rank_saw_fault(watcher: Watcher, update: Any, saw_fault: bool) -> bool:
     wrapper = None if replicated is None else replicated()
     if not update.notes.is_sharded and (wrapper is None or torch_compat.is_joining(wrapper)):
         return saw_fault
-    if world_size() == 1:
+    if _world_size() == 1:
         return saw_fault
     flag = torch.full((1,), float(saw_fault), device=parameters_of(update.optimizer)[0].device)
     dist.all_reduce(flag, group=None if update.notes.is_sharded or wrapper is None else wrapper.process_group)
@@ -45,15 +45,18 @@ class Meeting:
     """The ranks that saw a fault on one step. A Store that has gone, with its rank, counts as nobody else there."""
 
     def __init__(self, step: int, is_interrupted: Callable[[], bool]) -> None:
-        self.size = world_size()
+        self.size = _world_size()
         self._prefix, self._is_interrupted = f"whynan/{step}/", is_interrupted
         self._store = torch_compat.default_store() if self.size > 1 else None
         self._add("arrived")
 
     def _add(self, key: str, amount: int = 1) -> int:
+        return self._add_to(self._prefix + key, amount)
+
+    def _add_to(self, full_key: str, amount: int) -> int:
         if self._store is not None:
             try:
-                return int(self._store.add(self._prefix + key, amount))
+                return int(self._store.add(full_key, amount))
             except (RuntimeError, OSError):
                 self._store = None
         return amount
@@ -110,8 +113,4 @@ class Meeting:
 
     def count_cause(self, cause: str) -> int:
         """How often any rank has seen this cause, now included; 0 without other ranks."""
-        prefix, self._prefix = self._prefix, "whynan/causes/"
-        try:
-            return self._add(cause) if self._store is not None else 0
-        finally:
-            self._prefix = prefix
+        return self._add_to(f"whynan/causes/{cause}", 1) if self._store is not None else 0

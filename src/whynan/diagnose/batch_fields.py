@@ -1,0 +1,68 @@
+"""The tensors of the batch that a fault was born from, and their shapes and ranges."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from whynan.diagnose import origins
+from whynan.diagnose.elements import comparable
+from whynan.diagnose.finding import Finding
+from whynan.figures import dtype_name
+from whynan.records import Batch, BatchField
+from whynan.source import place_of
+from whynan.watcher.batches import BatchPart, Fetch
+from whynan.watcher.tape import Tape, has_storage
+
+_FIELDS_SHOWN = 16
+
+
+def at_birth(finding: Finding) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    """The micro-batch of the birth: a loader's if there is one, else what the first module was given."""
+    trace, seed = finding.trace, None if finding.samples is None else finding.samples[0].seed
+    time = len(trace.ops) if finding.birth is None else finding.birth.point.op.index
+    before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
+    if seed is None and before:
+        from_loader = [candidate for candidate in before if candidate.from_loader]
+        seed = from_loader[-1] if from_loader else before[0]
+    if seed is None:
+        return on_tape(finding.alarm.tape)
+    same = [other for other in trace.seeds if other.shares_batch_with(seed)]
+    fields = {other.name: other.value.data for other in same if other.value.data is not None}
+    if seed.from_loader and (part := origins.batch_part(seed.value)) is not None:
+        fields = _live_fields(part) | fields
+    return seed.group if seed.from_loader else None, list(fields.items())
+
+
+def on_tape(tape: Tape) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    parts = [(held.source, held.fetch()) for held in tape.held.values() if isinstance(held.source, BatchPart)]
+    if not parts:
+        return None, []
+    last = parts[-1][0]
+    held = {part.name: tensor for part, tensor in parts if part.fetch is last.fetch and tensor is not None}
+    return last.fetch, list((_live_fields(last) | held).items())
+
+
+def _live_fields(part: BatchPart) -> dict[str, Tensor]:
+    return {name: tensor for name, reference in part.siblings if (tensor := reference()) is not None}
+
+
+def describe(finding: Finding, fetch: Fetch | None, fields: list[tuple[str, Tensor]]) -> Batch | None:
+    if not fields:
+        return None
+    described = tuple(_field(name, tensor) for name, tensor in fields[:_FIELDS_SHOWN] if has_storage(tensor))
+    size = None if finding.samples is None else finding.samples[0].size
+    if fetch is None:
+        return Batch(size=size, fields=described)
+    size = len(fetch.indices) if isinstance(fetch.indices, list | tuple) else size
+    loader = None if fetch.notes.site is None else place_of(fetch.notes.site)
+    return Batch(size=size, fields=described, loader=loader, default_batch_size=fetch.notes.default_batch_size)
+
+
+def _field(name: str, tensor: Tensor) -> BatchField:
+    numbers = comparable(tensor.detach())
+    finite = numbers[numbers.isfinite()]
+    span = (float(finite.min()), float(finite.max())) if finite.numel() else None
+    bad = numbers.numel() - finite.numel()
+    return BatchField(
+        name=name, shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype), finite_range=span, non_finite=bad
+    )
