@@ -6,8 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from whynan.diagnose.elements import HALF_TYPES
 from whynan.diagnose.axes import Group
 from whynan.diagnose.names import Names, Owned
 from whynan.diagnose.rules import Explanation
@@ -53,6 +55,14 @@ class Finding:
     arrived: Value | None = None
     # For a fault that did not recur: the bad elements of a tensor from the run itself.
     original: Tensor | None = None
+
+    @property
+    def half_type(self) -> torch.dtype | None:
+        """The narrow dtype that has a part in the fault, if one has."""
+        if self.birth is None:
+            return None
+        values = [self.birth.point.value, *self.birth.point.op.inputs, *(hop.value for hop in self.trail.hops[:4])]
+        return next((value.dtype for value in values if value.dtype in HALF_TYPES), None)
 
     def add_stop(self, site: Site | None, seen: str, role: str, op: Op | None = None) -> None:
         if site is not None:

@@ -15,8 +15,10 @@ from torch.nn import Module
 from whynan.diagnose import slicing
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import Observer
-from whynan.fixes.proposals import Proposal, effect_of_more_range
-from whynan.fixes.trials import Change, run_trial
+from whynan.fixes.change import Change
+from whynan.fixes.precision import effect_of_more_range
+from whynan.fixes.proposals import Proposal
+from whynan.fixes.trials import run_trial
 
 _MAX_MODULES = 24
 

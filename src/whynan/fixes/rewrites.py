@@ -37,7 +37,7 @@ STABLE_FORMS = (
 _CONSTANTS = {"add": 1, "pow": 2}
 
 
-def evaluate(template: str, *values: Any) -> Any:
+def _evaluate(template: str, *values: Any) -> Any:
     """The templates are whynan's own constants. The user's text is never evaluated."""
     names = {f"x{index}": value for index, value in enumerate(values)}
     return eval(template.format(*names), {"torch": torch, **names})
@@ -69,7 +69,7 @@ class Rewrite:
             added = [f"{name}={value!r}" for name, value in self.keywords.items()]
             new = f"{source.text_of(self.site, node.func)}({', '.join(kept + added)})"
         elif self.operand is None:
-            new = self.template.format(atom(self.site, node))
+            new = self.template.format(_atom(self.site, node))
         else:
             new = _replace_operand(self.site, node, self.call.operands[self.operand], self.template)
         return Edit(file=source.place_of(self.site).file, line=node.lineno, old=old, new=new)
@@ -94,8 +94,8 @@ class Rewrite:
         if self.keywords:
             return function(*args, **{key: value for key, value in kwargs.items() if key != "unbiased"} | self.keywords)
         if position is None:
-            return evaluate(self.template, function(*args, **kwargs))
-        changed = [evaluate(self.template, value) if index == position else value for index, value in enumerate(args)]
+            return _evaluate(self.template, function(*args, **kwargs))
+        changed = [_evaluate(self.template, value) if index == position else value for index, value in enumerate(args)]
         return function(*changed, **kwargs)
 
 
@@ -118,7 +118,7 @@ class StableForm:
         ]
         arguments = ", ".join(source.text_of(self.site, part) for part in rest)
         inner = _inner(self.calls[-1])
-        text = source.text_of(self.site, inner) if "({0}" in self.template else atom(self.site, inner)
+        text = source.text_of(self.site, inner) if "({0}" in self.template else _atom(self.site, inner)
         new = self.template.format(text, arguments).replace(", )", ")")
         return Edit(
             file=source.place_of(self.site).file, line=node.lineno, old=source.text_of(self.site, node), new=new
@@ -141,7 +141,7 @@ class StableForm:
                         named | {k: v for k, v in made[1].items() if k in ("dim", "keepdim")},
                     )
             self.hits += 1
-            return evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
+            return _evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and any(name == call.name for call in self.calls[1:]):
             self._made_from.set(result, (args, kwargs))
@@ -149,20 +149,17 @@ class StableForm:
 
 
 def stable_form_at(site: Site | None) -> StableForm | None:
-    outer = expressions.call_at(site)
-    for names, template in STABLE_FORMS if outer is not None and site is not None else ():
+    if site is None:
+        return None
+    for names, template in STABLE_FORMS:
         calls: list[Call] = []
-        call = outer
-        while (
-            call is not None
-            and call.operands
-            and len(calls) < len(names)
-            and call.name == names[len(calls)]
-            and _has_constant(call)
-        ):
+        call = expressions.call_at(site)
+        for name in names:
+            if call is None or not call.operands or call.name != name or not _has_constant(call):
+                break
             calls.append(call)
             call = expressions.as_call(_inner(call))
-        if len(calls) == len(names) and site is not None:
+        else:
             return StableForm(site, calls, template)
     return None
 
@@ -181,7 +178,7 @@ def _name_of(function: Any) -> tuple[str, bool]:
     return _REFLECTED.get(name) or _IN_PLACE.get(name, name), name in _REFLECTED
 
 
-def atom(site: Site, node: ast.AST) -> str:
+def _atom(site: Site, node: ast.AST) -> str:
     text = source.text_of(site, node)
     return text if isinstance(node, _ATOMS) else f"({text})"
 
@@ -196,4 +193,4 @@ def _replace_operand(site: Site, node: ast.AST, operand: ast.expr, template: str
     is_enclosed = before.endswith(("(", ", ")) and after.startswith((")", ","))
     if template.startswith("({0} + ") and is_enclosed and not isinstance(operand, ast.IfExp | ast.Compare | ast.BoolOp):
         return before + template[1:-1].format(own) + after
-    return before + template.format(atom(site, operand)) + after
+    return before + template.format(_atom(site, operand)) + after

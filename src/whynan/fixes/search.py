@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from whynan.diagnose import changes
 from whynan.diagnose.finding import Finding
 from whynan.figures import number
-from whynan.fixes import proposals
+from whynan.fixes import edits, precision, proposals
+from whynan.fixes.change import Change
 from whynan.fixes.float32_set import Float32Search
 from whynan.fixes.proposals import Proposal
-from whynan.fixes.trials import Change, Outcome, distance, run_trial
+from whynan.fixes.trials import Outcome, distance, run_trial
 from whynan.records import Fix
 from whynan.replay.trace import OutOfReach
 
 _WILD = 100.0
 
 
+def _proposals_for(finding: Finding) -> Iterator[Proposal]:
+    yield from proposals.for_state(finding)
+    yield from proposals.for_settings(finding)
+    yield from edits.for_expression(finding)
+    yield from edits.for_term(finding)
+    yield from proposals.for_samples(finding)
+    yield from precision.wider_dtypes(finding)
+
+
 class FixSearch:
     def __init__(self, finding: Finding, seconds: float, is_interrupted: Callable[[], bool] = bool) -> None:
         self._finding, self._is_interrupted = finding, is_interrupted
         self._deadline = time.monotonic() + seconds
-        self._narrow = proposals.half_type(finding)
+        self._narrow = finding.half_type
         losses = [abs(r.loss) for r in changes.history_of(finding) if r.loss is not None and math.isfinite(r.loss)]
         self._usual_loss = statistics.median_low(losses[:50]) if losses else None
-        self._references: dict[str, Outcome] = {}
 
     def run(self) -> tuple[Fix, ...]:
-        candidates = list(proposals.propose(self._finding))
+        candidates = list(_proposals_for(self._finding))
         if self._narrow is not None and self._finding.explanation.cause in ("overflow", "underflow", "kernel"):
             # First, since in half precision it is the answer that costs the user least.
             candidates[:0] = self._float32_modules(self._narrow)
@@ -73,16 +83,16 @@ class FixSearch:
             return Outcome("not tried", "out of time")
         return run_trial(self._finding, change, self._deadline)
 
-    def _reference(self, name: str) -> Outcome:
-        if name not in self._references:
-            is_wide = name == "float32" and self._narrow is not None
-            change = (
-                Change(precision=(self._narrow, torch.float32))
-                if is_wide and self._narrow
-                else Change(leave_out=self._finding.samples)
-            )
-            self._references[name] = self._trial(change)
-        return self._references[name]
+    # These two are fixes, and also what the other fixes are measured against.
+
+    @functools.cached_property
+    def _in_float32(self) -> Outcome:
+        assert self._narrow is not None
+        return self._trial(Change(precision=(self._narrow, torch.float32)))
+
+    @functools.cached_property
+    def _on_other_samples(self) -> Outcome:
+        return self._trial(Change(leave_out=self._finding.samples))
 
     def _try(self, proposal: Proposal) -> Fix:
         change = proposal.change
@@ -90,9 +100,7 @@ class FixSearch:
             return Fix(summary=proposal.summary, remark=proposal.remark)
         is_float32 = change.precision is not None and change.precision[1] is torch.float32
         is_reference = is_float32 or change.leave_out is not None
-        outcome = (
-            self._reference("float32" if is_float32 else "the other samples") if is_reference else self._trial(change)
-        )
+        outcome = self._in_float32 if is_float32 else self._on_other_samples if is_reference else self._trial(change)
         fix = Fix(summary=proposal.summary, outcome=outcome.verdict, remark=outcome.remark, loss=outcome.loss)
         if not outcome.works:
             return fix
@@ -105,10 +113,10 @@ class FixSearch:
         finding = self._finding
         has_others = finding.samples is not None and len(finding.samples[1]) < finding.samples[0].size
         run_loss = sum(value for _, value in finding.alarm.losses) if finding.alarm.losses else math.nan
-        if self._narrow is not None and self._reference("float32").works:
-            name, reference = "a float32 run", self._reference("float32")
-        elif has_others and self._reference("the other samples").works:
-            name, reference = "the unfixed run, on the other samples", self._reference("the other samples")
+        if self._narrow is not None and self._in_float32.works:
+            name, reference = "a float32 run", self._in_float32
+        elif has_others and self._on_other_samples.works:
+            name, reference = "the unfixed run, on the other samples", self._on_other_samples
             outcome = self._trial(dataclasses.replace(change, leave_out=finding.samples))
         elif math.isfinite(run_loss):
             name, reference = "the run", Outcome("works", loss=run_loss)

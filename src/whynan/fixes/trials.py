@@ -2,191 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from whynan import torch_compat
-from whynan.diagnose.axes import Group
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import symptom_tensor
-from whynan.fixes.rewrites import Rewrite, StableForm
+from whynan.fixes.change import Change
 from whynan.replay.guard import Guard
-from whynan.replay.locator import Shared
-from whynan.replay.operators import substitute
 from whynan.replay.player import Player
-from whynan.replay.stage import Stage
 from whynan.replay.take import Take
-from whynan.replay.variation import Autocast, Variation
-from whynan.watcher import calls, finiteness, optimizers
-from whynan.watcher.patches import Patches
-from whynan.watcher.provenance import Notes
+from whynan.watcher import finiteness, optimizers
 from whynan.watcher.snapshots import parameters_of
 from whynan.watcher.state import describe_error
-from whynan.watcher.structures import tensors_in
-from whynan.watcher.tape import Held, has_storage
+from whynan.watcher.tape import has_storage
 
-# Large enough to keep float16 gradients from flushing, and small enough not to be a scaler's ordinary overflow.
-_TRIAL_SCALE = 128.0
-_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
-
-
-@dataclass
-class Change(Variation):
-    """Any mix of the things that a fix can alter."""
-
-    changes_values = True
-    rewrite: Rewrite | StableForm | None = None
-    # Compute in the second dtype whatever was in the first.
-    precision: tuple[torch.dtype, torch.dtype] | None = None
-    leave_out: tuple[Group, list[int]] | None = None
-    on_modules: Callable[[], object] | None = None
-    # Before the first module call, and so after any initialisation on the tape.
-    before_modules: Callable[[Guard], object] | None = None
-    on_optimizer: Callable[[Any], object] | None = None
-    on_input: Callable[[Tensor, Held], Tensor] | None = None
-    runs_comm_hook: bool = True
-    scale: float = _TRIAL_SCALE
-    guard: Guard | None = None
-    _prepared_for: Guard | None = None
-    _cut: Notes[bool] = field(default_factory=Notes)
-
-    def loss_scale(self, recorded: float) -> float:
-        return self.scale
-
-    def prepare(self, stage: Stage) -> None:
-        if self.precision is not None:
-            old, new = self.precision
-            for parameter in stage.parameters:
-                if parameter.dtype == old:
-                    parameter.data = parameter.data.to(new)
-            for table in map(torch_compat.buffer_table, stage.modules):
-                table.update({name: self.converted(buffer) for name, buffer in table.items() if buffer is not None})
-        if self.on_modules is not None:
-            self.on_modules()
-
-    def before_module_call(self) -> None:
-        if self.before_modules is not None and self.guard is not None and self._prepared_for is not self.guard:
-            self._prepared_for = self.guard
-            self.before_modules(self.guard)
-
-    def autocast(self, recorded: Autocast) -> Autocast:
-        if self.precision is None:
-            return recorded
-        old, new = self.precision
-        return tuple(
-            (kind, new if dtype == old else dtype) for kind, dtype in recorded if new.itemsize == 2 or dtype != old
-        )
-
-    def result(self, tensor: Tensor, args: Any) -> Tensor:
-        is_from_loader = self.leave_out is not None and self.leave_out[0].seed.from_loader
-        return self.converted(tensor) if is_from_loader else self._without_samples(self.converted(tensor), args)
-
-    def held(self, tensor: Tensor, held: Held) -> Tensor:
-        if self.on_input is not None:
-            tensor = self.on_input(tensor, held)
-        seed = None if self.leave_out is None else self.leave_out[0].seed
-        is_other_batch = seed is not None and seed.from_loader and getattr(held.source, "fetch", None) is not seed.group
-        return self.converted(tensor) if is_other_batch else self._without_samples(self.converted(tensor), ())
-
-    def converted(self, tensor: Tensor) -> Tensor:
-        if self.precision is None or tensor.dtype != self.precision[0]:
-            return tensor
-        with torch.set_grad_enabled(tensor.requires_grad):
-            return tensor.to(self.precision[1])
-
-    def _without_samples(self, tensor: Tensor, args: Any) -> Tensor:
-        """Cut the loader's batch; or, with no loader, each tensor that is the first to have the batch's length."""
-        if self.leave_out is None or self._cut.get(tensor):
-            return tensor
-        group, positions = self.leave_out
-        if any(map(self._cut.get, tensors_in(args))):
-            self._cut.set(tensor, True)
-            return tensor
-        if not tensor.dim() or len(tensor) != group.size or tensor.requires_grad:
-            return tensor
-        tensor = tensor[[position for position in range(group.size) if position not in positions]]
-        self._cut.set(tensor, True)
-        return tensor
-
-    def before_update(self, optimizer: Any) -> None:
-        if self.precision is not None:
-            for state in optimizer.state.values():
-                state.update({key: self.converted(v) for key, v in state.items() if isinstance(v, Tensor) and v.dim()})
-        if self.on_optimizer is not None:
-            self.on_optimizer(optimizer)
-
-    @contextlib.contextmanager
-    def intercepting(self, shared: Shared) -> Iterator[None]:
-        if self.rewrite is None and self.precision is None:
-            yield
-            return
-        mode, patches = _Interceptor(self, shared), Patches()
-
-        def with_mode(original: Any) -> Any:
-            # `backward` itself is intercepted, so the mode would be off in a custom backward or a recomputation.
-            def run_backward(*args: Any, **kwargs: Any) -> Any:
-                with mode:
-                    return original(*args, **kwargs)
-
-            return run_backward
-
-        patches.wrap(torch.autograd, torch_compat.ENGINE_ENTRY, with_mode)
-        if self.precision is not None:
-            self._redirect_autocast(patches, *self.precision)
-        try:
-            with mode:
-                yield
-        finally:
-            patches.undo()
-
-    def _redirect_autocast(self, patches: Patches, old: torch.dtype, new: torch.dtype) -> None:
-        """For an autocast block inside a module."""
-        set_dtype, set_enabled = torch.set_autocast_dtype, torch.set_autocast_enabled
-
-        def redirected(device: str, dtype: torch.dtype) -> None:
-            if dtype == old and new.itemsize > 2:
-                set_enabled(device, False)
-            set_dtype(device, new if dtype == old and new.itemsize == 2 else dtype)
-
-        patches.replace(torch, "set_autocast_dtype", redirected)
-
-
-class _Interceptor(TorchFunctionMode):
-    def __init__(self, change: Change, shared: Shared) -> None:
-        super().__init__()
-        self._change, self._shared = change, shared
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        change, kwargs = self._change, kwargs or {}
-        name = getattr(func, "__name__", "")
-        if change.precision is not None and name not in ("__get__", "__set__", "view"):
-            old, new = change.precision
-            if _CASTS.get(name) == old:
-                return args[0].to(new)
-            # Random numbers are drawn in the dtype that the run used, or they would be other numbers.
-            if calls.is_random(func) and not any(word in name for word in ("drop", "attention", "lstm", "gru", "rnn")):
-                if not name.endswith("_") and new is torch.float64:
-                    args = substitute(
-                        tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor
-                    )
-            else:
-                args, kwargs = substitute(
-                    (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
-                )
-        result = (
-            func(*args, **kwargs)
-            if change.rewrite is None
-            else change.rewrite.intercept(func, args, kwargs, self._shared)
-        )
-        is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
-        return change.converted(result) if is_fresh else result
+_BAD_GRADIENT = "the gradients are not finite"
 
 
 @dataclass
@@ -219,9 +52,6 @@ def run_trial(finding: Finding, change: Change, deadline: float, forward_only: b
     return outcome
 
 
-_BAD_GRADIENT = "the gradients are not finite"
-
-
 def _run(finding: Finding, change: Change, deadline: float, forward_only: bool) -> Outcome:
     alarm, guard = finding.alarm, Guard()
     guard.deadline, guard.poisons_empty, change.guard = deadline, finding.poisons_empty, guard
@@ -245,11 +75,8 @@ def _run(finding: Finding, change: Change, deadline: float, forward_only: bool) 
         gradients = _gradients(take, player.pending_scale)
         if alarm.optimizer is not None:
             player.update()
-        return (
-            Outcome("no help", remark, loss)
-            if (remark := _harm(finding, take))
-            else Outcome("works", "", loss, gradients)
-        )
+        remark = _harm(finding, take)
+        return Outcome("no help", remark, loss) if remark else Outcome("works", "", loss, gradients)
 
 
 def _gradients(take: Take, scale: float) -> dict[int, Tensor]:

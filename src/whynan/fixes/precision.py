@@ -1,0 +1,58 @@
+"""Fixes that run the whole step in a wider dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from whynan.diagnose.elements import number_at
+from whynan.diagnose.finding import Finding
+from whynan.figures import dtype_name
+from whynan.fixes.change import Change
+from whynan.fixes.proposals import Proposal
+
+
+def wider_dtypes(finding: Finding) -> Iterator[Proposal]:
+    if finding.birth is None or finding.explanation.cause in ("uninitialized", "bad-state", "bad-input"):
+        return
+    if finding.alarm.is_sharded:
+        return
+    if any(op.is_native for op in finding.trace.ops):
+        return  # Native code would read the new dtype's bytes as the old one's.
+    narrow = finding.half_type
+    effect, remark = effect_of_more_range(finding)
+    if narrow is None:
+        if finding.birth.point.value.dtype is torch.float32:
+            code = "model.double()  # and the inputs: x.double()"
+            yield Proposal(
+                "float64", Change(precision=(torch.float32, torch.float64)), "hides", "it only moves the limit", code
+            )
+        return
+    device = finding.birth.point.value.device.type
+    is_autocast = finding.where.autocast_site is not None
+    for wide in (torch.float32, torch.bfloat16) if narrow is torch.float16 else (torch.float32,):
+        if is_autocast:
+            setting = "enabled=False" if wide is torch.float32 else f"dtype={wide}"
+            code = f'with torch.autocast("{device}", {setting}):  # in place of the {dtype_name(narrow)} autocast'
+        else:
+            code = f"model.to({wide})  # and {wide} wherever the script says {narrow}"
+        yield Proposal(dtype_name(wide), Change(precision=(narrow, wide)), effect, remark, code)
+
+
+def effect_of_more_range(finding: Finding) -> tuple[str, str]:
+    """What a wider dtype does for this fault, and a remark on it."""
+    cause = finding.explanation.cause
+    if cause == "kernel":
+        return "hides", "it avoids the faulty kernel"
+    if _is_input_too_large(finding):
+        return "hides", "the input itself is that large, and needs scaling or cleaning"
+    return "cures" if cause in ("overflow", "underflow") else "hides", ""
+
+
+def _is_input_too_large(finding: Finding) -> bool:
+    """Whether the overflowing value came in with the batch, so that more range only postpones the question."""
+    leaf, narrow = finding.trail.leaf, finding.half_type
+    if leaf is None or narrow is None or leaf[1] is None or leaf[2] != "large" or leaf[0].data is None:
+        return False
+    return leaf[0].memory.held is not None and abs(number_at(leaf[0], leaf[1])) > torch.finfo(narrow).max / 4
