@@ -49,7 +49,7 @@ def for_expression(finding: Finding) -> Iterator[Proposal]:
         return
     dtype = birth.point.value.dtype if birth.point.value.dtype.is_floating_point else torch.float32
     for candidate in _candidates(finding, site, call, dtype):
-        if candidate.rewrite.operand is None or candidate.rewrite.operand < len(call.operands):
+        if candidate.rewrite.is_possible:
             yield _rewritten(*candidate)
 
 

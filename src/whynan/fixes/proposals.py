@@ -48,7 +48,7 @@ def for_samples(finding: Finding) -> Iterator[Proposal]:
         if group.size == 1:
             yield Proposal(summary, None, remark="it is the whole batch")
         return
-    if has_items and group.seed.from_loader:
+    if has_items and group.seed.from_loader and all(isinstance(item, int) for item in listed):
         code = f"dataset = torch.utils.data.Subset(dataset, [i for i in range(len(dataset)) if i not in {set(listed)}])"
     else:
         code = f"keep = [i for i in range({group.size}) if i not in {set(positions)}]  # the rows to keep"

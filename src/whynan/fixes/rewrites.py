@@ -20,6 +20,16 @@ from whynan.watcher.provenance import Notes
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 _REFLECTED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub", "radd": "add", "rmul": "mul"}
+_SYMBOLS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "pow": "**",
+    "matmul": "@",
+    "remainder": "%",
+    "floor_divide": "//",
+}
 _IN_PLACE = {"idiv": "div", "itruediv": "div", "ipow": "pow", "imul": "mul", "iadd": "add", "isub": "sub"}
 
 # Nested calls, outermost first, and the one stable call that equals them. `{0}` is the innermost operand, and
@@ -33,6 +43,8 @@ STABLE_FORMS = (
     (("sqrt", "sum", "square"), "torch.linalg.vector_norm({0}, 2, {1})"),
     (("sqrt", "sum", "pow"), "torch.linalg.vector_norm({0}, 2, {1})"),
 )
+# Unlike `sum`, it has to be given an axis.
+_LOGSUMEXP_OF_ALL = "{0}.flatten().logsumexp(0)"
 # The constant that a two-operand step of a stable form must have.
 _CONSTANTS = {"add": 1, "pow": 2}
 
@@ -56,10 +68,20 @@ class Rewrite:
     rename: str | None = None
     hits: int = 0
 
+    @property
+    def is_possible(self) -> bool:
+        if self.operand is None or self.only_operand:
+            return True
+        if self.operand >= len(self.call.operands) or _is_number(self.call.operands[self.operand]):
+            return False
+        # The call would write to a copy, so that the script loses the operation and not only its NaN.
+        return not (self.operand == 0 and _is_in_place(self.call.node) and not _is_temporary(self.call.operands[0]))
+
     def edit(self) -> Edit:
         node, old = self.call.node, source.text_of(self.site, self.call.node)
         if self.only_operand:
-            new = source.text_of(self.site, self.call.operands[self.operand or 0])
+            kept_term = self.call.operands[self.operand or 0]
+            new = (source.text_of if isinstance(kept_term, ast.BinOp) else _atom)(self.site, kept_term)
         elif self.rename is not None:
             new = old.replace(self.call.name, self.rename, 1)
         elif self.keywords:
@@ -70,6 +92,10 @@ class Rewrite:
             new = f"{source.text_of(self.site, node.func)}({', '.join(kept + added)})"
         elif self.operand is None:
             new = self.template.format(_atom(self.site, node))
+        elif self.operand == 0 and isinstance(node, ast.AugAssign):
+            # Only a name or a place can stand on the left.
+            target = source.text_of(self.site, node.target)
+            new = f"{target} = {self.template.format(target)} {_SYMBOLS[self.call.name]} {_atom(self.site, node.value)}"
         else:
             new = _replace_operand(self.site, node, self.call.operands[self.operand], self.template)
         return Edit(file=source.place_of(self.site).file, line=node.lineno, old=old, new=new)
@@ -136,10 +162,9 @@ class StableForm:
                     return function(*args, **kwargs)
                 tensor = next(value for value in made[0] if isinstance(value, Tensor))
                 if call.name not in _CONSTANTS:
-                    rest, named = (
-                        rest + made[0][1:],
-                        named | {k: v for k, v in made[1].items() if k in ("dim", "keepdim")},
-                    )
+                    rest += made[0][1:]
+                    # `torch.nn.functional` passes on its defaults and a private keyword too.
+                    named |= {key: value for key, value in made[1].items() if value is not None and key[0] != "_"}
             self.hits += 1
             return _evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
         result = function(*args, **kwargs)
@@ -160,17 +185,36 @@ def stable_form_at(site: Site | None) -> StableForm | None:
             calls.append(call)
             call = expressions.as_call(_inner(call))
         else:
-            return StableForm(site, calls, template)
+            is_total = "logsumexp" in template and not (calls[1].operands[1:] or calls[1].keywords)
+            return StableForm(site, calls, _LOGSUMEXP_OF_ALL if is_total else template)
     return None
 
 
 def _has_constant(call: Call) -> bool:
     constants = [operand.value for operand in call.operands if isinstance(operand, ast.Constant)]
+    if call.name == "pow" and _is_number(call.operands[0]):
+        return False
     return call.name not in _CONSTANTS or constants == [_CONSTANTS[call.name]]
 
 
 def _inner(call: Call) -> ast.expr:
     return next((operand for operand in call.operands if not isinstance(operand, ast.Constant)), call.operands[0])
+
+
+def _is_number(node: ast.expr) -> bool:
+    return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
+
+
+def _is_in_place(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
+
+
+def _is_temporary(node: ast.expr) -> bool:
+    """Whether it is computed on the spot, so that a write to it shows only in the result."""
+    if _is_in_place(node):
+        call = expressions.as_call(node)
+        return call is not None and bool(call.operands) and _is_temporary(call.operands[0])
+    return isinstance(node, ast.BinOp | ast.UnaryOp | ast.Call)
 
 
 def _name_of(function: Any) -> tuple[str, bool]:
