@@ -15,7 +15,6 @@ from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.figures import number
 from whynan.replay.trace import Element, Point, Trace, Value
-from whynan.watcher import optimizers
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.provenance import NumpyWarning
 
@@ -32,8 +31,10 @@ def blame(finding: Finding, trace: Trace, chain: Chain) -> None:
     elif chain.end == "literal" and (function := _torch_function_behind(chain)) is not None:
         detail = f"`{function}` has no value for this input, and returns NaN to say so."
         _blame_link(finding, chain.links[-2], Explanation("domain", f"outside the domain of {function}", detail))
+    elif chain.end == "literal" and (rate := _bad_learning_rate(finding, last)) is not None:
+        _blame_python_number(finding, last, "The learning rate", rate, "bad-state")
     elif chain.end == "literal" and math.isnan(chain.number):
-        _blame_python_number(finding, last)
+        _blame_python_number(finding, last, f"A number given to `{last.point.op.name}`", math.nan, "bad-input")
     elif chain.end == "literal":
         finding.add_stop(last.point.op.where.site, f"writes {number(chain.number)}", "origin", last.point.op)
         _blame_infinity(finding, chain)
@@ -118,16 +119,20 @@ def _blame_infinity(finding: Finding, chain: Chain) -> None:
     _blame_link(finding, link, explaining.explain_infinity(link, chain.number))
 
 
-def _blame_python_number(finding: Finding, link: Link) -> None:
-    """A NaN that came into torch as a plain number, such as a learning rate."""
-    op, optimizer = link.point.op, finding.alarm.optimizer
-    is_rate = op.where.phase == "optimizer" and optimizer is not None and optimizers.has_non_finite_setting(optimizer)
-    subject = "The learning rate" if is_rate else f"A number given to `{op.name}`"
-    if not arrivals.blame_numpy(finding, origins.new_numpy_warnings(finding, op.where.step), op.where.phase, subject):
-        cause = "bad-state" if is_rate else "bad-input"
-        _blame_link(
-            finding, link, Explanation(cause, f"{subject[0].lower()}{subject[1:]} is NaN", f"{subject} is NaN.")
-        )
+def _bad_learning_rate(finding: Finding, link: Link) -> float | None:
+    optimizer = finding.alarm.optimizer
+    groups = optimizer.param_groups if optimizer is not None and link.point.op.where.phase == "optimizer" else []
+    rates = (group.get("lr") for group in groups)
+    return next((rate for rate in rates if isinstance(rate, float) and not math.isfinite(rate)), None)
+
+
+def _blame_python_number(finding: Finding, link: Link, subject: str, value: float, cause: str) -> None:
+    """A value that came into torch as a plain number."""
+    where = link.point.op.where
+    finding.number = value
+    if not arrivals.blame_numpy(finding, origins.new_numpy_warnings(finding, where.step), where.phase, subject):
+        claim = f"{subject} is {number(value)}"
+        _blame_link(finding, link, Explanation(cause, claim[0].lower() + claim[1:], f"{claim}."))
         finding.unseen.append("Where that number was computed: it is outside torch.")
 
 

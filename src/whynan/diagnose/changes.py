@@ -106,12 +106,14 @@ def _setting_changes(history: tuple[Reading, ...]) -> list[str | None]:
         if len(series) < 2:
             continue
         now = series[-1][1]
-        step, then = max(
-            series[:-1], key=lambda point: (abs(math.log(max(point[1], 1e-300) / max(now, 1e-300))), point[0])
-        )
-        if not math.isfinite(now):
-            step, then = series[-2]
+        step, then = _furthest_from(now, series[:-1]) if math.isfinite(now) else series[-2]
         has_risen, has_fallen = now > 2 * then, name == "loss_scale" and now < then / 8
         if not math.isfinite(now) or has_risen or has_fallen:
             found.append(f"The {noun} is {number(now)}. At step {step} it was {number(then)}.")
     return found
+
+
+def _furthest_from(now: float, series: list[tuple[int, float]]) -> tuple[int, float]:
+    """By ratio, and of equals the latest."""
+    level = math.log(max(now, 1e-300))
+    return max(series, key=lambda point: (abs(math.log(max(point[1], 1e-300)) - level), point[0]))

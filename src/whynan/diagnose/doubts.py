@@ -13,7 +13,7 @@ from whynan.replay.guard import NeedsOtherRanks
 from whynan.replay.take import Missing
 from whynan.sites import Site
 from whynan.source import place_of
-from whynan.watcher import finiteness
+from whynan.watcher import finiteness, optimizers
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.state import describe_error
 
@@ -34,6 +34,8 @@ _WITHOUT_ARITHMETIC = {
 def is_harmless(finding: Finding, chain: Chain) -> bool:
     if finding.alarm.kind == "scaler":
         return False
+    if finding.alarm.is_after_update and optimizers.has_non_finite_setting(finding.alarm.optimizer):
+        return False  # An infinite learning rate reaches the operator as a literal, but nobody means it.
     if finding.alarm.kind == "output":
         seen = [(link.seen, link.point) for link in chain.links]
         outputs = finding.trace.module_outputs

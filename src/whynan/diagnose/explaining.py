@@ -115,7 +115,10 @@ def explain_infinity(link: Link, infinity: float) -> Explanation:
     mask = born_mask(link.point)
     where, meant = places(int(mask.sum()), mask.numel()), number(infinity)
     numbers = [number(float(operand.numbers.reshape(-1)[0])) for operand in probe.operands if operand.data.numel() == 1]
-    if op.name in _SYMBOLS and len(numbers) == 2:
+    if op.name in _SYMBOLS and len(numbers) == 1 and math.isinf(other := probe.scalars.get("other", 0)):
+        summary = f"{numbers[0]} {_SYMBOLS[op.name]} {number(other)}"
+        detail = f"This expression computes {summary}{where}."
+    elif op.name in _SYMBOLS and len(numbers) == 2 and math.isfinite(probe.scalars.get("alpha", 1)):
         summary = f" {_SYMBOLS[op.name]} ".join(numbers)
         detail = f"An infinity from upstream meets {summary}{where}."
     elif "softmax" in op.name and probe.operands and (probe.operands[0].numbers == -math.inf).all():

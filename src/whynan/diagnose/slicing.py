@@ -115,10 +115,16 @@ def _descend(trace: Trace, branches: list[tuple[list[Link], Value, Element, floa
         causes, end = _causes(trace, point, number, taint)
         if not causes:
             op.pinned = True
-            return Chain(links, end, None, number)
+            return Chain(links, end, None, _literal_behind(point, number) if end == "literal" else number)
         op.pinned |= math.isnan(number) and not math.isnan(causes[0][2])
         branches += [(links, *cause) for cause in reversed(causes[1:])]
         value, element, number = causes[0]
+
+
+def _literal_behind(point: Point, number: float) -> float:
+    """In `mask * -inf` the literal is an infinity, and the NaN is this operator's own doing."""
+    literals = [scalar for scalar in Probe(point).scalars.values() if not math.isfinite(scalar)]
+    return literals[0] if math.isnan(number) and not any(map(math.isnan, literals)) else number
 
 
 def _causes(

@@ -67,7 +67,11 @@ def _candidates(finding: Finding, site: Site, call: expressions.Call, dtype: tor
         yield _Candidate(Rewrite(site, call, rename=name.replace("empty", "zeros")), "cures")
     elif cause == "inf-arithmetic":
         effect = "hides" if "softmax" in name else "cures"
-        for position in range(len(call.operands)):
+        # An infinity that is written in this very expression is a number, which has no `clamp`.
+        is_written_here = (
+            finding.chain is not None and finding.chain.end == "literal" and finding.chain.links[-1] is finding.birth
+        )
+        for position in range(0 if is_written_here else len(call.operands)):
             yield wrapped(
                 position, "{0}.clamp(-1e4, 1e4)", effect, "a finite stand-in for the masked entries", "finite"
             )
