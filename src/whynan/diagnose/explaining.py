@@ -50,12 +50,11 @@ def born_mask(point: Point) -> Tensor:
     born = next((own for value, own in outputs if value is point.value), mask)
     if not born[point.element]:
         return numbers.isnan() if numbers[point.element].isnan() else mask
-    # A log makes -inf of zeros and NaN of negatives, and the first may well be harmless.
-    return (
-        born & numbers.isnan()
-        if numbers[point.element].isnan() and point.op.name.startswith(("log", "pow", "rsqrt"))
-        else born
+    # A log makes -inf of zeros, and `mask * -inf` of ones. Unlike the NaN beside it, that may well be harmless.
+    makes_both = point.op.name.startswith(("log", "pow", "rsqrt")) or any(
+        map(math.isinf, flatten(point.op.args, float))
     )
+    return born & numbers.isnan() if makes_both and numbers[point.element].isnan() else born
 
 
 def _evidence(probe: Probe, point: Point) -> Evidence:
