@@ -8,6 +8,7 @@ import os
 from whynan.diagnose import origins
 from whynan.diagnose.elements import worst_element
 from whynan.diagnose.finding import Finding
+from whynan.diagnose.names import storage_of
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Link
 from whynan.figures import number, places
@@ -86,7 +87,7 @@ def _optimizer_state_key(finding: Finding, value: Value) -> str | None:
     optimizer = finding.alarm.optimizer
     for parameter in [] if optimizer is None else parameters_of(optimizer):
         for key, tensor in optimizers.state_tensors(optimizer, parameter):
-            if tensor.untyped_storage() is value.memory.storage():
+            if (storage := storage_of(tensor)) is not None and storage is value.memory.storage():
                 return f"state{key} of {finding.names.of_tensor(parameter) or 'a parameter'}"
     return None
 

@@ -115,7 +115,7 @@ def _symptom_text(finding: Finding) -> str:
         "gradient": f"The gradient of {subject} was not finite.",
         "parameter": f"A non-finite value reached {subject}.",
         "optimizer-state": f"A non-finite value reached the optimizer's state{alarm.state_key} for {subject}.",
-        "buffer": f"A non-finite value reached the buffer {subject}.",
+        "buffer": f"A non-finite value reached {f'the buffer {subject}' if name else 'a buffer'}.",
         "scaler": f"GradScaler skipped {alarm.skips} updates in a row, down to a scale of {number(alarm.scale or 0)}.",
         "output": "A NaN in a module's output was read out as a result.",
         "peer": "Another rank saw a non-finite value.",

@@ -139,11 +139,18 @@ def _too_few(e: Evidence) -> Explanation | None:
     return Explanation("empty-reduction", f"{kind} of {plural(argument.count, 'element')}", detail, 0, "shape")
 
 
+_NO_MEANS = ("logsumexp", "median", "nanmedian")
+
+
 def _nothing_to_reduce(e: Evidence) -> Explanation | None:
     empty = next((position for position, argument in enumerate(e.arguments.values()) if argument.total == 0), None)
     if empty is None:
         return None
-    detail = f"{e.nth(empty).text or 'The input'} has no elements, so their mean is 0 / 0."
+    subject = e.nth(empty).text or "The input"
+    if e.name in _NO_MEANS:
+        detail = f"{subject} has no elements, and `{e.name}` gives {number(e.result)} for none."
+        return Explanation("empty-reduction", f"{e.name} of nothing", detail, empty, "shape")
+    detail = f"{subject} has no elements, so their mean is 0 / 0."
     return Explanation("empty-reduction", "mean of nothing", detail, empty, "shape")
 
 

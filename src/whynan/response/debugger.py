@@ -65,7 +65,8 @@ def _interact(site: Site, names: dict[str, Any], streams: tuple[TextIO, TextIO])
 def _frame_at(site: Site, live: FrameType | None) -> FrameType:
     """The line has finished running, so a stand-in frame points at it, with its function's variables if they remain."""
     filename, line = source.line_key(site)
-    owners = (vars(module) for module in list(sys.modules.values()) if vars(module).get("__file__") == filename)
+    namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    owners = (namespace for namespace in namespaces if namespace.get("__file__") == filename)
     global_names = dict(live.f_globals if live is not None else next(owners, {}))
     code = compile("\n" * (line - 1) + "__import__('sys')._getframe()", filename, "eval").replace(
         co_name=site[0].co_name

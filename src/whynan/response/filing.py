@@ -50,10 +50,8 @@ class Filing:
     def write_tensors(self, diagnosis: Diagnosis) -> None:
         if self._out is None:
             return
+        self._write_previews(diagnosis.finding)
         try:
-            self._previews = _previews_of(diagnosis.finding)
-            if self._previews:
-                self.write_extra("previews.json", previews.encode(self._previews))
             if diagnosis.symptom is not None:
                 tape = flattening.flat_tape(diagnosis.finding, diagnosis.symptom)
                 self._attempt(lambda folder: portable.write(folder, tape))
@@ -63,6 +61,15 @@ class Filing:
             show_if_debugging()
             say(f"could not store the step ({describe_error(error)}), so this incident cannot be replayed.")
         self._attempt(store.mark_complete)
+
+    def _write_previews(self, finding: Finding) -> None:
+        try:
+            self._previews = _previews_of(finding)
+            if self._previews:
+                self.write_extra("previews.json", previews.encode(self._previews))
+        except Exception as error:
+            show_if_debugging()
+            say(f"could not draw the samples ({describe_error(error)}).")
 
     def finish(self, report: Report) -> None:
         self.write_report(report)
