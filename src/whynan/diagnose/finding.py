@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from whynan.diagnose.elements import HALF_TYPES
 from whynan.diagnose.axes import Group
+from whynan.diagnose.elements import HALF_TYPES
 from whynan.diagnose.names import Names, Owned
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
