@@ -1,5 +1,9 @@
 """The tape stays bounded, and a diagnosis that cannot keep every value still gets there."""
 
+import gc
+import weakref
+
+import numpy
 import pytest
 import torch
 from support import current_watcher, diagnose
@@ -23,6 +27,23 @@ def test_a_long_evaluation_loop_keeps_a_bounded_tape():
             x = model(x).tanh()
             sizes.append(entries_kept())
     assert max(sizes[2000:]) <= 1.1 * max(sizes[:2000]) < 2000
+
+
+@pytest.mark.parametrize("with_buffer", [False, True])
+def test_a_loss_module_that_is_built_on_every_step_is_freed_with_its_batch(with_buffer):
+    model, made = nn.Linear(2, 2), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with whynan.watch(incident=False):
+        for _ in range(40):
+            x, loss = (
+                torch.from_numpy(numpy.ones((9000, 2), "f4")),
+                nn.CrossEntropyLoss(torch.ones(2) if with_buffer else None),
+            )
+            loss(model(x), torch.zeros(9000, dtype=torch.long)).backward()
+            optimizer.step()
+            made.append((weakref.ref(loss), weakref.ref(x.untyped_storage())))
+        gc.collect()
+        assert [(module(), storage()) for module, storage in made[:25]] == [(None, None)] * 25
 
 
 def deep_fault():

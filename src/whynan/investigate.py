@@ -25,11 +25,12 @@ from whynan.diagnose.axes import Axes, Group
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.slicing import Chain
 from whynan.diagnose.symptoms import Observer, reproduce
+from whynan.excerpts import describe_error
 from whynan.records import Report
 from whynan.replay.guard import NeedsOtherRanks
 from whynan.replay.trace import Element, OutOfReach, Value
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.state import Watcher, describe_error, show_if_debugging
+from whynan.watcher.state import Watcher, show_if_debugging
 
 _SHORT_BUDGET = 32 << 20
 

@@ -9,13 +9,13 @@ from whynan.diagnose import origins
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.slicing import Chain
 from whynan.diagnose.symptoms import Observation, state_tensor
+from whynan.excerpts import describe_error
 from whynan.replay.guard import NeedsOtherRanks
 from whynan.replay.take import Missing
 from whynan.sites import Site
 from whynan.source import place_of
 from whynan.watcher import finiteness, optimizers
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.state import describe_error
 
 _WITHOUT_ARITHMETIC = {
     "copy",

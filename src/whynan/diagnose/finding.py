@@ -15,12 +15,13 @@ from whynan.diagnose.names import Names, Owned
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.diagnose.trail import Trail
+from whynan.excerpts import describe_error
 from whynan.records import KernelEvidence, Stop
 from whynan.replay.trace import Op, OutOfReach, Trace, Value, Where
 from whynan.sites import Site
 from whynan.source import stop_at
 from whynan.watcher.alarms import Alarm
-from whynan.watcher.state import Watcher, describe_error, show_if_debugging
+from whynan.watcher.state import Watcher, show_if_debugging
 
 
 @dataclass

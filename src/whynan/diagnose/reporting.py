@@ -12,13 +12,13 @@ from whynan.diagnose import batch_fields, changes, explaining, samples, spread
 from whynan.diagnose.axes import Axes
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import state_tensor
+from whynan.excerpts import describe_error
 from whynan.figures import dtype_name, number
 from whynan.records import Birth, Pattern, Report, Stop, Symptom
 from whynan.replay.trace import Value
 from whynan.source import place_fields, place_of
 from whynan.watcher.alarms import Alarm
 from whynan.watcher.finiteness import non_finite
-from whynan.watcher.state import describe_error
 
 _TRAIL_LINES = 8
 

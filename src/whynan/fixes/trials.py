@@ -10,13 +10,13 @@ from torch import Tensor
 
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import symptom_tensor
+from whynan.excerpts import describe_error
 from whynan.fixes.change import Change
 from whynan.replay.guard import Guard
 from whynan.replay.player import Player
 from whynan.replay.take import Take
 from whynan.watcher import finiteness, optimizers
 from whynan.watcher.snapshots import parameters_of
-from whynan.watcher.state import describe_error
 from whynan.watcher.tape import has_storage
 
 _BAD_GRADIENT = "the gradients are not finite"

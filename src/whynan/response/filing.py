@@ -13,12 +13,13 @@ from torch import Tensor
 from whynan import portable
 from whynan.diagnose import batch_fields, flattening, samples
 from whynan.diagnose.finding import Finding
+from whynan.excerpts import describe_error
 from whynan.incident import store
 from whynan.investigate import Diagnosis
 from whynan.records import Report
 from whynan.replay.trace import OutOfReach
 from whynan.report import page, previews
-from whynan.watcher.state import describe_error, say, show_if_debugging
+from whynan.watcher.state import say, show_if_debugging
 from whynan.watcher.tape import has_storage
 
 

@@ -14,6 +14,7 @@ import torch
 from rich.text import Text
 
 from whynan import torch_compat
+from whynan.excerpts import describe_error
 from whynan.fixes.search import FixSearch
 from whynan.investigate import Diagnosis, investigate
 from whynan.records import Report
@@ -24,7 +25,7 @@ from whynan.response.host import Host
 from whynan.torch_compat import with_native_warnings_in_python as quietly
 from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.context import autocast_as
-from whynan.watcher.state import Watcher, describe_error, say, show_if_debugging
+from whynan.watcher.state import Watcher, say, show_if_debugging
 
 # Other ranks wait meanwhile, perhaps in a collective that has a time limit.
 _DISTRIBUTED_FIX_SECONDS = 20.0

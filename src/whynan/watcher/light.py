@@ -27,6 +27,7 @@ _BUDGET = 0.003
 class LightUpdates(Updates):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
+        self.waves_through = self._wave_through
         self._due = 0.0
         self._last_clean = -1
         # The id of an optimizer whose step has no other inside it.
@@ -63,7 +64,7 @@ class LightUpdates(Updates):
             except BaseException as error:
                 hide_frame(error)
                 raise
-            if watcher.listening == get_ident() and type(tensors) is Tensor:
+            if watcher.owner == get_ident() and type(tensors) is Tensor:
                 try:
                     # Only the last loss: without a tape there is no telling whether earlier ones were dropped.
                     loss, self._unscaled = self._unscaled, None
@@ -74,7 +75,7 @@ class LightUpdates(Updates):
 
         return backward
 
-    def waves_through(self, optimizer: Any) -> bool:
+    def _wave_through(self, optimizer: Any) -> bool:
         watcher = self.watcher
         if id(optimizer) != self._routine or watcher.listening != get_ident() or time.perf_counter() > self._due:
             return False

@@ -63,7 +63,6 @@ class RecordingMode(TorchFunctionMode):
             try:
                 if tape.updated_by_hand or len(tape.entries) > MAX_ENTRIES:
                     recorder.turn_if_due(args if kind in _COMPUTING and func.__name__ not in _HARMLESS else (), False)
-                    tape = watcher.tape
                 # By way of the shortcut, its frame and that of torch's function lie in between.
                 frame = _getframe(1 if types is not None else 3)
                 if kind == PURE and not (kwargs and "out" in kwargs and kwargs["out"] is not None):
@@ -81,7 +80,7 @@ class RecordingMode(TorchFunctionMode):
                 raise
             try:
                 if number is not None:
-                    recorder.register(tape, number, result)
+                    recorder.register_last(result)
                 elif callable(sequel):
                     sequel(result)
             except Exception as error:

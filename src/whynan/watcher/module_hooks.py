@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -21,7 +20,7 @@ from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.recorder import Recorder
 from whynan.watcher.roots import Root
 from whynan.watcher.structures import tensors_in
-from whynan.watcher.tape import ABSENT, Tape, has_storage, strong
+from whynan.watcher.tape import ABSENT, Tape, has_storage
 
 _OLD_ATTRIBUTE_BYTES = 16 << 20
 _CALLS_BETWEEN_LOOKS = 16
@@ -42,7 +41,7 @@ class ModuleHooks:
         # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
         if (
             root is None
-            or root.tape is not tape
+            or root.turn != watcher.turns
             or not tape.training_calls
             or tape.updated_by_hand
             or (not tape.module_calls % _CALLS_BETWEEN_LOOKS and tape.is_full_or_finished())
@@ -52,14 +51,13 @@ class ModuleHooks:
             with without_function_modes():
                 root, tape = self._enter(module, inputs, kwargs), watcher.tape
         random = recorder.random_state() if root.may_be_random else None
-        reference = strong(module) if root.is_small else root.alive
-        number = recorder.append(calls.MODULE, reference, inputs, kwargs, sys._getframe(2), random, next_node_number())
+        number = recorder.append(calls.MODULE, root.alive, inputs, kwargs, sys._getframe(2), random, next_node_number())
         tape.module_calls += 1
-        if is_grad_enabled():
+        if tape.entries[number][4].grad:
             if root.has_weights:
                 tape.training_calls.add(number)
             if root.writes_inputs is False and not root.is_compiled:
-                return partial(recorder.register, tape, number)
+                return recorder.register_last
         return None if is_being_traced() else self._watch_closely(root, tape, number, (inputs, kwargs))
 
     def _enter(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Root:
@@ -70,8 +68,10 @@ class ModuleHooks:
         if root is None or root.is_lazy:
             root = watcher.roots.add(module)
             self.recorder.accelerators |= root.accelerators
-        if root.tape is not tape:
-            root.tape = tape
+        if root.turn != watcher.turns:
+            root.turn = watcher.turns
+            if root.is_small:
+                tape.kept_alive.append(module)
             if root.has_state:
                 watcher.roots.keep_state(root, tape)
         if not (tape.training_calls or tape.has_batch) and root.has_weights and is_grad_enabled():

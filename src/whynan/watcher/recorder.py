@@ -33,6 +33,8 @@ class Recorder:
         self.by_hand = HandUpdates(updates)
         self.outputs = Outputs(self.watcher)
         self.accelerators: set[torch.device] = set()
+        # The tape and the line of the last entry.
+        self._turn = 0
         self.site: Site | None = None
 
     def slot_of(self, tensor: Tensor) -> Slot:
@@ -55,7 +57,7 @@ class Recorder:
     ) -> int:
         """Tape a call that is about to run, and return its number. `frame` is any frame at or below the user's."""
         watcher = self.watcher
-        tape = watcher.tape
+        tape, self._turn = watcher.tape, watcher.turns
         site: Site | None
         walker = frame
         while walker is not None:
@@ -85,6 +87,7 @@ class Recorder:
             context = WITH_GRAD
         else:
             context = current_context(watcher.provenance.autocast_site)
+        del tape.spent[-3:]
         entries = tape.entries
         entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node))
         return len(entries) - 1
@@ -93,25 +96,30 @@ class Recorder:
         """`append`, for a call whose result is wanted too. Returns what to call with that result."""
         return partial(self.register, self.watcher.tape, self.append(*call))
 
+    def register_last(self, result: Any) -> None:
+        """`register`, for a call during which nothing else was taped."""
+        tape = self.watcher.tape
+        if self._turn != self.watcher.turns:
+            return
+        if type(result) is Tensor:
+            tape.results[len(tape.entries) - 1] = slot = Slot(tape.next_slot)
+            tape.next_slot += 1
+            tape.known[id(result)] = ref(result), slot, self.site
+        else:
+            self.register(tape, len(tape.entries) - 1, result)
+
     def register(self, tape: Tape, number: int, result: Any) -> None:
         """Give slots to the tensors that entry `number` returned."""
-        if tape is not self.watcher.tape:
+        if tape is not self.watcher.tape or type(result) in ATOMS:
             return
-        site = tape.entries[number][5]
-        first = tape.next_slot
-        if type(result) is Tensor:
-            tape.next_slot = first + 1
-            tape.results[number] = slot = Slot(first)
-            tape.known[id(result)] = ref(result), slot, site
-        elif type(result) not in ATOMS:
-            tensors = tensors_in(result)
-            tape.next_slot = first + len(tensors)
-            tape.results[number] = range(first, tape.next_slot)
-            known = tape.known
-            for index, tensor in enumerate(tensors, first):
-                # A parameter that is handed back stays a held tensor, whose writes are watched.
-                if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
-                    known[id(tensor)] = ref(tensor), Slot(index), site
+        site, first, known = tape.entries[number][5], tape.next_slot, tape.known
+        tensors = tensors_in(result)
+        tape.next_slot = first + len(tensors)
+        tape.results[number] = range(first, tape.next_slot)
+        for index, tensor in enumerate(tensors, first):
+            # A parameter that is handed back stays a held tensor, whose writes are watched.
+            if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
+                known[id(tensor)] = ref(tensor), Slot(index), site
 
     def random_state(self) -> RandomState:
         return random_state(self.accelerators)

@@ -46,7 +46,8 @@ class Root:
         # Until a call has shown otherwise, its inputs are copied first.
         self.writes_inputs: bool | None = False if type(module).__module__ == "torch.nn.modules.loss" else None
         self.is_compiled = torch_compat.is_compiled_module(module)
-        self.tape: Tape | None = None
+        # The tape of its last call, by number: the tape itself would keep a small module, and so this, for ever.
+        self.turn = -1
         self.idle_tapes = 0
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from whynan import torch_compat
 from whynan.config import Settings
 from whynan.errors import Fault
+from whynan.excerpts import describe_error
 from whynan.sites import calling_site
 from whynan.torch_compat import function_mode_count, pop_function_mode, push_function_mode
 from whynan.watcher.alarms import Alarm, Answer
@@ -51,6 +52,7 @@ class Watcher:
         self.updates = 0
         self.passes = 0
         self.hand_updates = 0
+        self.turns = 0
         self.tape = Tape(0, 0, 0)
         self.earlier: list[Tape] = []
         # Tensors from earlier tapes that are still alive.
@@ -130,25 +132,28 @@ class Watcher:
         if self.owner != RETIRED:
             show_if_debugging()
             self.retire()
+            self.turns += 1
             self.tape, self.earlier, self.older = Tape(0, 0, 0), [], {}
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
 
     def turn_tape(self) -> None:
         old = self.tape
         self.tape = new = Tape(self.step, self.passes, old.next_slot)
+        self.turns += 1
+        old.spent.clear()
         older = self.older
         older.update({key: known for key, known in old.known.items() if known[0]() is not None})
         for key in old.foreign:
             if key in older:
                 older[key] = older[key][0], None, older[key][2]
-        old.known = {}
+        new.spent, old.known = [*old.known.values()], {}
         if len(older) > self._older_limit:
             self.older = {key: known for key, known in older.items() if known[0]() is not None}
             self._older_limit = 1024 + 2 * len(self.older)
         earlier = self.earlier
         earlier.append(old)
         if len(earlier) > _EARLIER_TAPES:
-            del earlier[0]
+            new.spent += earlier.pop(0).entries
         if old.held_bytes > _EARLIER_BYTES // _EARLIER_TAPES:
             del earlier[:-1]
         if self.roots.active:
@@ -163,6 +168,7 @@ class Watcher:
         """Drop every weak reference to `tensor`."""
         self.tape.known.pop(id(tensor), None)
         self.older.pop(id(tensor), None)
+        self.tape.spent.clear()
         for tape in (*self.earlier, self.tape):
             tape.forget_weakly_held(tensor)
 
@@ -178,13 +184,6 @@ def say(message: str) -> None:
         print(f"whynan: {message}", file=sys.stderr, flush=True)
     except (OSError, ValueError):
         pass  # Standard error is closed or full, which is no reason to disturb the run.
-
-
-def describe_error(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    # A loader wraps its worker's error, which then stands last.
-    first_line = lines[-1].partition(": ")[2] if lines[0].startswith("Caught ") else lines[0]
-    return f"{type(error).__name__}: {first_line[:200]}".rstrip(": ")
 
 
 def show_if_debugging() -> None:

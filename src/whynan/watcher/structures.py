@@ -161,6 +161,8 @@ def _keyed(mapping: dict[Any, Any]) -> list[tuple[str, Any]]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) is Tensor:
+        return [value]
     if type(value) is tuple and set(map(type, value)) == {Tensor}:
         return list(value)
     return [leaf for _, leaf in leaves(value) if type(leaf) is not Slot]

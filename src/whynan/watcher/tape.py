@@ -92,6 +92,11 @@ class Tape:
         self.results: dict[int, Slot | range] = {}
         self.known: dict[int, Known] = {}
         self.held: dict[Slot, Held] = {}
+        # What earlier tapes are done with. It is freed a little with each entry: Python collects garbage whenever
+        # allocations run ahead of releases, and every so often walks the script's whole heap to do so.
+        self.spent: list[Any] = []
+        # The small modules that it calls. Entries refer to a module weakly.
+        self.kept_alive: list[torch.nn.Module] = []
         # Entry number to the scalar that the program read there.
         self.readings: dict[int, float] = {}
         # The module calls that had gradients on and weights to train.

@@ -12,32 +12,26 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan import torch_compat
 from whynan.sites import calling_site
+from whynan.watcher.optimizers import OptimizerNotes
 from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.state import BUSY, RETIRED
 from whynan.watcher.updates import Update, Updates
 
 
-class _Running:
-    """An update in progress, and how to get back to where it began."""
-
-    __slots__ = ("depth", "frame", "listening", "update")
-
-    def __init__(self, update: Update, frame: FrameType, listening: int, depth: int) -> None:
-        self.update, self.listening, self.depth = update, listening, depth
-        self.frame: FrameType | None = frame
-
-
 class UpdateHooks:
     def __init__(self, updates: Updates) -> None:
         self.updates, self.watcher = updates, updates.watcher
-        self._running: _Running | None = None
+        self._running: Update | None = None
 
     def install(self, patches: Patches) -> None:
+        waves_through = self.updates.waves_through
+
         def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_dynamo_compiling():
                 return None
             try:
-                if self._running is None and len(args) == 1 and not kwargs and self.updates.waves_through(optimizer):
+                is_bare = waves_through is not None and self._running is None and len(args) == 1 and not kwargs
+                if is_bare and waves_through(optimizer):  # type: ignore[misc]
                     return None
             except Exception as error:
                 self.watcher.step_aside(error)
@@ -54,12 +48,14 @@ class UpdateHooks:
             patches.on_undo(register(torch_compat.hide_from_compiler(hook, callees_too=True)).remove)
         patches.wrap(torch.amp.GradScaler, "step", self._scaler_hook)
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._group_hook)
-        patches.wrap(torch.optim.Optimizer, "zero_grad", self._recovery_hook)
+        if not self.watcher.settings.light:
+            patches.wrap(torch.optim.Optimizer, "zero_grad", self._recovery_hook)
 
     def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
         """None for a step inside another, or on a thread that is not watched."""
         watcher = self.watcher
-        self.updates.notes_of(optimizer).thread = get_ident()
+        notes = watcher.optimizers.ensure(optimizer, OptimizerNotes)
+        notes.thread = get_ident()
         if watcher.owner != get_ident():
             watcher.follow_thread()
             if watcher.owner != get_ident():
@@ -68,20 +64,19 @@ class UpdateHooks:
             self._recover()
         if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or _is_inside_backward():
             return None
-        listening = watcher.listening
+        self._running = update = Update(optimizer, notes, scaler, frame=frame)
         # A step inside a module or a compiled function finds the watcher paused already.
-        depth = watcher.pause() if listening != BUSY else -1
-        update = Update(optimizer, self.updates.notes_of(optimizer), scaler)
-        self._running = _Running(update, frame, listening, depth)
+        if watcher.listening != BUSY:
+            update.depth = watcher.pause()
         return update
 
     def _leave(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
+        update, self._running = self._running, None
+        if update is not None:
             # The frame holds the closure, which holds this: a cycle that would keep the step's tensors alive.
-            running.frame = None
-        if running is not None and running.listening != BUSY and self.watcher.listening in (BUSY, RETIRED):
-            self.watcher.resume(running.depth)
+            update.frame = None
+            if update.depth is not None and self.watcher.listening in (BUSY, RETIRED):
+                self.watcher.resume(update.depth)
 
     def _recover(self) -> None:
         """A step that raised never reached its post-hook. Its frame has left the stack."""
@@ -103,7 +98,7 @@ class UpdateHooks:
         running = self._running
         if running is not None and running.frame is frame:
             try:
-                self._guarded(self.updates.finish, running.update)
+                self._guarded(self.updates.finish, running)
             finally:
                 self._leave()
 
@@ -130,24 +125,23 @@ class UpdateHooks:
         return ((args[0], closure, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": closure})
 
     def _watched_closure(self, update: Update) -> Any:
-        watcher, running = self.watcher, self._running
-        assert running is not None
+        watcher = self.watcher
 
         def closure(*args: Any, **kwargs: Any) -> Any:
             if update.closure_calls:
                 self._guarded(self.updates.next_closure_call, update)
             update.closure_calls += 1
-            if running.listening != BUSY:
-                watcher.resume(running.depth)
+            if update.depth is not None:
+                watcher.resume(update.depth)
             try:
                 loss = update.closure(*args, **kwargs)
             except BaseException as error:
                 hide_frame(error)
                 # The step is over, unless the optimizer catches this; then it only goes unjudged.
-                self._running = None
+                self._running = update.frame = None
                 raise
-            if running.listening != BUSY:
-                running.depth = watcher.pause()
+            if update.depth is not None:
+                update.depth = watcher.pause()
             self._guarded(self.updates.judge, update)
             return loss
 
@@ -213,7 +207,7 @@ class UpdateHooks:
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
             try:
-                self.updates.notes_of(args[0]).thread = get_ident()
+                watcher.optimizers.ensure(args[0], OptimizerNotes).thread = get_ident()
                 if watcher.listening != get_ident() and watcher.observer is None:
                     if watcher.owner != get_ident():
                         watcher.follow_thread()

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +38,9 @@ class Update:
     check_afterwards: bool = False
     # A bad loss or gradient that this optimizer might cope with.
     doubt: Alarm | None = None
+    # The frame that runs the step, and how to resume the watcher after it: None if it was paused already.
+    frame: FrameType | None = None
+    depth: int | None = None
 
 
 class Updates:
@@ -44,15 +48,13 @@ class Updates:
         self.watcher = watcher
         self.notes = watcher.optimizers
         self.side = SideChecks(watcher)
+        # Only without a tape. Counts an optimizer's update, and returns True, if it needs no judging.
+        self.waves_through: Callable[[Any], bool] | None = None
         # Figures from after the last update that are still on their device, and what to do if they are bad.
         self._unread: tuple[list[Figure], Callable[[], object]] | None = None
 
     def notes_of(self, optimizer: Any) -> OptimizerNotes:
         return self.notes.ensure(optimizer, OptimizerNotes)
-
-    def waves_through(self, optimizer: Any) -> bool:
-        """Whether this update has been counted and needs no judging, which only happens without a tape."""
-        return False
 
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
