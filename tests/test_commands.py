@@ -154,3 +154,61 @@ def test_headroom_stays_quiet_on_a_safe_model(tmp_path):
     assert done.returncode == 0
     assert done.stderr.startswith("whynan: nothing came close to failing in 5 steps.")
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_headroom_does_not_call_a_run_safe_that_ended_on_a_fault(tmp_path):
+    script = """
+        import torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for value in (1.0, 1.0, torch.nan):
+            model(torch.full((2,), value)).sum().backward()
+            optimizer.step()
+        """
+    write_script(tmp_path, script)
+    done = run_whynan("headroom", "train.py", cwd=tmp_path)
+    assert done.returncode == 3
+    assert done.stderr.splitlines()[-1].startswith("whynan: the fault above ended the survey.")
+
+
+def test_native_code_gets_its_operand_named_a_next_step_and_a_replay_that_admits_not_running_it(tmp_path):
+    script = """
+        import ctypes, torch
+        class Shift(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                result = torch.zeros_like(x)
+                ctypes.memmove(result.data_ptr(), x.data_ptr() + 4, x.nbytes)
+                return result
+            @staticmethod
+            def backward(context, gradient):
+                return gradient
+        weight = torch.ones(8, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        staged = torch.tensor([1.0] * 8 + [torch.nan])[:8]
+        (Shift.apply(staged) * weight).sum().backward()
+        optimizer.step()
+        """
+    write_script(tmp_path, script)
+    report = " ".join(run_whynan("train.py", cwd=tmp_path).stderr.split())
+    assert "The kernel is to blame" in report and "reads past the end of `staged`" in report
+    assert "whynan.check_kernel(Shift.apply, ...)" in report
+    replayed = run_whynan("replay", cwd=tmp_path)
+    assert replayed.returncode == 0
+    assert "Shift.apply is not part of the incident and was not run" in replayed.stdout
+    assert "fault reproduces" not in replayed.stdout
+
+
+@pytest.mark.parametrize("start", ["work(0)", "torch.multiprocessing.spawn(work)"])
+def test_the_last_line_points_to_the_report_even_after_a_parents_traceback(start, tmp_path):
+    script = f"""
+        import torch
+        def work(rank):
+            list(torch.utils.data.DataLoader([torch.ones(2), torch.ones(3)], batch_size=2))
+        if __name__ == "__main__":
+            {start}
+        """
+    write_script(tmp_path, script)
+    said = run_whynan("train.py", cwd=tmp_path).stderr
+    assert "More: whynan show .whynan" in said.splitlines()[-1]
+    assert ("see the report above: step 0 could not make a batch" in said) == ("spawn" in start)

@@ -97,7 +97,13 @@ TRIALS = {
             "y",
         )
     ],
-    "ragged-batch": [("samples = [torch.ones(2), torch.ones(3)]", "collate = torch.stack", "collate(samples)[0]")],
+    "ragged-batch": [
+        (
+            "samples = [{'x': (torch.ones(2, 3).numpy(), 'a'), 'y': 1}, {'x': (torch.ones(3, 2), 'b'), 'y': 2}]",
+            "collate = torch.utils.data.default_collate",
+            "collate(samples)['x'][0][:, 2, 2]",
+        )
+    ],
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+import textwrap
 
 import pytest
 import torch
@@ -124,6 +125,56 @@ def test_finds_the_smallest_set_of_modules_for_float32_and_its_code_works(tmp_pa
     assert fix.compared_with == "a float32 run"
     assert fix.loss_change < 0.05
     assert is_healthy(write_script(tmp_path, HALF.replace("# PASTE", fix.code), "fixed.py"))
+
+
+def test_a_model_with_modules_in_float32_still_copies_and_pickles(tmp_path):
+    fix = diagnose_script(write_script(tmp_path, HALF), fix_seconds=60).fixes[0]
+    checks = """
+        import copy, pickle
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            nn.init.zeros_(twin[1].out.weight), nn.init.zeros_(twin[1].out.bias)
+            with torch.autocast("cpu", dtype=torch.float16):
+                result = twin[1].out(torch.ones(8))
+            assert result.dtype is torch.float32 and not result.any()
+        """
+    source = HALF.replace("# PASTE", fix.code + textwrap.dedent(checks))
+    assert runpy.run_path(str(write_script(tmp_path, source, "fixed.py")), run_name="__main__")["loss"].isfinite()
+
+
+def test_float32_modules_are_no_cure_while_another_module_is_near_the_limit():
+    first, second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    nn.init.constant_(first.weight, 600), nn.init.constant_(second.weight, 2)
+    model = nn.Sequential(first, second)
+
+    def step():
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = model(torch.full((2, 1), 100.0)).float().mean() / 1e4
+        loss.backward()
+        optimizer.step()
+
+    fixes = {fix.summary: fix for fix in diagnose(step, fix_seconds=60).fixes}
+    assert fixes["float32"].effect == "cures"
+    fix = fixes["float32 for 1 only"]
+    assert (fix.verified, fix.effect, fix.remark) == (True, "hides", "`0` still reaches 92% of float16's limit")
+
+
+def test_an_autocast_inside_the_model_is_named_and_is_what_the_fix_replaces():
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", dtype=torch.float16):
+                return super().forward(x * 1e5).float()
+
+    def step():
+        model = Model(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        model(torch.ones(2, 4)).mean().backward()
+        optimizer.step()
+
+    report = diagnose(step, fix_seconds=60)
+    assert any("torch.autocast" in stop.source and stop.role == "setting" for stop in report.trail)
+    (fix,) = (fix for fix in report.fixes if fix.summary == "float32")
+    assert fix.code.startswith('with torch.autocast("cpu", enabled=False)')
 
 
 def test_no_time_means_no_fix_is_called_verified(tmp_path):

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import textwrap
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import diagnose, write_script
+from support import diagnose, run_whynan, write_script
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -77,6 +78,61 @@ def test_the_transformers_callback_raises_with_the_users_names_and_steps(tmp_pat
     assert (report.birth.module, report.step) == ("net.0", trainer.state.global_step)
     assert report.samples[0].dataset_index == 9
     assert not session.is_watching()
+
+
+FRAMEWORK_SCRIPT = """\
+import torch
+from torch import nn
+class Model({base}):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(4, 1)
+        nn.init.ones_(self.net.weight)
+    def forward(self, x):
+        return {{"loss": self.net(x).float().mean() * 1e-38}}
+    def training_step(self, batch, index):
+        return self(**batch)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-9)
+# Finite in float32, and rounded up to infinity in bfloat16.
+items = [{{"x": torch.tensor([3.4e38, 0, 0, 0])}}]
+"""
+FRAMEWORKS = {
+    "lightning": (
+        'Trainer(precision="32-true")',
+        """
+        quiet = dict(accelerator="cpu", max_epochs=1, barebones=True)
+        lightning.Trainer(precision="bf16-mixed", **quiet).fit(Model(), torch.utils.data.DataLoader(items))
+        """,
+    ),
+    "transformers": (
+        "TrainingArguments(fp16=False, bf16=False)",
+        """
+        arguments = transformers.TrainingArguments(bf16=True, use_cpu=True, report_to=[], save_strategy="no")
+        transformers.Trainer(Model(), arguments, train_dataset=items).train()
+        """,
+    ),
+    "accelerate": (
+        'Accelerator(mixed_precision="no")',
+        """
+        accelerator, model = accelerate.Accelerator(mixed_precision="bf16", cpu=True), Model()
+        model, optimizer = accelerator.prepare(model, model.configure_optimizers())
+        accelerator.backward(model(**items[0])["loss"])
+        optimizer.step()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("library", FRAMEWORKS)
+def test_a_wider_dtype_is_offered_as_the_frameworks_own_setting(library, tmp_path):
+    pytest.importorskip(library)
+    setting, training = FRAMEWORKS[library]
+    model = FRAMEWORK_SCRIPT.format(base="lightning.LightningModule" if library == "lightning" else "nn.Module")
+    write_script(tmp_path, f"import {library}\n{model}{textwrap.dedent(training)}")
+    done = run_whynan("train.py", cwd=tmp_path)
+    assert f"works      float32: {setting}" in done.stderr
+    assert "autocasts to bfloat16" in " ".join(done.stderr.split())
 
 
 class Root(nn.Module):

@@ -4,6 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+PADDING_COLLATE = """\
+def collate(items):  # DataLoader(..., collate_fn=collate)
+    if isinstance(items[0], dict):
+        return {key: collate([item[key] for item in items]) for key in items[0]}
+    if isinstance(items[0], tuple):
+        return [collate(parts) for parts in zip(*items)]
+    if not getattr(items[0], "ndim", 0):
+        return torch.utils.data.default_collate(items)
+    tensors = [torch.as_tensor(item) for item in items]
+    batch = tensors[0].new_zeros(len(tensors), *map(max, zip(*(tensor.shape for tensor in tensors))))
+    for row, tensor in zip(batch, tensors):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return batch"""
+
 
 @dataclass(frozen=True, slots=True)
 class Cure:
@@ -274,8 +288,9 @@ _TABLE = (
             "A kernel leaves part of its output unwritten.",
         ),
         cures=(
+            Cure("If the kernel is your own, mend its indexing. `whynan.check_kernel` shows the fault on any call."),
             Cure(
-                "Steer that one call to another implementation: another dtype, memory layout or backend.",
+                "If it is a library's, steer that one call to another dtype, memory layout or backend.",
                 "with torch.autocast(x.device.type, enabled=False):\n    y = layer(x.float().contiguous())",
             ),
             Cure(
@@ -296,10 +311,8 @@ _TABLE = (
         cures=(
             Cure("Crop or resize every sample to one shape in the dataset, or batch samples of one shape together."),
             Cure(
-                "Pad in a `collate_fn`, and keep the lengths so that the padding can be masked.",
-                "def collate(samples):\n"
-                "    lengths = torch.tensor([len(sample) for sample in samples])\n"
-                "    return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True), lengths",
+                "Pad in a `collate_fn`, and mask the padding in the loss.",
+                PADDING_COLLATE,
             ),
         ),
     ),

@@ -1,4 +1,4 @@
-"""Empty files in a run's scratch folder, by which the watched processes tell the launcher what happened."""
+"""Files in a run's scratch folder, by which the watched processes tell the launcher what happened."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import os
 
 WATCHED, FAULT = "watched", "fault"
+# The id of the process that printed the report, or 0 if others were running beside it, and then a line to end with.
+_LAST_WORD = "last-word"
 # The one file that goes the other way: the command, for a rerun.
 LAUNCH = "launch.json"
 
@@ -17,3 +19,19 @@ def leave(folder: str, mark: str) -> None:
 
 def is_left(folder: str, mark: str) -> bool:
     return os.path.exists(os.path.join(folder, mark))
+
+
+def leave_last_word(folder: str, line: str, is_alone: bool) -> None:
+    with contextlib.suppress(OSError), open(os.path.join(folder, _LAST_WORD), "wb") as file:
+        file.write(f"{os.getpid() if is_alone else 0} {line}".encode("utf-8", "backslashreplace"))
+
+
+def last_word(folder: str, command_id: int) -> str:
+    """Nothing if the command printed the report by itself, since no other process's traceback can have buried it."""
+    with (
+        contextlib.suppress(OSError),
+        open(os.path.join(folder, _LAST_WORD), encoding="utf-8", errors="replace") as file,
+    ):
+        writer, _, line = file.read().partition(" ")
+        return "" if writer == str(command_id) else line
+    return ""

@@ -119,6 +119,8 @@ class WatchedProcess:
 
     def stop(self, report: Report, folder: Path | None) -> None:
         self._session.watcher.retire()
+        if folder is not None:
+            self._leave_last_word(report, folder)
         if self._is_ending:
             return
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -126,3 +128,10 @@ class WatchedProcess:
             timer.daemon = True
             timer.start()
         raise SystemExit(FAULT_STATUS)
+
+    def _leave_last_word(self, report: Report, folder: Path) -> None:
+        from whynan.report import terminal, wording
+        from whynan.response.filing import pointer_to
+
+        line = terminal.clean(f"see the report above: {wording.headline(report)}. {pointer_to(folder)}")
+        marks.leave_last_word(self._folder, line, is_alone="ranks" not in report.environment)

@@ -10,7 +10,7 @@ import msgspec
 
 from whynan import config
 from whynan.cli import launcher, script
-from whynan.errors import UsageError
+from whynan.errors import FAULT_STATUS, UsageError
 from whynan.headroom import risks
 from whynan.incident import strict_json
 from whynan.report.terminal import clean
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
             print("whynan: the script called no module, so there is nothing to rank.", file=sys.stderr)
             return status
         survey = risks.merged(msgspec.json.decode(path.read_bytes(), type=risks.Survey) for path in paths)
-        print("\n".join(map(clean, risks.describe(survey))), file=sys.stderr)
+        print("\n".join(map(clean, risks.describe(survey, status == FAULT_STATUS))), file=sys.stderr)
         if options.json is not None:
             try:
                 options.json.write_bytes(strict_json.encode(survey))

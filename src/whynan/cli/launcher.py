@@ -68,27 +68,32 @@ def launch(
         }
         with contextlib.suppress(OSError), open(os.path.join(scratch, marks.LAUNCH), "w", encoding="utf-8") as file:
             json.dump({"command": command, "folder": start_folder, "hash_seed": environment["PYTHONHASHSEED"]}, file)
-        status = _wait_for(command, environment, folder)
+        command_id, status = _wait_for(command, environment, folder)
         if marks.is_left(scratch, marks.FAULT):
             status = FAULT_STATUS
-        elif not marks.is_left(scratch, marks.WATCHED) and status >= 0 and sys.stderr is not None:
-            print(
-                "whynan: nothing was watched: no process of this command imported torch where whynan could see it.",
-                file=sys.stderr,
-            )
+            _say(marks.last_word(scratch, command_id))
+        elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
+            _say("nothing was watched: no process of this command imported torch where whynan could see it.")
         if afterwards is not None:
             status = afterwards(scratch, status)
     return _die_of(-status) if status < 0 else status
 
 
-def _wait_for(command: list[str], environment: dict[str, str], folder: str | None) -> int:
+def _say(message: str) -> None:
+    if message and sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"whynan: {message}", file=sys.stderr)
+
+
+def _wait_for(command: list[str], environment: dict[str, str], folder: str | None) -> tuple[int, int]:
+    """The command's process id and its exit status."""
     try:
         child = subprocess.Popen(command, env=environment, cwd=folder, close_fds=False)
     except OSError as error:
         hint = " To run a script, put `python` before it." if command[0].endswith(".py") else ""
         raise UsageError(f"cannot run {command[0]}: {error.strerror}.{hint}") from None
     with forwarded_to(child):
-        return child.wait()
+        return child.pid, child.wait()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.excerpts import printable
 from whynan.incident import store, strict_json
-from whynan.incident.files import GIB
+from whynan.incident.files import GIB, IncidentError
+from whynan.records import Report
 
 if TYPE_CHECKING:
     import torch
@@ -56,7 +57,14 @@ def run(options: argparse.Namespace) -> int:
     # Only now, so that a mistyped path or a damaged report is refused without the wait for torch.
     from whynan.portable import codec, memory, reader, replay
 
-    stored = reader.read(folder)
+    try:
+        stored = reader.read(folder)
+    except IncidentError as error:
+        # An archive is unpacked into a temporary folder, whose name would mean nothing to the user.
+        is_archive = options.incident is not None and options.incident.is_file() and folder != options.incident.parent
+        raise IncidentError(
+            str(error).replace(str(folder), str(options.incident)) if is_archive else str(error)
+        ) from None
     if not stored.parts and not stored.unavailable:
         raise UsageError(" ".join((f"{folder} holds nothing to replay.", *stored.left_out)))
     outcome = replay.replay(
@@ -74,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
         document = asdict(outcome) | {"first_disagreement": first, "environment_differences": rows}
         output.print_json(strict_json.plain(document), indent=1)
     else:
-        output.print_text("\n".join(_lines(outcome, options.dtype, differences)))
+        output.print_text("\n".join(_lines(outcome, report, options.dtype, differences)))
     return 0 if outcome.reproduced else 1
 
 
@@ -92,9 +100,15 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _lines(outcome: Outcome, dtype: str | None, differences: list[tuple[str, str, str]] | None) -> Iterator[str]:
+def _lines(
+    outcome: Outcome, report: Report, dtype: str | None, differences: list[tuple[str, str, str]] | None
+) -> Iterator[str]:
     if outcome.scope is None:
         yield "whynan: the fault does not reproduce here: the tape could not be run to its end"
+    elif outcome.reproduced and not outcome.ran_birth:
+        yield "whynan: the stored bad value gives the same symptom here" + (f" in {dtype}" if dtype else "")
+        maker = printable(report.birth.op or "What made that value")
+        yield f"{maker} is not part of the incident and was not run, so this cannot tell whether it has been mended."
     else:
         verb = "reproduces" if outcome.reproduced else "does not reproduce"
         yield "whynan: " + _VERDICTS[outcome.scope].format(f"{verb} here" + (f" in {dtype}" if dtype else ""))
@@ -111,6 +125,8 @@ def _lines(outcome: Outcome, dtype: str | None, differences: list[tuple[str, str
         yield "The incident does not record its environment."
     elif not differences:
         yield "The two environments agree in everything that was recorded."
+        if dtype is None:
+            yield "What is left is the hardware's state, or something that the script loads or sets, such as a library."
     else:
         yield "How the environments differ (recorded -> here)"
         rows = [[printable(cell, 80) for cell in row] for row in differences]

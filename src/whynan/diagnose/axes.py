@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from whynan.diagnose.probe import reduced_axes
-from whynan.replay.operators import substitute
+from whynan.nesting import map_leaves
 from whynan.replay.trace import Op, Seed, Trace, Value
 
 _MOVES = {"index", "index_select", "gather", "masked_select", "cat", "stack", "repeat", "flip", "roll"}
@@ -191,7 +191,7 @@ def _moved(op: Op, labels: dict[int, Label], output: Value) -> Label | None:
         value, label = op.inputs[0], labels[id(op.inputs[0])]
         is_kept = label.axis is not None and output.size[: label.axis + 1] == value.size[: label.axis + 1]
         return label if is_kept and op.name in ("cat", "stack", "repeat") else None
-    args, kwargs = substitute((op.args, op.kwargs), Value, numbered)
+    args, kwargs = map_leaves((op.args, op.kwargs), Value, numbered)
     ids = op.function(*args, **kwargs)
     if ids.numel() == 0:
         return None

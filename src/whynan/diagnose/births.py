@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import torch
 
@@ -14,9 +15,11 @@ from whynan.diagnose.refetch import Refetched
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.figures import number
-from whynan.replay.trace import Element, Point, Trace, Value
+from whynan.replay.trace import Element, Op, Point, Trace, Value
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.provenance import NumpyWarning
+
+_NUMBER = re.compile(r"-?\d[\d.e+-]*")
 
 
 def blame(finding: Finding, trace: Trace, chain: Chain) -> None:
@@ -72,7 +75,7 @@ def _blame_operator(finding: Finding, trace: Trace, link: Link) -> None:
     else:
         finding.kernel = kernels.judge_operator(op.function, args, kwargs, point.output_number, point.element)
     if finding.kernel.verdict == "kernel":
-        _blame_link(finding, link, kernel_explanation(op.label, finding))
+        _blame_link(finding, link, kernel_explanation(op, finding))
         return
     _blame_link(finding, link, explanation)
     with finding.optional("The trail"):
@@ -91,10 +94,18 @@ def _follow_upstream(finding: Finding, trace: Trace, point: Point, guilty: Opera
     origins.describe_trail(finding, finding.trail)
 
 
-def kernel_explanation(label: str, finding: Finding) -> Explanation:
-    assert finding.kernel is not None
-    faults = "".join(f" It {fault}." for fault in finding.kernel.memory_faults if fault not in finding.kernel.reason)
-    return Explanation("kernel", f"a fault in {label}", finding.kernel.reason + faults)
+def kernel_explanation(op: Op, finding: Finding) -> Explanation:
+    kernel = finding.kernel
+    assert kernel is not None
+    evidence = kernel.reason + "".join(f" It {fault}." for fault in kernel.memory_faults if fault not in kernel.reason)
+    function, *names = expressions.operand_names(op.where.site, "apply") or [None]
+    if function is not None and f"{function.strip('`').rpartition('.')[2]}.apply" == op.label:
+        written = {f"operand {position}": name for position, name in enumerate(names) if name}
+        evidence = re.sub(r"operand \d+", lambda found: written.get(found[0], found[0]), evidence)
+    exact = next((e.outcome for e in kernel.experiments if e.name == "in float64"), "")
+    if _NUMBER.fullmatch(exact):
+        evidence += f" In float64 the same call gives {exact}."
+    return Explanation("kernel", f"a fault in {op.label}", f"The kernel is to blame, not the maths. {evidence}")
 
 
 def _refine_by_trail(finding: Finding) -> None:

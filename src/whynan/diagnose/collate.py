@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from whynan.causes import PADDING_COLLATE
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.refetch import refetch
 from whynan.diagnose.rules import Explanation
@@ -15,9 +16,13 @@ from whynan.source import place_of
 from whynan.watcher.batches import Fetch
 
 _ADVICE = (
-    ("pad the items to a common shape in a `collate_fn`", "and mask the padding in the loss"),
-    ("crop or resize each item to one shape in the Dataset", ""),
-    ("group items of equal shape with a `batch_sampler`", "or use `batch_size=1`"),
+    Fix(
+        summary="pad the items to a common shape in a `collate_fn`",
+        remark="and mask the padding in the loss",
+        code=PADDING_COLLATE,
+    ),
+    Fix(summary="crop or resize each item to one shape in the Dataset"),
+    Fix(summary="group items of equal shape with a `batch_sampler`", remark="or use `batch_size=1`"),
 )
 
 
@@ -53,7 +58,7 @@ def diagnose(finding: Finding, fetch: Fetch) -> tuple[tuple[Sample, ...], Batch,
         default_batch_size=fetch.notes.default_batch_size,
     )
     samples = tuple(Sample(position=position, dataset_index=indices[position]) for position in odd)
-    return samples, batch, tuple(Fix(summary=summary, remark=remark) for summary, remark in _ADVICE)
+    return samples, batch, _ADVICE
 
 
 def _usual_shape(fetch: Fetch, name: str, shapes: list[tuple[int, ...] | None]) -> tuple[int, ...] | None:

@@ -15,7 +15,7 @@ from whynan.diagnose.rules import Argument, Evidence, Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.diagnose.trail import zero_passage
 from whynan.figures import dtype_name, number, places
-from whynan.replay.operators import flatten
+from whynan.nesting import leaves
 from whynan.replay.trace import Op, Point, Trace, Value
 from whynan.source import place_of
 
@@ -51,9 +51,7 @@ def born_mask(point: Point) -> Tensor:
     if not born[point.element]:
         return numbers.isnan() if numbers[point.element].isnan() else mask
     # A log makes -inf of zeros, and `mask * -inf` of ones. Unlike the NaN beside it, that may well be harmless.
-    makes_both = point.op.name.startswith(("log", "pow", "rsqrt")) or any(
-        map(math.isinf, flatten(point.op.args, float))
-    )
+    makes_both = point.op.name.startswith(("log", "pow", "rsqrt")) or any(map(math.isinf, leaves(point.op.args, float)))
     return born & numbers.isnan() if makes_both and numbers[point.element].isnan() else born
 
 
@@ -66,7 +64,7 @@ def _evidence(probe: Probe, point: Point) -> Evidence:
     for position, (name, given) in enumerate(op.named.items()):
         text = texts[position] if position < len(texts) else None
         operand = next((operand for operand in probe.operands if operand.parameter == name), None)
-        scalars = list(flatten(given, int | float))  # type: ignore[arg-type]
+        scalars = leaves(given, int | float)
         if operand is not None:
             arguments[name] = _argument(operand, text, point)
         elif scalars and name in _NUMERIC_PARAMETERS:

@@ -16,6 +16,7 @@ from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.diagnose.trail import Trail
 from whynan.excerpts import describe_error
+from whynan.frameworks import Framework
 from whynan.records import KernelEvidence, Stop
 from whynan.replay.trace import Op, OutOfReach, Trace, Value, Where
 from whynan.sites import Site
@@ -64,6 +65,20 @@ class Finding:
             return None
         values = [self.birth.point.value, *self.birth.point.op.inputs, *(hop.value for hop in self.trail.hops[:4])]
         return next((value.dtype for value in values if value.dtype in HALF_TYPES), None)
+
+    @property
+    def autocast_site(self) -> Site | None:
+        """The line that entered autocast around the birth: outside the model, or else inside one with wide weights."""
+        module = self.where.module
+        if self.where.autocast_site is not None or module is None:
+            return self.where.autocast_site
+        has_narrow_weights = any(p.dtype in HALF_TYPES for p in self.names.outermost(module).parameters())
+        return None if has_narrow_weights else self.watcher.provenance.inner_autocast_site
+
+    @property
+    def autocast_framework(self) -> Framework | None:
+        site = self.autocast_site
+        return None if site is None else self.watcher.provenance.autocast_frameworks.get(site)
 
     def add_stop(self, site: Site | None, seen: str, role: str, op: Op | None = None) -> None:
         if site is not None:

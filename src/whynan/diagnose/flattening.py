@@ -9,10 +9,10 @@ import torch
 
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.probe import operands_of
+from whynan.nesting import map_leaves
 from whynan.portable import policy
 from whynan.portable.steps import FlatTape, Step, Summary, Target, View
 from whynan.portable.views import tensor_at
-from whynan.replay.operators import substitute
 from whynan.replay.trace import Element, Op, OutOfReach, Value
 from whynan.source import line_key, place_of
 from whynan.watcher.snapshots import write_quietly
@@ -82,7 +82,7 @@ class _Builder:
     def _add(self, op: Op) -> None:
         for value in op.inputs:
             self._ensure_live(value)
-        args, kwargs = substitute((op.args, op.kwargs), Value, _view)
+        args, kwargs = map_leaves((op.args, op.kwargs), Value, _view)
         state = op.random.get(op.outputs[0].device) if isinstance(op.random, dict) and op.outputs else op.random
         summaries = tuple(Summary(value.low, value.high) if value.numel else None for value in op.outputs)
         self._steps.append(

@@ -25,7 +25,11 @@ from whynan.watcher.tape import Held
 
 def describe_trail(finding: Finding, trail: Trail) -> None:
     for hop in trail.hops:
-        finding.add_stop(hop.op.where.site, hop.seen, "origin" if hop.is_origin else "passage", hop.op)
+        # Upstream of the cut that left nothing but zeros, a zero among other values is no sign of anything.
+        is_settled = hop.sought == "zero" and any(stop.seen.startswith(trails.FIRST_ALL_ZERO) for stop in finding.stops)
+        finding.add_stop(
+            hop.op.where.site, hop.seen, "origin" if hop.is_origin and not is_settled else "passage", hop.op
+        )
     if trail.leaf is not None:
         describe_leaf(finding, *trail.leaf)
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from whynan.diagnose.elements import comparable, number_at, to_number, unravel
-from whynan.replay.operators import flatten, outputs_of, substitute, written_arguments
+from whynan.nesting import leaves, map_leaves
+from whynan.replay.operators import outputs_of, written_arguments
 from whynan.replay.trace import Element, Op, OutOfReach, Point, Value
 from whynan.watcher.context import random_state, set_random_state
 
@@ -61,7 +62,7 @@ class Probe:
         self.scalars = {
             name: float(number)
             for name, given in op.named.items()
-            for number in flatten(given, float | int)  # type: ignore[arg-type]
+            for number in leaves(given, float | int)
             if type(number) is not bool and name not in _MODE_SCALARS
         }
         self.result = number_at(point.value, point.element)
@@ -120,10 +121,10 @@ def run_whole(
     if op.traits.is_collective or (wide and (op.is_native or not op.traits.is_builtin)):
         return None
     try:
-        args, kwargs = substitute((op.args, op.kwargs), Value, tensor_of)
+        args, kwargs = map_leaves((op.args, op.kwargs), Value, tensor_of)
         if wide:
-            args, kwargs = substitute((args, kwargs), torch.dtype, _widened)
-            args, kwargs = substitute((args, kwargs), torch.device, lambda _: torch.device("cpu"))
+            args, kwargs = map_leaves((args, kwargs), torch.dtype, _widened)
+            args, kwargs = map_leaves((args, kwargs), torch.device, lambda _: torch.device("cpu"))
         if finite_scalars:
             args, kwargs = _with_finite_scalars(op, args, kwargs)
         with _same_randomness(op):
@@ -191,7 +192,7 @@ def _aligned(value: Value, element: Element) -> Cut:
 
 def _with_finite_scalars(op: Op, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     def tame(name: str, given: Any) -> Any:
-        return given if name in _MODE_SCALARS else substitute(given, float, lambda x: x if math.isfinite(x) else 0.5)
+        return given if name in _MODE_SCALARS else map_leaves(given, float, lambda x: x if math.isfinite(x) else 0.5)
 
     names = op.traits.parameters or [""] * len(args)
     return [tame(*pair) for pair in zip(names, args, strict=False)], {key: tame(key, v) for key, v in kwargs.items()}
@@ -224,4 +225,4 @@ def operands_of(op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
             raise OutOfReach
         return value.data if value.layout is torch.strided else value.data.to_sparse(layout=value.layout)
 
-    return substitute((op.args, op.kwargs), Value, tensor_of)  # type: ignore[no-any-return]
+    return map_leaves((op.args, op.kwargs), Value, tensor_of)  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from whynan.diagnose.elements import comparable
 from whynan.diagnose.probe import run_whole
-from whynan.replay.operators import flatten
+from whynan.nesting import leaves
 from whynan.replay.trace import Op, Trace, Value
 from whynan.watcher.finiteness import non_finite
 
@@ -33,7 +33,7 @@ def bad_ancestors(trace: Trace, symptom: Value) -> list[Op]:
 
 def is_computed_source(trace: Trace, op: Op) -> bool:
     """Whether all that it was given is finite."""
-    scalars = (number for given in op.named.values() for number in flatten(given, float))
+    scalars = (number for given in op.named.values() for number in leaves(given, float))
     if not op.inputs or op.traits.is_empty or op.traits.is_collective or not all(map(math.isfinite, scalars)):
         return False
     if any(written.was_bad for value in op.inputs for _, written in trace.writers_of(value)):

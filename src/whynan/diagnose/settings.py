@@ -43,7 +43,13 @@ def _name_optimizer(finding: Finding) -> None:
 
 
 def _name_precision(finding: Finding, dtype: str) -> None:
-    finding.add_stop(finding.where.autocast_site, f"autocast to {dtype}", "setting")
+    if (framework := finding.autocast_framework) is None:
+        finding.add_stop(finding.autocast_site, f"autocast to {dtype}", "setting")
+    else:
+        # A framework builds its GradScaler where it is told the precision, which is not where it enters autocast.
+        site = finding.watcher.provenance.scaler_site if finding.alarm.scale is not None else None
+        seen = f"{'' if site is None else 'sets up mixed precision; '}{framework.name} autocasts to {dtype}"
+        finding.add_stop(site or finding.autocast_site, seen, "setting")
     module = finding.where.module
     if module is None and (owned := finding.names.owner_of(storage_of(finding.alarm.parameter))) is not None:
         module = owned.module

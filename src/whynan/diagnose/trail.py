@@ -21,6 +21,7 @@ _MAX_HOPS, _MAX_SECONDS = 400, 10.0
 # Past its origin, or with nothing special about it, a value is only followed for a few more lines.
 _LINES_PAST_ORIGIN = 6
 _JUMP = 8.0
+FIRST_ALL_ZERO = "first all-zero tensor; its source is not all zeros"
 _INDEX_PARAMETERS = {"index", "indices", "target", "targets", "offsets", "input_lengths", "target_lengths"}
 _SELECTIONS = ("index", "index_select", "masked_select")
 _INVERTING = ("reciprocal", "rsqrt")
@@ -242,7 +243,7 @@ def _describe(
         return hop._replace(seen=_ZERO_MAKERS.get(op.name, made) + where, is_origin=True)
     assert choice is not None
     if is_all and _is_first_all_zero(trace, choice[0].value):
-        return hop._replace(seen="first all-zero tensor, cut from an input that is not", is_origin=True)
+        return hop._replace(seen=FIRST_ALL_ZERO, is_origin=True)
     if op.name in ("std", "var", "sum", "mean", "linalg_vector_norm"):
         noun = {"std": "deviation", "var": "variance", "linalg_vector_norm": "norm"}.get(op.name, op.name)
         return hop._replace(seen=f"{noun} of all zeros" + ("" if is_all else places(zeros, value.numel)))

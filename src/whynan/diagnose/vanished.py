@@ -42,8 +42,9 @@ def examine(finding: Finding, observation: Observation | None) -> None:
         module = entry.function() if entry.kind == calls.MODULE else None
         finding.where = Where(() if entry.site is None else (entry.site,), module=module, step=alarm.step)
         finding.original = mask
-        where = places(int(mask.sum()), mask.numel())
-        detail = f"Of the run's own tensors that still exist, this is the first to be non-finite{where}."
+        where = places(int(bad[slot].isnan().sum()) or int(mask.sum()), mask.numel())
+        held = "NaN" if finiteness.has_nan(bad[slot]) else "an infinity"
+        detail = f"Of the run's own tensors that still exist, this is the first to hold {held}{where}."
     has_run = observation is not None and not (observation.errors or observation.severed or alarm.has_lost_weights)
     is_compiled = bool(tape.compiled_calls) or any(
         map(torch_compat.is_compiled_module, (m for root in tape.modules() for m in root.modules()))
@@ -76,7 +77,7 @@ def _blame_native_code(finding: Finding) -> bool:
         evidence = kernels.judge_native(op.function, *operands_of(op))
         if evidence.verdict == "kernel":
             finding.kernel, finding.where, finding.replay = evidence, op.where, "vanished"
-            finding.explanation = births.kernel_explanation(op.label, finding)
+            finding.explanation = births.kernel_explanation(op, finding)
             finding.notes.append(
                 "The NaN did not recur in the replay, but this call of the same step has a memory fault."
             )

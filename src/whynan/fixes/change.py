@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from whynan import torch_compat
 from whynan.diagnose.axes import Group
 from whynan.fixes.rewrites import Rewrite, StableForm
+from whynan.nesting import map_leaves
 from whynan.replay.guard import Guard
 from whynan.replay.locator import Shared
-from whynan.replay.operators import substitute
 from whynan.replay.stage import Stage
 from whynan.replay.variation import Autocast, Variation
 from whynan.watcher import calls
@@ -166,11 +166,11 @@ class _Interceptor(TorchFunctionMode):
             # Random numbers are drawn in the dtype that the run used, or they would be other numbers.
             if calls.is_random(func) and not any(word in name for word in ("drop", "attention", "lstm", "gru", "rnn")):
                 if not name.endswith("_") and new is torch.float64:
-                    args = substitute(
+                    args = map_leaves(
                         tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor
                     )
             else:
-                args, kwargs = substitute(
+                args, kwargs = map_leaves(
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
                 )
         result = (

@@ -12,36 +12,38 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from whynan.diagnose import slicing
+from whynan.diagnose import slicing, spread
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import Observer
 from whynan.fixes.change import Change
 from whynan.fixes.precision import effect_of_more_range
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.trials import run_trial
+from whynan.records import Peak
 
 _MAX_MODULES = 24
+_CROWDED = 0.5
 
-# What the user pastes is what the trials run.
+# What the user pastes is what the trials run. A partial, unlike a closure, follows its module into a copy or a pickle.
 _UNDER_AUTOCAST = """\
-def keep_in_float32(module):
-    forward = module.float().forward
+import functools
+def in_float32(forward, *args, **kwargs):
     def wide(value):
         return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
-    def run(*args, **kwargs):
-        with torch.autocast("{device}", enabled=False):
-            return forward(*map(wide, args), **{{key: wide(value) for key, value in kwargs.items()}})
-    module.forward = run
+    with torch.autocast("{device}", enabled=False):
+        return forward(*map(wide, args), **{{key: wide(value) for key, value in kwargs.items()}})
 """
 _IN_HALF_WEIGHTS = """\
-def keep_in_float32(module):
-    forward = module.float().forward
+import functools
+def in_float32(forward, *args, **kwargs):
     def cast(value, dtype=torch.float32):
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
-    def run(*args, **kwargs):
-        result = forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}})
-        return cast(result, {dtype})
-    module.forward = run
+    result = forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}})
+    return cast(result, {dtype})
+"""
+_KEEP = """\
+def keep_in_float32(module):
+    module.forward = functools.partial(in_float32, module.float().forward)
 """
 
 
@@ -54,15 +56,15 @@ class Float32Search:
             p.dtype == narrow for p in finding.names.outermost(module).parameters()
         )
         template = _IN_HALF_WEIGHTS if has_half_weights else _UNDER_AUTOCAST
-        self._code = template.format(device=finding.birth.point.value.device.type, dtype=narrow)
+        self._code = template.format(device=finding.birth.point.value.device.type, dtype=narrow) + _KEEP
         namespace: dict[str, Any] = {"torch": torch}
         exec(compile(self._code, "<float32 modules>", "exec"), namespace)
-        self._promote = namespace["keep_in_float32"]
+        self._promote, self._wrapper = namespace["keep_in_float32"], namespace["in_float32"]
 
     def _change(self, modules: list[Module]) -> Change:
         def apply() -> None:
             for module in modules:
-                if getattr(module.forward, "__globals__", None) is not self._promote.__globals__:
+                if getattr(module.forward, "func", None) is not self._wrapper:
                     self._promote(module)
 
         return Change(on_modules=apply)
@@ -77,14 +79,31 @@ class Float32Search:
             outcome = run_trial(self._finding, self._change(rest), self._deadline, forward_only=True)
             is_minimal &= outcome.verdict != "not tried"
             modules = rest if outcome.works else modules
-        order = list(self._finding.names.outermost(modules[0]).modules())
+        model = self._finding.names.outermost(modules[0])
+        order = list(model.modules())
         modules.sort(key=lambda module: order.index(module) if module in order else len(order))
         names = [self._finding.names.of(module) or "" for module in modules]
         listed = "".join(f"\n    {name!r}," for name in names) + "\n" if len(names) > 1 else repr(names[0])
-        code = f"{self._code}for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))".replace("'", '"')
+        code = (
+            f"{self._code}# `model` is your {type(model).__name__}, after it is built and before it trains.\n"
+            f"for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))"
+        ).replace("'", '"')
         effect, remark = effect_of_more_range(self._finding)
+        if effect == "cures" and (crowded := self._nearest_limit_outside(names)) is not None:
+            effect = "hides"
+            remark = (
+                f"`{crowded.module}` still reaches {crowded.largest / crowded.limit:.0%} of {crowded.dtype}'s limit"
+            )
         remark = remark or ("each of them is needed" if is_minimal and len(names) > 1 else "")
         return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), effect, remark, code)
+
+    def _nearest_limit_outside(self, names: list[str]) -> Peak | None:
+        """A module that is left in half precision with so little room that a later step may overflow in it."""
+        inside = tuple(f"{name}." for name in names)
+        left = [
+            peak for peak in spread.peaks(self._finding) if peak.module and not f"{peak.module}.".startswith(inside)
+        ]
+        return max((p for p in left if _CROWDED < p.largest / p.limit <= 1), key=lambda p: p.largest, default=None)
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []

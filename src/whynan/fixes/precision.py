@@ -29,22 +29,28 @@ def wider_dtypes(finding: Finding) -> Iterator[Proposal]:
                 "float64", Change(precision=(torch.float32, torch.float64)), "hides", "it only moves the limit", code
             )
         return
-    device = finding.birth.point.value.device.type
-    is_autocast = finding.where.autocast_site is not None
     for wide in (torch.float32, torch.bfloat16) if narrow is torch.float16 else (torch.float32,):
-        if is_autocast:
-            setting = "enabled=False" if wide is torch.float32 else f"dtype={wide}"
-            code = f'with torch.autocast("{device}", {setting}):  # in place of the {dtype_name(narrow)} autocast'
-        else:
-            code = f"model.to({wide})  # and {wide} wherever the script says {narrow}"
-        yield Proposal(dtype_name(wide), Change(precision=(narrow, wide)), effect, remark, code)
+        code = _code_for(finding, narrow, wide, finding.birth.point.value.device.type)
+        # A framework's setting is short enough to be the fix's name, and is what its users know.
+        framework = finding.autocast_framework
+        summary = dtype_name(wide) + ("" if framework is None else f": {framework.settings[dtype_name(wide)]}")
+        yield Proposal(summary, Change(precision=(narrow, wide)), effect, remark, code)
+
+
+def _code_for(finding: Finding, narrow: torch.dtype, wide: torch.dtype, device: str) -> str:
+    if (framework := finding.autocast_framework) is not None:
+        return f"{framework.settings[dtype_name(wide)]}  # in place of its {dtype_name(narrow)} setting or plugin"
+    if finding.autocast_site is None:
+        return f"model.to({wide})  # and {wide} wherever the script says {narrow}"
+    setting = "enabled=False" if wide is torch.float32 else f"dtype={wide}"
+    return f'with torch.autocast("{device}", {setting}):  # in place of the {dtype_name(narrow)} autocast'
 
 
 def effect_of_more_range(finding: Finding) -> tuple[str, str]:
     """What a wider dtype does for this fault, and a remark on it."""
     cause = finding.explanation.cause
     if cause == "kernel":
-        return "hides", "it avoids the faulty kernel"
+        return "hides", "the faulty kernel is avoided, not mended"
     if _is_input_too_large(finding):
         return "hides", "the input itself is that large, and needs scaling or cleaning"
     return "cures" if cause in ("overflow", "underflow") else "hides", ""

@@ -46,10 +46,13 @@ def for_samples(finding: Finding) -> Iterator[Proposal]:
     summary = f"leave out {noun} {', '.join(map(str, listed[:6]))}{' and more' if listed[6:] else ''}"
     if len(positions) == group.size:
         if group.size == 1:
-            yield Proposal(summary, None, remark="it is the whole batch")
+            yield Proposal(summary, None, remark="the batch has no other sample")
         return
     if has_items and group.seed.from_loader and all(isinstance(item, int) for item in listed):
-        code = f"dataset = torch.utils.data.Subset(dataset, [i for i in range(len(dataset)) if i not in {set(listed)}])"
+        code = (
+            "# `dataset` is your whole dataset, before any split or loader.\n"
+            f"dataset = torch.utils.data.Subset(dataset, [i for i in range(len(dataset)) if i not in {set(listed)}])"
+        )
     else:
         code = f"keep = [i for i in range({group.size}) if i not in {set(positions)}]  # the rows to keep"
     yield Proposal(summary, Change(leave_out=finding.samples), "hides", "another sample like it will fail too", code)
@@ -83,6 +86,21 @@ def for_settings(finding: Finding) -> Iterator[Proposal]:
         yield Proposal(
             f"a lower learning rate{rate}, or gradient clipping", None, remark="it has to act on the steps before"
         )
+
+
+def for_kernel(finding: Finding) -> Iterator[Proposal]:
+    """Code that is not torch's can be mended by its author, and no trial can stand in for that."""
+    kernel = finding.kernel
+    if finding.explanation.cause != "kernel" or kernel is None or not kernel.memory_faults:
+        return
+    yield Proposal(
+        "mend the kernel's indexing, so that it keeps inside its tensors and writes all of its output",
+        None,
+        remark="until then, its result depends on whatever lies in that memory",
+    )
+    name = "kernel" if finding.birth is None else finding.birth.point.op.label
+    call = name if finding.birth is None or finding.birth.point.op.is_native else f"torch.ops.{name}"
+    yield Proposal(f"test it with `whynan.check_kernel({call}, ...)`", None, remark="it shows the fault on any call")
 
 
 def _group_setting(key: str, value: float, effect: str, remark: str) -> Proposal:

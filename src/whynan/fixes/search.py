@@ -32,6 +32,7 @@ def _proposals_for(finding: Finding) -> Iterator[Proposal]:
     yield from edits.for_term(finding)
     yield from proposals.for_samples(finding)
     yield from precision.wider_dtypes(finding)
+    yield from proposals.for_kernel(finding)
 
 
 class FixSearch:

@@ -17,7 +17,8 @@ from whynan import torch_compat
 from whynan.diagnose.names import Names
 from whynan.headroom.risks import FLOAT16_LIMIT, NEAR_LIMIT, Risk, Survey
 from whynan.incident import strict_json
-from whynan.replay.operators import flatten, traits_of
+from whynan.nesting import leaves
+from whynan.replay.operators import traits_of
 from whynan.sites import Site, user_site
 from whynan.source import place_of
 from whynan.watcher.state import Watcher
@@ -53,7 +54,7 @@ class Surveyor(torch_compat.EagerDispatchMode):
             self._note_singularity(traits.name, args)
         result = func(*args, **(kwargs or {}))
         if is_forward and traits.name in _AUTOCAST_OPS:
-            self._note_size("autocast", traits.name, [*flatten(args, Tensor), *flatten(result, Tensor)])
+            self._note_size("autocast", traits.name, [*leaves(args, Tensor), *leaves(result, Tensor)])
         return result
 
     def _note(self, kind: str, op: str, value: float, closeness: float) -> None:

@@ -46,7 +46,7 @@ def _decide(
     if min(counts) == max(counts) > 0:
         return "maths", "It gives as many non-finite values on every re-run, whatever lies in the memory around it."
     if faults:
-        return "kernel", f"Run between guard zones, it {faults[0]}."
+        return "kernel", f"With the memory around its tensors watched, it {faults[0]}."
     if bench.randomness.drawn or _looks_random(search):
         return "unknown", "It has no memory fault, and its results are random, so re-runs cannot be compared."
     if max(counts) > 0:

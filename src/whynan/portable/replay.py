@@ -67,6 +67,8 @@ class Outcome:
     scope: Scope | None
     runs: tuple[Run, ...]
     notes: tuple[str, ...]
+    # False where the bad value is stored and not computed: it came from a file, from NumPy or from native code.
+    ran_birth: bool = False
 
 
 def replay(
@@ -86,7 +88,7 @@ def replay(
     notes = (*stored.left_out, *(f"Part of the tape was not run: {reason}." for reason in stored.unavailable))
     if deciding is None:
         return Outcome(False, None, tuple(runs), notes)
-    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes)
+    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, deciding.birth is not None)
 
 
 def _run(scope: Scope, recorded: FlatTape, device: torch.device | None, dtype: torch.dtype | None, limit: int) -> Run:

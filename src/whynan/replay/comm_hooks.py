@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from whynan.replay.operators import substitute
 from whynan.watcher.patches import Patches
+from whynan.watcher.structures import rebuild
 
 NODE = "the DDP communication hook"
 
@@ -17,7 +17,7 @@ def on_device_of(wrapper: Any, inputs: Any) -> Any:
     if not wrapper.device_ids:
         return inputs
     device = torch.device(wrapper.device_type, wrapper.device_ids[0])
-    return substitute(inputs, Tensor, lambda tensor: tensor.to(device))
+    return rebuild(inputs, lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf)
 
 
 class _Bucket:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from whynan import torch_compat
-from whynan.replay.operators import Traits, flatten, traits_of, written_arguments
+from whynan.nesting import leaves
+from whynan.replay.operators import Traits, traits_of, written_arguments
 from whynan.watcher.snapshots import write_quietly
 from whynan.watcher.tape import has_storage
 
@@ -60,7 +61,7 @@ class Guard(torch_compat.EagerDispatchMode):
                     self.save(tensor)
                 result = self.run(func, traits, args, kwargs, written)
             if self.wanted_nodes and (catch := self.wanted_nodes.get(torch_compat.next_node_number() - 1)) is not None:
-                catch.extend(flatten(result, Tensor))
+                catch.extend(leaves(result, Tensor))
             return result
 
     def run(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
@@ -68,7 +69,7 @@ class Guard(torch_compat.EagerDispatchMode):
         if traits.is_collective:
             _wait_for(result)
         if not written and traits.name not in ("lift_fresh", "unsafe_view"):
-            for tensor in flatten(result, Tensor):
+            for tensor in leaves(result, Tensor):
                 if has_storage(tensor):
                     self._made[torch_compat.storage_id(tensor)] = weakref.ref(tensor.untyped_storage())
                     if self.poisons_empty and traits.is_empty and tensor.is_floating_point():

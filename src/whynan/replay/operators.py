@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from whynan import torch_compat
+from whynan.nesting import leaves
 
 # These write to their running statistics without declaring it.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_gather_stats_with_counts"}
@@ -88,30 +88,11 @@ def written_arguments(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, A
     named = named_arguments(traits, args, kwargs)
     if traits.name in _BATCH_NORMS and named.get("training") is False:
         return []
-    return [leaf for name, value in named.items() if name in traits.written for leaf in flatten(value, kind)]
-
-
-def flatten(value: Any, kind: type) -> Iterator[Any]:
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from flatten(item, kind)
-
-
-def substitute(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """`value` with `convert` applied to each `kind` in its lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)([substitute(item, kind, convert) for item in value])
-    if type(value) is dict:
-        return {key: substitute(item, kind, convert) for key, item in value.items()}
-    return value
+    return [leaf for name, value in named.items() if name in traits.written for leaf in leaves(value, kind)]
 
 
 def outputs_of(result: Any, written: list[torch.Tensor]) -> list[torch.Tensor]:
     """What an operator returned, then whatever else it wrote to."""
-    returned = list(flatten(result, torch.Tensor))
+    returned = leaves(result, torch.Tensor)
     seen = set(map(id, returned))
     return returned + [tensor for tensor in written if id(tensor) not in seen]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from whynan.replay.operators import Traits, flatten, named_arguments
+from whynan.nesting import leaves
+from whynan.replay.operators import Traits, named_arguments
 from whynan.sites import Site
 from whynan.watcher.tape import Held
 
@@ -141,7 +142,7 @@ class Op:
         return named_arguments(self.traits, self.args, self.kwargs)
 
     def parameter_of(self, value: Value) -> str:
-        return next(name for name, given in self.named.items() if any(v is value for v in flatten(given, Value)))
+        return next(name for name, given in self.named.items() if any(v is value for v in leaves(given, Value)))
 
 
 class Point(NamedTuple):

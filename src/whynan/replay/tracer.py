@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from whynan import torch_compat
+from whynan.nesting import leaves, map_leaves
 from whynan.replay.guard import EndOfReplay, Guard
 from whynan.replay.memories import Memories
-from whynan.replay.operators import Traits, flatten, outputs_of, substitute, traits_of, written_arguments
+from whynan.replay.operators import Traits, outputs_of, traits_of, written_arguments
 from whynan.replay.trace import Op, Seed, Trace, Value, drop_data
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.context import has_generator, random_state
@@ -54,7 +55,7 @@ class Tracer(Guard):
             if not written and traits.name != "lift_fresh" and self._memories.only_aliases(outputs[0], ops[0].inputs):
                 return result
         else:
-            returned = list(flatten(result, Tensor))
+            returned = leaves(result, Tensor)
             outputs = [
                 returned[i : i + 1] or written_arguments(traits, p, kwargs, Tensor) for i, p in enumerate(pieces)
             ]
@@ -78,7 +79,7 @@ class Tracer(Guard):
             return value
 
         # A tensor made from Python data is born here: it has no input to follow.
-        args, kwargs = substitute((() if traits.name == "lift_fresh" else tuple(args), kwargs), Tensor, convert)
+        args, kwargs = map_leaves((() if traits.name == "lift_fresh" else tuple(args), kwargs), Tensor, convert)
         op = Op(index, func, traits, args, kwargs, inputs, [], where)
         if traits.is_random:
             devices = {value.device for value in inputs} | {kwargs.get("device") or torch.device("cpu")}
@@ -171,7 +172,7 @@ class Tracer(Guard):
         op.is_native = True
         result = original(*args, **kwargs)
         with torch_compat.without_modes():
-            tensors = list(flatten(result, Tensor))
+            tensors = leaves(result, Tensor)
             if any(map(self._was_written_unseen, tensors)):
                 op.index = len(self.trace.ops)
                 self._close(op, tensors)

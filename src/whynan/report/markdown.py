@@ -7,25 +7,17 @@ link, image, HTML, heading or mention comes out of it.
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 
 from whynan.records import Batch, Birth, Fix, KernelEvidence, Place, Report, Stop
+from whynan.report import wording
 
 _MAX_CHARACTERS = 2000
 _MAX_ITEMS = 30
+_MAX_CODE_LINES = 60
 
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass"}
-_REPLAYS = {
-    "exact": "The replay of the step was exact.",
-    "inexact": "The replay of the step was not exact.",
-    "unchecked": "The replay of the step could not be checked.",
-    "vanished": "The bad value did not come back when the step was replayed.",
-}
-_WEIGHTS = {
-    "intact": "The weights are intact.",
-    "restored": "The weights were restored.",
-    "overwritten": "The weights were overwritten.",
-}
 
 # A span that the sentence itself marks as code, or a word that a forge would make a link or a mention of even when
 # it is escaped.
@@ -102,7 +94,7 @@ def _facts(report: Report) -> Iterator[str]:
         yield f"Rank: {report.rank}"
     if report.occurrences > 1:
         yield f"Seen {report.occurrences} times"
-    yield from filter(None, (_REPLAYS.get(report.replay), _WEIGHTS.get(report.weights)))
+    yield from wording.outcome(report)
 
 
 def _place(place: Place) -> str:
@@ -133,10 +125,14 @@ def _kernel(evidence: KernelEvidence) -> Iterator[str]:
 
 
 def _fix(fix: Fix) -> str:
-    text = f"{_prose(fix.outcome)}: {_prose(fix.summary)}"
-    if fix.code and fix.code not in fix.summary:
+    is_expression = fix.edit is not None and fix.summary == fix.edit.new
+    text = f"{_prose(fix.outcome)}: {(_code if is_expression else _prose)(fix.summary)}"
+    code = fix.code.splitlines()
+    if len(code) == 1 and fix.code not in fix.summary:
         text += f" {_code(fix.code)}"
-    return f"{text} ({_prose(fix.remark)})" if fix.remark else text
+    if remark := wording.fix_remark(fix):
+        text += f" ({_prose(remark)})"
+    return f"{text}\n{textwrap.indent(_fenced(code[:_MAX_CODE_LINES]), '  ', lambda _: True)}" if code[1:] else text
 
 
 def _section(title: str, items: Iterable[str]) -> str:

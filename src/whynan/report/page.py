@@ -19,7 +19,7 @@ from markupsafe import Markup
 
 from whynan.causes import CAUSES
 from whynan.figures import plural
-from whynan.records import Fix, Pattern, Peak, Reading, Report
+from whynan.records import Pattern, Peak, Reading, Report
 from whynan.report import charts, page_text, wording
 from whynan.report.pattern_map import plane_axes, sample_axes, second_axis
 from whynan.report.previews import Preview
@@ -41,7 +41,7 @@ def render(report: Report, previews: Sequence[Preview] = ()) -> str:
     style, script = _asset("page.css"), _asset("page.js")
     history = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
     series = {key: title for key, title in _SERIES.items() if any(getattr(at, key) is not None for at in history)}
-    fixes = sorted(report.fixes, key=_fix_rank)
+    fixes = wording.ranked(report.fixes)
     template = _environment().get_template("page.html")
     return template.render(
         report=report,
@@ -64,11 +64,6 @@ def render(report: Report, previews: Sequence[Preview] = ()) -> str:
             "base-uri 'none'; form-action 'none'"
         ),
     )
-
-
-def _fix_rank(fix: Fix) -> tuple[bool, bool]:
-    """Otherwise the report's own order stands."""
-    return not fix.verified, fix.outcome not in _OUTCOMES
 
 
 def _split_peaks(peaks: Sequence[Peak]) -> tuple[list[Peak], list[Peak]]:

@@ -32,7 +32,9 @@ def draw(pattern: Pattern, ascii_only: bool = False) -> list[str]:
     for grid, axes in views:
         lines = _shade(_shorten(grid), shades)
         if len(set("".join(lines))) > 1:
-            legend = (axes, f"{shades[0]} none bad, {shades[-1]} densest")
+            between = "".join(f"{shade} " for shade in shades[1:-1] if shade in "".join(lines))
+            key = f"{shades[0]} none bad, {between and f'{between}fewer, '}{shades[-1]} densest"
+            legend = (axes + (f", in {len(lines)} lines" if len(grid) > len(lines) else ""), key)
             width = max(map(len, lines))
             return [f"{line:{width}}  {label}".rstrip() for line, label in zip_longest(lines, legend, fillvalue="")]
     return []

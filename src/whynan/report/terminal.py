@@ -8,6 +8,7 @@ import os
 import shutil
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TextIO
 
 from rich.console import Console
@@ -18,7 +19,7 @@ from whynan.records import Batch, Fix, Place, Report, Stop
 from whynan.report import pattern_map, wording
 
 _MAX_WIDTH = 120
-_TRAIL_LINES, _FIXES, _FIELDS, _CODE_LINES = 5, 6, 3, 16
+_TRAIL_LINES, _FIXES, _FIELDS, _CODE_LINES = 5, 6, 3, 2
 _OUTCOME_STYLES = {"works": "bold green", "no help": "red"}
 
 
@@ -49,7 +50,7 @@ class Screen:
         yield from self._section("Could not see", report.unseen)
 
     def fixes(self) -> Iterator[Text]:
-        ranked = sorted(self.report.fixes, key=lambda fix: (not fix.verified, fix.outcome == "not tried"))
+        ranked = wording.ranked(self.report.fixes)
         working = [fix for fix in ranked if fix.verified]
         shown = ranked if self.full else [*working[: _FIXES // 2], *ranked[len(working) :]][:_FIXES]
         if not shown:
@@ -57,14 +58,18 @@ class Screen:
         yield Text()
         is_advice = all(fix.outcome == "not tried" for fix in shown)
         yield Text("What to do" if is_advice else "Fixes, each tried on this step", "bold")
-        for fix in shown:
-            yield from self._fix(fix, with_code=self.full or fix is shown[0], is_advice=is_advice)
+        for before, fix in zip((None, *shown), shown, strict=False):
+            is_repeat = not self.full and fix.verified and before is not None and fix.remark == before.remark
+            yield from self._fix(replace(fix, remark="") if is_repeat else fix, self.full or before is None, is_advice)
 
     def footer(self, more: str) -> Iterator[Text]:
         yield Text()
-        parts = list(filter(None, (wording.footer(self.report), more)))
-        for line in [" ".join(parts)] if len(" ".join(parts)) <= self.width else parts:
-            yield Text(clean(line))
+        cause = self.report.cause
+        cures = f"Usual cures: whynan explain {cause}" if more and cause != "unknown" else ""
+        parts = list(filter(None, (wording.footer(self.report), cures)))
+        for line in (*([" ".join(parts)] if len(" ".join(parts)) <= self.width else parts), more):
+            if line:
+                yield Text(clean(line))
 
     def whole(self, more: str = "") -> list[Text]:
         return [*self.verdict(), *self.fixes(), *self.footer(more)]
@@ -145,6 +150,8 @@ class Screen:
     def _fix(self, fix: Fix, with_code: bool, is_advice: bool) -> Iterator[Text]:
         label = "  " if is_advice else f"  {fix.outcome:11}"
         summary, remark = _one_line(fix.summary), clean(wording.fix_remark(fix))
+        if is_advice and remark:
+            summary, remark = f"{summary} ({remark})", ""
         fits = len(label) + len(summary) + len(remark) + 3 <= self.width
         lines = textwrap.wrap(summary, self.width - len(label)) or [""]
         yield Text.assemble(
@@ -158,12 +165,12 @@ class Screen:
             yield from (
                 Text(indent + "  " + line, "dim") for line in textwrap.wrap(remark, self.width - len(label) - 2)
             )
-        if with_code and fix.verified and (self.full or fix.edit is None):
+        if with_code and fix.code and (self.full or (fix.edit is None and fix.code.split("  #")[0] not in fix.summary)):
             code = fix.code.splitlines()
-            yield from (
-                Text(indent + "  " + clean(line), "cyan")
-                for line in (code if self.full or len(code) <= _CODE_LINES else [])
-            )
+            if self.full or (len(code) <= _CODE_LINES and max(map(len, code)) + len(indent) + 2 <= self.width):
+                yield from (Text(indent + "  " + clean(line), "cyan") for line in code)
+            else:
+                yield Text(indent + "  code to paste: whynan show --full", "cyan")
 
     def _section(self, title: str, lines: tuple[str, ...] | list[str]) -> Iterator[Text]:
         if lines:
@@ -172,12 +179,12 @@ class Screen:
             for line in lines:
                 yield from self._paragraph(line)
 
-    def _paragraph(self, text: str, indent: str = "  ") -> Iterator[Text]:
+    def _paragraph(self, text: str) -> Iterator[Text]:
         wrapped = textwrap.wrap(
             clean(text),
             self.width,
-            initial_indent=indent,
-            subsequent_indent=indent,
+            initial_indent="  ",
+            subsequent_indent="  ",
             break_on_hyphens=False,
             break_long_words=False,
         )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
+from whynan.figures import number
 from whynan.records import Fix, Report
 
 _PHASES = {
@@ -51,24 +54,34 @@ def samples(report: Report) -> str:
     return text + "."
 
 
+def ranked(fixes: Iterable[Fix]) -> list[Fix]:
+    """Those that work, those that did not help, and the rest. Otherwise the report's own order stands."""
+    return sorted(fixes, key=lambda fix: (not fix.verified, fix.outcome not in ("works", "no help")))
+
+
 def fix_remark(fix: Fix) -> str:
     """What a fix does, and how far it moves the results."""
-    parts = [": ".join(filter(None, (fix.effect, fix.remark)))]
+    parts = [": ".join(filter(None, (fix.effect and f"{fix.effect} it", fix.remark)))]
     moves = (("loss", fix.loss_change), ("gradients", fix.gradient_change))
     measured = [(name, change) for name, change in moves if change is not None]
     if measured and not any(change for _, change in measured):
-        parts.append(f"{' and '.join(name for name, _ in measured)} identical to {fix.compared_with}")
+        parts.append(f"same {' and '.join(name for name, _ in measured)} as {fix.compared_with}")
     elif measured:
-        parts.append(f"{', '.join(f'{name} {_percent(change)}' for name, change in measured)} off {fix.compared_with}")
+        by = " and ".join(f"{_percent(change)} in {name}" for name, change in measured)
+        parts.append(f"differs by {by} from {fix.compared_with}")
     return "; ".join(filter(None, parts))
+
+
+def outcome(report: Report) -> Iterator[str]:
+    yield from filter(None, (_REPLAYS.get(report.replay), _WEIGHTS.get(report.weights)))
 
 
 def footer(report: Report) -> str:
     repeats = f"Seen {report.occurrences} times." if report.occurrences > 1 else ""
-    return " ".join(filter(None, (_REPLAYS.get(report.replay), _WEIGHTS.get(report.weights), repeats)))
+    return " ".join(filter(None, (*outcome(report), repeats)))
 
 
 def _percent(share: float) -> str:
     if not share < 10:
-        return f"{share:.2g}x"
+        return f"a factor of {number(share)}"
     return "under 0.001%" if 0 < share < 1e-5 else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

@@ -80,14 +80,12 @@ class Filing:
         self._attempt(store.mark_complete)
 
     def pointer(self) -> str:
-        if self.folder is None or not (self.folder / "report.json").exists():
-            return ""
-        relative = (
-            str(self.folder.relative_to(start))
-            if self.folder.is_relative_to(start := _current_folder())
-            else str(self.folder)
-        )
-        return f"More: whynan show {relative if ' ' not in relative else repr(relative)}"
+        return "" if self.folder is None or not (self.folder / "report.json").exists() else pointer_to(self.folder)
+
+
+def pointer_to(folder: Path) -> str:
+    relative = str(folder.relative_to(start) if folder.is_relative_to(start := _current_folder()) else folder)
+    return f"More: whynan show {relative if ' ' not in relative else repr(relative)}"
 
 
 def _current_folder() -> Path:

@@ -106,4 +106,9 @@ class RecordingMode(TorchFunctionMode):
         return handle_torch_function
 
 
-torch_compat.hide_from_compiler(RecordingMode.__torch_function__, callees_too=True)
+def _pass_on(mode: RecordingMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """What the compiler traces if it ever finds the mode on, as after an error of the watcher's."""
+    return func(*args, **(kwargs or {}))
+
+
+torch_compat.hide_from_compiler(RecordingMode.__torch_function__, _pass_on, callees_too=True)

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from whynan import torch_compat
+from whynan.frameworks import Framework
 from whynan.sites import Site, is_own, user_site
 from whynan.watcher.tape import has_storage
 
@@ -94,7 +95,12 @@ class Provenance:
         self.modules: Notes[ModuleNotes] = Notes()
         self.writes: Notes[Write] = Notes()
         self.optimizer_loads: Notes[Load] = Notes()
+        # The last line that entered autocast outside modules, and inside one.
         self.autocast_site: Site | None = None
+        self.inner_autocast_site: Site | None = None
+        # For each of those lines, the framework that did it on the script's behalf.
+        self.autocast_frameworks: dict[Site | None, Framework | None] = {}
+        self.scaler_site: Site | None = None
         # By storage: the file that a tensor was read from, and its key there.
         self._files: Notes[tuple[LoadedFile, str]] = Notes()
         self.numpy = NumpyWarnings()

@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch.nn.modules import module as registration
 
 from whynan import torch_compat
+from whynan.frameworks import calling_framework
 from whynan.import_hooks import when_imported
 from whynan.sites import calling_site
 from whynan.watcher import finiteness
@@ -23,6 +24,8 @@ from whynan.watcher.recorder import Recorder
 from whynan.watcher.state import BUSY
 from whynan.watcher.structures import leaves
 from whynan.watcher.tape import has_storage
+
+_AUTOCAST_LINES = 256
 
 
 class SetupHooks:
@@ -45,6 +48,7 @@ class SetupHooks:
             noting(Module, name, self._registered)
         patches.on_undo(registration.register_module_module_registration_hook(self._module_assigned).remove)
         noting(torch, "autocast_increment_nesting", self._entered_autocast)
+        noting(torch.amp.GradScaler, "__init__", self._built_scaler)
         paused(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
         paused(Module, torch_compat.MODULE_CAST, self._cast)
@@ -77,8 +81,19 @@ class SetupHooks:
                 self.watcher.step_aside(error)
 
     def _entered_autocast(self, args: Any, kwargs: Any, _: Any) -> None:
-        if self.watcher.listening == get_ident() and torch_compat.any_autocast_enabled():
-            self.provenance.autocast_site = calling_site()
+        provenance = self.provenance
+        if self.watcher.owner != get_ident() or not torch_compat.any_autocast_enabled():
+            return
+        site = calling_site()
+        if site not in provenance.autocast_frameworks and len(provenance.autocast_frameworks) < _AUTOCAST_LINES:
+            provenance.autocast_frameworks[site] = calling_framework(sys._getframe(1))
+        if self.watcher.listening == BUSY:
+            provenance.inner_autocast_site = site
+        else:
+            provenance.autocast_site = site
+
+    def _built_scaler(self, args: Any, kwargs: Any, _: Any) -> None:
+        self.provenance.scaler_site = calling_site()
 
     def _hooked(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         given = dict(zip(("module", "state", "hook"), args, strict=False)) | kwargs
