@@ -254,6 +254,14 @@ def test_the_summary_says_where_why_and_what_helps():
     assert "###" not in markdown.render(records.Report())
 
 
+def test_code_of_several_lines_can_be_pasted_from_the_summary():
+    code = "def f(x):\n    return x\n\nf(1)"
+    fix = records.Fix(summary="float32", outcome="works", effect="hides", code=code)
+    tokens = MarkdownIt().parse(markdown.render(records.Report(fixes=(fix,))))
+    assert [token.content for token in tokens if token.type == "fence"] == [code + "\n"]
+    assert any("(hides it)" in token.content for token in tokens)
+
+
 def with_every_string(value, make):
     if isinstance(value, str):
         return make()
@@ -272,7 +280,9 @@ def structure(text):
     inline = [child for token in tokens for child in token.children or ()]
     plain = " ".join(child.content for child in inline if child.type == "text")
     assert not any(lure in plain for lure in ("@someone", "://", "#12"))
-    return [token.type for token in tokens], {child.type for child in inline} - {"text", "code_inline"}
+    # A fix's code of several lines gets a fence of its own, inside its item.
+    blocks = [token.type for token in tokens if not (token.type == "fence" and token.level)]
+    return blocks, {child.type for child in inline} - {"text", "code_inline"}
 
 
 def test_no_string_of_a_report_becomes_markup():

@@ -223,8 +223,8 @@ def test_grids_hold_the_share_of_bad_elements_in_each_cell(shape):
 
 def test_map_shows_the_bottom_row_and_the_foot_of_the_right_edge():
     assert draw(describe(upscale_damage()), ascii_only=True) == [
-        "................  16 rows down, 16 columns across",
-        "................  . none bad, # densest",
+        "................  16 rows down, 16 columns across, in 8 lines",
+        "................  . none bad, + fewer, # densest",
         *["................"] * 4,
         "...............#",
         "+++++++++++++++#",

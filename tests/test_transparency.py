@@ -660,6 +660,41 @@ def test_a_transformer_encoder_keeps_its_fast_path():
     assert_unchanged(program)
 
 
+@pytest.mark.parametrize(
+    "form", [list, iter, lambda tensors: filter(torch.is_tensor, tensors), lambda ts: (t for t in ts)]
+)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_clipping_takes_any_iterable_whole_or_in_two_halves(form, by_name):
+    def call(function, name, tensors, *rest):
+        keys = ("max_norm", "total_norm")
+        named = {name: form(tensors), **dict(zip(keys, rest, strict=False))}
+        return function(**named) if by_name else function(form(tensors), *rest)
+
+    def program():
+        model = nn.Linear(4, 2)
+        parameters = list(model.parameters())
+        model(torch.randn(3, 4)).sum().backward()
+        whole = call(nn.utils.clip_grad_norm_, "parameters", parameters, 0.5)
+        norm = call(nn.utils.get_total_norm, "tensors", [parameter.grad for parameter in parameters])
+        call(nn.utils.clip_grads_with_norm_, "parameters", parameters, 0.1, norm)
+        return whole, norm, [parameter.grad for parameter in parameters]
+
+    assert_unchanged(program)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_attention_that_is_called_directly_is_unchanged_and_leaves_no_profiler(is_training):
+    def program():
+        attention, x = nn.MultiheadAttention(8, 2, batch_first=True).train(is_training), torch.randn(2, 5, 8)
+        with torch.no_grad():
+            # Only the first is self-attention, and gets as far as the question.
+            results = attention.forward(x, x, x), attention.forward(x, x + 1, x)
+        assert sys.getprofile() is None
+        return results
+
+    assert_unchanged(program)
+
+
 def test_a_forward_that_is_called_directly_keeps_the_fast_path():
     def program():
         encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()

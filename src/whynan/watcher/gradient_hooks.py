@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-import types
 import weakref
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -35,7 +35,13 @@ class GradientHooks:
         wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in ("clip_grad_norm_", "clip_grad_value_"):
-                patches.wrap(owner, name, self._clip_hook)
+                patches.wrap(owner, name, lambda original: self._listing_hook(original, "parameters", self._clip))
+        # The two halves of a clip, which Accelerate calls one by one.
+        for name, first, before in (
+            ("get_total_norm", "tensors", self._measure),
+            ("clip_grads_with_norm_", "parameters", self._clip),
+        ):
+            patches.wrap(torch.nn.utils, name, partial(self._listing_hook, first=first, before=before))
         wrap(torch.amp.GradScaler, "scale", self._scale)
         wrap(torch.amp.GradScaler, "unscale_", self._unscale)
         wrap(torch.amp.GradScaler, "update")
@@ -47,21 +53,29 @@ class GradientHooks:
         if watcher.tape.passes and not watcher.tape.updated_by_hand:
             self.recorder.append(calls.GRADIENTS, original, args, kwargs, sys._getframe(1))
 
-    def _clip_hook(self, original: Any) -> Any:
-        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # The parameters are no inputs to copy or to number.
-            parameters = _weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
-            function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
-            return self.recorder.record(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1))
+    def _clip(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The parameters are no inputs to copy or to number.
+        parameters = _weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
+        function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
+        return self.recorder.record(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1))
 
+    def _measure(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.recorder.record(calls.GRADIENTS, original, args, kwargs, sys._getframe(1))
+
+    def _listing_hook(self, original: Any, first: str, before: Before) -> Any:
+        """A paused hook that is given its argument `first` by position, and in a form that can be read twice."""
         paused = torch_compat.hide_from_compiler(paused_hook(self.watcher, original, before))
 
-        def hook(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(parameters, types.GeneratorType) and self.watcher.listening == get_ident():
-                # An exhausted generator is passed on as it is, for torch to warn about.
-                parameters = list(parameters) or parameters
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if not args and first in kwargs:
+                args = (kwargs.pop(first),)
             try:
-                return paused(parameters, *args, **kwargs)
+                if not args:
+                    return original(**kwargs)
+                if not isinstance(args[0], Tensor | list | tuple) and self.watcher.listening == get_ident():
+                    # torch warns about an exhausted generator, and about nothing else that is empty.
+                    args = (list(args[0]) or args[0], *args[1:])
+                return paused(*args, **kwargs)
             except BaseException as error:
                 hide_frame(error)
                 raise

@@ -107,7 +107,11 @@ class ModuleHooks:
         watcher, note = self.watcher, torch_compat.hide_from_compiler(ModuleHooks._note_attribute, callees_too=True)
 
         def hook(module: Module, name: str, value: Any) -> None:
-            if id(module) in watcher.roots.members and watcher.owner == get_ident() and watcher.observer is None:
+            # Trainers call `train()` on every step, which sets each module's flag to what it was.
+            is_news = id(module) in watcher.roots.members and (
+                name != "training" or module.__dict__.get(name) is not value
+            )
+            if is_news and watcher.owner == get_ident() and watcher.observer is None:
                 try:
                     note(self, module, name, value)
                 except Exception as error:

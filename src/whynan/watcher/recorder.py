@@ -10,6 +10,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from whynan.sites import IS_USER_FILE, Site, user_site
 from whynan.torch_compat import (
@@ -74,7 +75,7 @@ class Recorder:
         frozen = []
         for value in args:
             kind_of_value = type(value)
-            if kind_of_value is Tensor:
+            if kind_of_value is Tensor or kind_of_value is Parameter:
                 known = known_tensors.get(id(value))
                 frozen.append(known[1] if known is not None and known[0]() is value else self.slot_of(value))
             elif kind_of_value in ATOMS or (kind_of_value is tuple and _is_constant_index(value)):
@@ -118,7 +119,7 @@ class Recorder:
         tape.results[number] = range(first, tape.next_slot)
         for index, tensor in enumerate(tensors, first):
             # A parameter that is handed back stays a held tensor, whose writes are watched.
-            if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
+            if type(tensor) is Tensor or not isinstance(tensor, Parameter):
                 known[id(tensor)] = ref(tensor), Slot(index), site
 
     def random_state(self) -> RandomState:
