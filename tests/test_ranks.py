@@ -22,7 +22,7 @@ SCRIPT = """
                 time.sleep(2)
             return super().forward(x / total)
 
-    FAULT, RANKS = sys.argv[1], int(sys.argv[2])
+    FAULT, RANKS, FINISHED = sys.argv[1], int(sys.argv[2]), []
 
     def work(rank):
         address = "file://" + os.path.abspath("store")
@@ -52,6 +52,9 @@ SCRIPT = """
             updates = int(optimizer.state[next(model.parameters())]["step"])
             os.write(1, f"weights {sum(p.sum().item() for p in model.parameters())} {updates}\\n".encode())
         os.write(1, f"collectives {dist.group.WORLD._get_sequence_number_for_group()}\\n".encode())
+        # Freeing DDP straight after its last all-reduce can deadlock torch itself: the reducer's destructor holds
+        # the GIL and joins gloo's thread, which wants the GIL to free that work.
+        FINISHED.append(model)
         dist.destroy_process_group()
 
     if __name__ == "__main__":
@@ -72,7 +75,8 @@ def test_one_incident_names_the_rank_of_birth(fault, ranks, tmp_path):
     assert done.returncode == 3
     assert (report["rank"], report["step"], report["birth"]["expression"]) == (ranks - 1, 2, "x / total")
     assert [sample["position"] for sample in report["samples"]] == [1]
-    assert done.stderr.count("went NaN") == 1
+    assert done.stderr.count("whynan: step 2") == 1
+    assert done.stderr.splitlines()[-1].startswith(f"whynan: see the report above: step 2 on rank {ranks - 1}")
 
 
 def test_a_bad_loss_on_one_rank_with_finite_gradients_does_not_hang_the_others(tmp_path):
@@ -104,7 +108,8 @@ def test_healthy_steps_add_no_collective_and_skip_adds_one_flag_each(tmp_path):
     watched = count(run(tmp_path, "none", 2)[0].stdout)
     skipping = count(run(tmp_path, "none", 2, "--on-fault", "skip")[0].stdout)
     command = [sys.executable, "train.py", "none", "2"]
-    plain = count(subprocess.check_output(command, cwd=tmp_path, text=True, env={**os.environ, **ENVIRONMENT}))
+    environment = {**os.environ, **ENVIRONMENT}
+    plain = count(subprocess.check_output(command, cwd=tmp_path, text=True, env=environment, timeout=120))
     assert (watched, skipping) == (plain, plain + 6)
 
 
