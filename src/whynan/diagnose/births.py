@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 
@@ -15,6 +16,7 @@ from whynan.diagnose.refetch import Refetched
 from whynan.diagnose.rules import Explanation
 from whynan.diagnose.slicing import Chain, Link
 from whynan.figures import number
+from whynan.records import KernelEvidence
 from whynan.replay.trace import Element, Op, Point, Trace, Value
 from whynan.watcher.batches import BatchPart
 from whynan.watcher.provenance import NumpyWarning
@@ -95,17 +97,26 @@ def _follow_upstream(finding: Finding, trace: Trace, point: Point, guilty: Opera
 
 
 def kernel_explanation(op: Op, finding: Finding) -> Explanation:
-    kernel = finding.kernel
-    assert kernel is not None
+    assert finding.kernel is not None
+    finding.kernel = kernel = _with_operands_as_written(finding.kernel, op)
     evidence = kernel.reason + "".join(f" It {fault}." for fault in kernel.memory_faults if fault not in kernel.reason)
-    function, *names = expressions.operand_names(op.where.site, "apply") or [None]
-    if function is not None and f"{function.strip('`').rpartition('.')[2]}.apply" == op.label:
-        written = {f"operand {position}": name for position, name in enumerate(names) if name}
-        evidence = re.sub(r"operand \d+", lambda found: written.get(found[0], found[0]), evidence)
     exact = next((e.outcome for e in kernel.experiments if e.name == "in float64"), "")
     if _NUMBER.fullmatch(exact):
         evidence += f" In float64 the same call gives {exact}."
     return Explanation("kernel", f"a fault in {op.label}", f"The kernel is to blame, not the maths. {evidence}")
+
+
+def _with_operands_as_written(kernel: KernelEvidence, op: Op) -> KernelEvidence:
+    """`staged` for "operand 0", where the user's line is the very call of the Function."""
+    function, *names = expressions.operand_names(op.where.site, "apply") or [None]
+    if function is None or f"{function.strip('`').rpartition('.')[2]}.apply" != op.label:
+        return kernel
+    written = {f"operand {position}": name for position, name in enumerate(names) if name}
+    reason, *faults = (
+        re.sub(r"operand \d+", lambda found: written.get(found[0], found[0]), text)
+        for text in (kernel.reason, *kernel.memory_faults)
+    )
+    return dataclasses.replace(kernel, reason=reason, memory_faults=tuple(faults))
 
 
 def _refine_by_trail(finding: Finding) -> None:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from whynan.diagnose import slicing, spread
+from whynan.diagnose import slicing
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.symptoms import Observer
+from whynan.figures import dtype_name
 from whynan.fixes.change import Change
 from whynan.fixes.precision import effect_of_more_range
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.trials import run_trial
-from whynan.records import Peak
 
 _MAX_MODULES = 24
 _CROWDED = 0.5
@@ -50,7 +50,7 @@ def keep_in_float32(module):
 class Float32Search:
     def __init__(self, finding: Finding, narrow: torch.dtype, deadline: float) -> None:
         assert finding.birth is not None
-        self._finding, self._deadline = finding, deadline
+        self._finding, self._narrow, self._deadline = finding, narrow, deadline
         module = finding.where.module
         has_half_weights = module is not None and any(
             p.dtype == narrow for p in finding.names.outermost(module).parameters()
@@ -89,21 +89,21 @@ class Float32Search:
             f"for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))"
         ).replace("'", '"')
         effect, remark = effect_of_more_range(self._finding)
-        if effect == "cures" and (crowded := self._nearest_limit_outside(names)) is not None:
-            effect = "hides"
-            remark = (
-                f"`{crowded.module}` still reaches {crowded.largest / crowded.limit:.0%} of {crowded.dtype}'s limit"
-            )
+        if effect == "cures" and (crowding := self._crowding_outside(modules)):
+            effect, remark = "hides", crowding
         remark = remark or ("each of them is needed" if is_minimal and len(names) > 1 else "")
         return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), effect, remark, code)
 
-    def _nearest_limit_outside(self, names: list[str]) -> Peak | None:
-        """A module that is left in half precision with so little room that a later step may overflow in it."""
-        inside = tuple(f"{name}." for name in names)
-        left = [
-            peak for peak in spread.peaks(self._finding) if peak.module and not f"{peak.module}.".startswith(inside)
-        ]
-        return max((p for p in left if _CROWDED < p.largest / p.limit <= 1), key=lambda p: p.largest, default=None)
+    def _crowding_outside(self, modules: list[Module]) -> str:
+        """Says so if the value came through a module that stays narrow, and has little room left there."""
+        finding, promoted = self._finding, {member for module in modules for member in module.modules()}
+        limit = torch.finfo(self._narrow).max
+        for hop in finding.trail.hops:
+            module, size = hop.op.where.module, max(hop.value.high, -hop.value.low)
+            is_left = hop.sought == "large" and hop.value.dtype is self._narrow and module not in promoted
+            if is_left and _CROWDED * limit < size <= limit and (name := finding.names.of(module)):
+                return f"`{name}` still reaches {size / limit:.0%} of {dtype_name(self._narrow)}'s limit"
+        return ""
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []
