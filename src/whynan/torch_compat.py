@@ -319,8 +319,9 @@ def next_task(iterator: Any) -> int:
     return int(iterator._send_idx)
 
 
-def is_batching(loader: Any) -> bool:
-    return bool(loader._auto_collation)
+def loader_settings(iterator: Any) -> tuple[Any, Any, bool, int]:
+    """The dataset, the collate function, whether it is given lists of items, and the number of workers."""
+    return iterator._dataset, iterator._collate_fn, bool(iterator._auto_collation), iterator._num_workers
 
 
 # The compiler

@@ -39,7 +39,7 @@ def diagnose(finding: Finding, fetch: Fetch) -> tuple[tuple[Sample, ...], Batch,
     shapes = [item.get(name) for item in items]
     usual = _usual_shape(fetch, name, shapes)
     odd = [position for position, shape in enumerate(shapes) if shape != usual]
-    indices = [item_of(fetch.loader.dataset, key) for key in fetch.indices]
+    indices = [item_of(fetch.loader.dataset(), key) for key in fetch.indices]
     listed = "; ".join(f"item {indices[position]} has {_text(shapes[position])}" for position in odd[:4])
     detail = f"`{name}` cannot be stacked: {listed}, while item {indices[shapes.index(usual)]} has {_text(usual)}."
     detail += f" Also ragged: {', '.join(f'`{other}`' for other in ragged[1:4])}." if ragged[1:] else ""

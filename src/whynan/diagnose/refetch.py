@@ -45,7 +45,7 @@ def refetch(
     watcher: Watcher, fetch: Fetch, name: str | None = None, expected: Tensor | None = None
 ) -> Refetched | None:
     """The first attempt that gives `expected` for the field `name`; or, with neither, the first that raises."""
-    if fetch.indices is None:
+    if fetch.indices is None or fetch.loader.is_gone:
         return None
     rings = (WorkerStates(watcher.shared_folder, os.getpid(), worker) for worker in range(fetch.loader.workers))
     states: list[tuple[Any, ...] | None] = (
@@ -82,7 +82,7 @@ def _attempt(fetch: Fetch, state: tuple[Any, ...] | None) -> Refetched:
 
 
 def _load(fetch: Fetch, result: Refetched) -> Any:
-    dataset, collate, is_batching, _ = fetch.loader
+    dataset, collate, is_batching = fetch.loader.dataset(), fetch.loader.collate(), fetch.loader.is_batching
     if is_batching and type(dataset) is not torch.utils.data.Subset and getattr(dataset, "__getitems__", None):
         with _listening(fetch, result, None):
             result.items = dataset.__getitems__(fetch.indices)

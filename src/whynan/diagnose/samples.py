@@ -78,11 +78,9 @@ def dataset_indices(trace: Trace, group: Group) -> list[int | str | None]:
     if seed.from_loader:
         indices = seed.group.indices
         keys = indices if isinstance(indices, list | tuple) else [indices]
-        return (
-            [item_of(seed.group.loader.dataset, key) for key in keys]
-            if len(keys) == group.size
-            else [None] * group.size
-        )
+        dataset = seed.group.loader.dataset()
+        is_known = len(keys) == group.size and dataset is not None
+        return [item_of(dataset, key) for key in keys] if is_known else [None] * group.size
     for op, written in trace.writers_of(seed.value)[:1]:
         rows = op.inputs[-1].data if op.name in ("index", "index_select") and len(op.inputs) == 2 else None
         is_row_choice = rows is not None and rows.shape == (group.size,) and written.size[1:] == op.inputs[0].size[1:]

@@ -34,7 +34,7 @@ def weights_after(alarm: Alarm, will_restore: bool) -> str:
 def _is_hand_update_undoable(alarm: Alarm) -> bool:
     tape = alarm.tape
     rebound = {id(parameter) for parameter, _ in tape.rebound}
-    written = tape.written.values() if alarm.optimizer is None and alarm.slot is None else ()
+    written = tape.written_parameters() if alarm.optimizer is None and alarm.slot is None else ()
     return bool(written) and all(id(parameter) in rebound or tape.was_copied(parameter) for parameter in written)
 
 
@@ -44,7 +44,7 @@ def restore(alarm: Alarm) -> None:
     if alarm.snapshot is not None and alarm.weights != "intact":
         alarm.snapshot.restore()
     elif alarm.weights != "intact" and _is_hand_update_undoable(alarm):
-        storages = {torch_compat.storage_id(parameter) for parameter in alarm.tape.written.values()}
+        storages = {torch_compat.storage_id(parameter) for parameter in alarm.tape.written_parameters()}
         for tensor, values in reversed(alarm.tape.overwritten):
             if torch_compat.storage_id(tensor) in storages:
                 write_quietly(tensor, values)

@@ -7,6 +7,8 @@ import os
 import random
 import sys
 import weakref
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,6 +18,7 @@ from whynan import torch_compat
 from whynan.sites import Site
 from whynan.watcher.history import Inputs
 from whynan.watcher.provenance import Notes
+from whynan.watcher.tape import strong
 
 _RING_SLOTS, _SLOT_BYTES = 32, 1 << 14
 
@@ -27,11 +30,30 @@ class LoaderNotes:
         self.inputs = Inputs()
 
 
-class LoaderParts(NamedTuple):
-    dataset: Any
-    collate: Any
-    is_batching: bool
-    workers: int
+class LoaderParts:
+    """What fetches a batch again. Not the loader itself, which would keep its workers alive."""
+
+    def __init__(self, iterator: Any) -> None:
+        dataset, collate, self.is_batching, self.workers = torch_compat.loader_settings(iterator)
+        self.is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        # Each gives None once `loosen` has let its object go.
+        self.dataset: Callable[[], Any] = strong(dataset)
+        self.collate: Callable[[], Any] = strong(collate)
+
+    def loosen(self) -> None:
+        """The epoch is over, and the script may drop its dataset to make room for the next."""
+        self.dataset, self.collate = _weakly(self.dataset()), _weakly(self.collate())
+
+    @property
+    def is_gone(self) -> bool:
+        return self.dataset() is None or self.collate() is None
+
+
+def _weakly(target: Any) -> Callable[[], Any]:
+    try:
+        return weakref.WeakMethod(target) if isinstance(target, MethodType) else weakref.ref(target)
+    except TypeError:
+        return strong(target)  # A list, say.
 
 
 class Fetch(NamedTuple):
@@ -56,11 +78,9 @@ class BatchPart(NamedTuple):
 
 
 class Iteration:
-    def __init__(self, loader: Any, notes: LoaderNotes) -> None:
-        # Not the loader itself, which would keep its workers alive.
-        self.loader = LoaderParts(
-            loader.dataset, loader.collate_fn, torch_compat.is_batching(loader), loader.num_workers
-        )
+    def __init__(self, notes: LoaderNotes) -> None:
+        # Weakly, since a collate method may lead back to the iterator, which this note must not keep alive.
+        self.parts: Callable[[], LoaderParts | None] = strong(None)
         self.notes = notes
         self.pending: dict[int | None, tuple[Any, tuple[Any, ...] | None]] = {}
 
@@ -86,9 +106,18 @@ class Loaders:
         with_workers = isinstance(iterator, torch_compat.WorkerLoaderIterator)
         task = torch_compat.delivered_task(iterator) if with_workers else 0
         indices, state = iteration.pending.pop(task, (None, None))
-        if isinstance(iteration.loader.dataset, torch.utils.data.IterableDataset):
-            indices = None
-        return Fetch(iteration.loader, iteration.notes, indices, state, site, step, iteration.notes.inputs.count + 1)
+        parts = iteration.parts()
+        if parts is None:
+            parts = LoaderParts(iterator)
+            iteration.parts = weakref.ref(parts)
+        indices = None if parts.is_iterable else indices
+        return Fetch(parts, iteration.notes, indices, state, site, step, iteration.notes.inputs.count + 1)
+
+    def note_end(self, iterator: Any) -> None:
+        iteration = self.iterations.get(iterator)
+        if iteration is not None and (parts := iteration.parts()) is not None:
+            parts.loosen()
+            iteration.parts = strong(None)
 
 
 def data_random_state() -> tuple[Any, ...]:

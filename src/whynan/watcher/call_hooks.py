@@ -10,6 +10,7 @@ import torch
 
 from whynan import torch_compat
 from whynan.import_hooks import when_imported
+from whynan.sites import OWN_FOLDER
 from whynan.torch_compat import is_being_traced, next_node_number
 from whynan.watcher import calls
 from whynan.watcher.compiled_updates import CompiledUpdates
@@ -47,6 +48,10 @@ class CallHooks:
 
         def make(original: Any) -> Any:
             def compile_hook(context: Any, function: Any) -> Any:
+                try:
+                    function = _unhooked(function) if torch_compat.is_compiling_context(context) else function
+                except Exception as error:
+                    self.watcher.step_aside(error)
                 compiled = original(context, function)
                 try:
                     if isinstance(compiled, types.FunctionType) and torch_compat.is_compiling_context(context):
@@ -80,6 +85,18 @@ class CallHooks:
             check_updates()
 
         return finish
+
+
+def _unhooked(function: Any) -> Any:
+    """torch's own function for a hook on it. The compiler would find nothing to compile in a hook."""
+    while (
+        isinstance(function, types.FunctionType)
+        and function.__code__.co_filename.startswith(OWN_FOLDER)
+        and str(function.__module__).startswith("torch.nn.utils")
+        and hasattr(function, "__wrapped__")
+    ):
+        function = function.__wrapped__
+    return function
 
 
 def _native_apply(function: Any, *args: Any, **kwargs: Any) -> Any:

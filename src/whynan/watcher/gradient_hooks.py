@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -51,11 +50,12 @@ class GradientHooks:
         watcher.losses = []
         # Before any backward pass it changes nothing in a replay, which starts without gradients.
         if watcher.tape.passes and not watcher.tape.updated_by_hand:
-            self.recorder.append(calls.GRADIENTS, original, args, kwargs, sys._getframe(1))
+            clear = partial(_call_if_alive, original, weakref.ref(args[0]))
+            self.recorder.append(calls.GRADIENTS, clear, args[1:], kwargs, sys._getframe(1))
 
     def _clip(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The parameters are no inputs to copy or to number.
-        parameters = _weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
+        parameters = self.watcher.tape.hold_weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
         function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
         return self.recorder.record(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1))
 
@@ -100,9 +100,11 @@ class GradientHooks:
     def _unscale(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if args[0].is_enabled():
             optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
-            self.recorder.append(calls.UNSCALE, _weakly(parameters_of(optimizer)), (), None, sys._getframe(1))
+            parameters = self.watcher.tape.hold_weakly(parameters_of(optimizer))
+            self.recorder.append(calls.UNSCALE, parameters, (), None, sys._getframe(1))
 
 
-def _weakly(tensors: Any) -> Callable[[], list[Tensor]]:
-    references = list(map(weakref.ref, tensors))
-    return lambda: [tensor for reference in references if (tensor := reference()) is not None]
+def _call_if_alive(method: Any, owner: weakref.ref[Any], *args: Any, **kwargs: Any) -> None:
+    """The tape must not keep a model or an optimizer that the script has deleted."""
+    if (found := owner()) is not None:
+        method(found, *args, **kwargs)

@@ -56,7 +56,7 @@ class LightUpdates(Updates):
             self._unscaled = finiteness.figure_of(args[1])
 
     def _backward_hook(self, original: Any) -> Any:
-        watcher = self.watcher
+        watcher, note_loss = self.watcher, torch_compat.hide_from_compiler(LightUpdates._note_loss, callees_too=True)
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -66,14 +66,17 @@ class LightUpdates(Updates):
                 raise
             if watcher.owner == get_ident() and type(tensors) is Tensor:
                 try:
-                    # Only the last loss: without a tape there is no telling whether earlier ones were dropped.
-                    loss, self._unscaled = self._unscaled, None
-                    watcher.losses = [(None, finiteness.figure_of(tensors) if loss is None else loss)]
+                    note_loss(self, tensors)
                 except Exception as error:
                     watcher.step_aside(error)
             return result
 
         return backward
+
+    def _note_loss(self, root: Tensor) -> None:
+        """Only the last loss: without a tape there is no telling whether earlier ones were dropped."""
+        loss, self._unscaled = self._unscaled, None
+        self.watcher.losses = [(None, finiteness.figure_of(root) if loss is None else loss)]
 
     def _wave_through(self, optimizer: Any) -> bool:
         watcher = self.watcher

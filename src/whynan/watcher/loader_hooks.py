@@ -51,7 +51,7 @@ class LoaderHooks:
     def _started(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         iterator, loader = args[0], args[1] if len(args) > 1 else kwargs["loader"]
         notes = self.loaders.notes.ensure(loader, LoaderNotes)
-        self.loaders.iterations.set(iterator, Iteration(loader, notes))
+        self.loaders.iterations.set(iterator, Iteration(notes))
 
     def _indexed(self, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Any) -> None:
         with_workers = isinstance(args[0], torch_compat.WorkerLoaderIterator)
@@ -71,7 +71,12 @@ class LoaderHooks:
                 return batch
             except BaseException as error:
                 hide_frame(error)
-                if is_heard and isinstance(error, Exception) and not isinstance(error, StopIteration):
+                if is_heard and isinstance(error, StopIteration):
+                    try:
+                        self.loaders.note_end(iterator)
+                    except Exception as own:
+                        watcher.step_aside(own)
+                elif is_heard and isinstance(error, Exception):
                     self._guarded(self._failed, iterator, error)
                 raise
             finally:

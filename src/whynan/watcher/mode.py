@@ -13,7 +13,6 @@ from whynan import torch_compat
 from whynan.torch_compat import function_modes_on, pop_function_mode, push_function_mode
 from whynan.watcher import calls, fast_paths
 from whynan.watcher.calls import IGNORED, KINDS, PURE
-from whynan.watcher.hooks import paused_hook
 from whynan.watcher.patches import Patches
 from whynan.watcher.recorder import Recorder
 from whynan.watcher.special_calls import SpecialCalls
@@ -34,8 +33,6 @@ class RecordingMode(TorchFunctionMode):
         watcher = self._watcher
         for module in torch_compat.PYTHON_FUNCTION_MODULES:
             patches.wrap(module, "handle_torch_function", self._shortcut)
-        # Every optimizer step ends with this call, which costs more through a mode than the check of the step does.
-        patches.wrap(*torch_compat.PROFILER_EXIT, lambda original: paused_hook(watcher, original))
         watcher.mode = self
         push_function_mode(self)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from whynan import torch_compat
@@ -15,7 +16,6 @@ from whynan.torch_compat import is_being_traced, next_node_number, without_funct
 from whynan.watcher import calls
 from whynan.watcher.compiled_updates import CompiledUpdates
 from whynan.watcher.history import named_inputs
-from whynan.watcher.hooks import paused_hook
 from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.recorder import Recorder
 from whynan.watcher.roots import Root
@@ -31,12 +31,48 @@ class ModuleHooks:
         self.recorder, self.compiled, self.watcher = recorder, compiled, recorder.watcher
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(Module, "__call__", lambda call: paused_hook(self.watcher, call, self._module, "call_module"))
+        patches.wrap(Module, "__call__", self._call_hook)
         patches.wrap(Module, "__setattr__", self._attribute_hook)
 
-    def _module(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_hook(self, original: Any) -> Any:
+        """`paused_hook`, with a code object of its own and the module in a variable called `self`.
+
+        torch's profiler takes every frame that runs the code of `Module.__call__` for one, and crashes without it.
+        """
+        watcher, tape_call = self.watcher, self._module
+
+        def hook(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(self, *args, **kwargs)
+            depth = sequel = None
+            try:
+                if watcher.listening == get_ident():
+                    depth = watcher.pause()
+                    try:
+                        sequel = tape_call(self, args, kwargs)
+                    except Exception as error:
+                        watcher.step_aside(error)
+                try:
+                    if depth is None and watcher.observer is not None:
+                        return watcher.observer.call_module(original, (self, *args), kwargs)
+                    result = original(self, *args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                if sequel is not None:
+                    try:
+                        sequel(result)
+                    except Exception as error:
+                        watcher.step_aside(error)
+                return result
+            finally:
+                if depth is not None:
+                    watcher.resume(depth)
+
+        return hook
+
+    def _module(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder, watcher = self.recorder, self.watcher
-        module, inputs = args[0], args[1:]
         root, tape = watcher.roots.by_id.get(id(module)), watcher.tape
         # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
         if (

@@ -21,7 +21,7 @@ from whynan.watcher.context import WITH_GRAD, RandomState, current_context, rand
 from whynan.watcher.hand_updates import HandUpdates
 from whynan.watcher.outputs import Outputs
 from whynan.watcher.structures import ATOMS, Slot, freeze, tensors_in
-from whynan.watcher.tape import MAX_ENTRIES, NEARLY_FULL_BYTES, Tape
+from whynan.watcher.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
 from whynan.watcher.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
@@ -123,6 +123,7 @@ class Recorder:
                 known[id(tensor)] = ref(tensor), Slot(index), site
 
     def random_state(self) -> RandomState:
+        self.watcher.tape.held_bytes += RANDOM_STATE_BYTES
         return random_state(self.accelerators)
 
     def turn_if_due(self, args: tuple[Any, ...], is_module: bool) -> None:
@@ -134,7 +135,7 @@ class Recorder:
                     self.by_hand.end()
                     return
         is_training = bool(tape.training_calls or tape.passes)
-        if len(tape.entries) > MAX_ENTRIES or (is_module and tape.module_calls and tape.held_bytes > NEARLY_FULL_BYTES):
+        if tape.is_too_long() or (is_module and tape.module_calls and tape.held_bytes > NEARLY_FULL_BYTES):
             self.turn_between_updates()
             self.watcher.tape.cut_short = is_training
         elif is_module and not is_training:

@@ -36,7 +36,7 @@ class SideChecks:
         for root, copies in self._fresh:
             figures += root.buffers.figures(copies)
         if watcher.tape.written:
-            figures += self.parameter_figures(list(watcher.tape.written.values()))
+            figures += self.parameter_figures(watcher.tape.written_parameters())
         return figures
 
     def parameter_figures(self, tensors: list[Tensor]) -> list[Figure]:
@@ -67,7 +67,7 @@ class SideChecks:
                 meant = self._meant_in_buffers.get((id(key[0]), key[1]))
                 if meant is None or (not meant and finiteness.has_nan(key[0][key[1]])):
                     found.append(watcher.alarm("buffer", buffer=key, mask=mask, tentative=True))
-        for parameter in watcher.tape.written.values():
+        for parameter in watcher.tape.written_parameters():
             if self.is_harmed(parameter):
                 found.append(watcher.alarm("parameter", parameter=parameter, tentative=True, weights="overwritten"))
         return found

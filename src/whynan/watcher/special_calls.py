@@ -50,6 +50,9 @@ class SpecialCalls:
         may_be_random = kind == calls.RANDOM or (kind in (calls.WRITE, calls.MAYBE_WRITE) and calls.is_random(function))
         if may_be_random:
             self._learn_device(args, kwargs)
+            self.watcher.tape.random_calls += 1
+            if self.watcher.tape.is_too_long():
+                self.recorder.turn_if_due((), False)
         random = self.recorder.random_state() if may_be_random else None
         register = self.recorder.record(kind, function, args, kwargs, frame, random)
         if kind == calls.WRITE and function.__name__ in ("zero_", "_foreach_zero_"):
@@ -128,7 +131,7 @@ class SpecialCalls:
         is_setup = not (self.watcher.step or tape.module_calls or tape.passes)
         is_weight = isinstance(parameter, torch.nn.Parameter) or self.watcher.updates == 0
         if parameter is not None and is_weight and not is_setup:
-            tape.written[id(parameter)] = parameter
+            tape.written[id(parameter)] = weakref.ref(parameter)
         return parameter
 
     def _setter(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:

@@ -29,6 +29,7 @@ BUSY, RETIRED = 0, -1
 _EARLIER_TAPES = 3
 _EARLIER_BYTES = 64 << 20
 _HANDOVERS = 8
+_SWEEP_INTERVAL, _SMALL_TABLE = 8, 256
 
 
 class Watcher:
@@ -147,7 +148,8 @@ class Watcher:
             if key in older:
                 older[key] = older[key][0], None, older[key][2]
         new.spent, old.known = [*old.known.values()], {}
-        if len(older) > self._older_limit:
+        # A dead batch's entry leads to its dataset, so a small table is swept often.
+        if len(older) > self._older_limit or (not self.turns % _SWEEP_INTERVAL and len(older) < _SMALL_TABLE):
             self.older = {key: known for key, known in older.items() if known[0]() is not None}
             self._older_limit = 1024 + 2 * len(self.older)
         earlier = self.earlier

@@ -5,9 +5,10 @@ Results of taped calls are known by number and recomputed in a replay. Only tens
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from whynan.watcher.buffers import BufferCopy
 
 MAX_ENTRIES = 50_000
+# Each of these calls keeps the state of a generator, which on the CPU has this size.
+MAX_RANDOM_CALLS, RANDOM_STATE_BYTES = 5000, 5056
 HELD_BYTES = 256 << 20
 NEARLY_FULL_BYTES = HELD_BYTES * 9 // 10
 # Copies made before a write. State that is written on every step gets less, or watching would double its cost.
@@ -73,7 +76,7 @@ class Held(NamedTuple):
 
 class Tape:
     # A tape is made on every step, so what most steps never change starts as a class attribute.
-    held_bytes = module_calls = passes = 0
+    held_bytes = module_calls = random_calls = passes = 0
     updated_by_hand = cut_short = has_batch = is_inside_update = False
     loss_scale: Figure | None = None
     compiled_calls: frozenset[int] = frozenset()
@@ -81,6 +84,8 @@ class Tape:
     foreign: tuple[int, ...] = ()
     # The ids of the first few tensors that the script had not been seen with before.
     strangers: tuple[int, ...] = ()
+    # Lists of parameters that its entries refer to.
+    _weak_lists: tuple[list[weakref.ref[Tensor]], ...] = ()
     _indexed = _fresh_bytes = _state_bytes = 0
 
     def __init__(self, step: int, passes: int, next_slot: int) -> None:
@@ -104,7 +109,7 @@ class Tape:
         # Whether each module call without gradients returned a NaN, as a figure that nobody has read yet.
         self.output_flags: dict[int, list[Figure]] = {}
         # Parameters that the script itself wrote to, by id.
-        self.written: dict[int, Tensor] = {}
+        self.written: dict[int, weakref.ref[Tensor]] = {}
 
         # What puts the program back to the start of the tape.
         self.overwritten: list[tuple[Tensor, Tensor]] = []
@@ -117,7 +122,10 @@ class Tape:
         self._copied: dict[tuple[Any, ...], bool] = {}
 
     def is_full_or_finished(self) -> bool:
-        return self.updated_by_hand or len(self.entries) > MAX_ENTRIES or self.held_bytes > NEARLY_FULL_BYTES
+        return self.updated_by_hand or self.is_too_long() or self.held_bytes > NEARLY_FULL_BYTES
+
+    def is_too_long(self) -> bool:
+        return len(self.entries) > MAX_ENTRIES or self.random_calls > MAX_RANDOM_CALLS
 
     def modules(self) -> list[torch.nn.Module]:
         """The root modules that it calls, as far as they still exist."""
@@ -159,8 +167,20 @@ class Tape:
         self.held[slot] = tuple.__new__(Held, (fetch, version, live, graph, origin, source, site))
         return slot
 
+    def written_parameters(self) -> list[Tensor]:
+        return _alive(self.written.values())
+
+    def hold_weakly(self, tensors: Iterable[Tensor]) -> Callable[[], list[Tensor]]:
+        """Returns what gives those of `tensors` that still exist."""
+        references = list(map(weakref.ref, tensors))
+        self._weak_lists += (references,)
+        return functools.partial(_alive, references)
+
     def forget_weakly_held(self, tensor: Tensor) -> None:
         if weakref.getweakrefcount(tensor):
+            self.written.pop(id(tensor), None)
+            for references in self._weak_lists:
+                references[:] = [reference for reference in references if reference() is not tensor]
             for slot, held in self.held.items():
                 if type(held.fetch) is weakref.ref and held.fetch() is tensor:
                     self.held[slot] = held._replace(fetch=_nothing)
@@ -177,7 +197,9 @@ class Tape:
     def holder_of(self, tensor: Tensor) -> Held | None:
         """The held tensor whose memory `tensor` shares."""
         if self._indexed < len(self.held):
-            for slot, held in list(self.held.items())[self._indexed :]:
+            # From the end, or filling a tensor row by row would take quadratic time.
+            fresh = itertools.islice(reversed(self.held.items()), len(self.held) - self._indexed)
+            for slot, held in reversed(list(fresh)):
                 candidate = held.fetch()
                 if candidate is not None and has_storage(candidate):
                     key = torch_compat.storage_id(candidate)
@@ -242,6 +264,10 @@ class Tape:
 def strong(target: Any) -> Callable[[], Any]:
     """Called like a weak reference, but keeps its object alive."""
     return itertools.repeat(target).__next__
+
+
+def _alive(references: Iterable[weakref.ref[Tensor]]) -> list[Tensor]:
+    return [tensor for reference in references if (tensor := reference()) is not None]
 
 
 def _is_foreign(tensor: Tensor) -> bool:

@@ -46,6 +46,7 @@ class UpdateHooks:
             (torch_compat.register_step_post_hook, after_step),
         ):
             patches.on_undo(register(torch_compat.hide_from_compiler(hook, callees_too=True)).remove)
+        patches.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
         patches.wrap(torch.amp.GradScaler, "step", self._scaler_hook)
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._group_hook)
         if not self.watcher.settings.light:
@@ -146,6 +147,32 @@ class UpdateHooks:
             return loss
 
         return torch_compat.hide_from_compiler(closure)
+
+    def _exit_hook(self, original: Any) -> Any:
+        """Every step ends by closing a range of the profiler's, even one that raised and so reaches no post-hook."""
+        watcher = self.watcher
+
+        def close_range(*args: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(*args)
+            running = self._running
+            if running is not None and running.scaler is None:
+                # Above this stand the operator, `__exit__`, and the function with the range.
+                frame: FrameType | None = sys._getframe(1)
+                for _ in range(2):
+                    frame = frame and frame.f_back
+                if frame is running.frame:
+                    self._leave()
+            if watcher.mode is None or watcher.listening != get_ident():
+                return original(*args)
+            # Through a mode, this one call would cost more than the check of the step.
+            depth = watcher.pause()
+            try:
+                return original(*args)
+            finally:
+                watcher.resume(depth)
+
+        return close_range
 
     def _scaler_hook(self, original: Any) -> Any:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
