@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import current_watcher, diagnose
+from support import current_watcher, diagnose, run_whynan, write_script
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -137,3 +137,22 @@ def test_parameters_can_still_be_swapped(use):
         nn.init.ones_(model.weight)
     torch.utils.swap_tensors(model.weight, nn.Parameter(torch.zeros(1, 2)))
     assert not model.weight.any()
+
+
+def test_light_lets_go_of_a_model_whose_first_step_raised(tmp_path):
+    script = """
+        import gc, weakref, torch
+        class ShortOfMemory(torch.optim.SGD):
+            def step(self):
+                raise torch.OutOfMemoryError
+        model = torch.nn.Linear(2, 1)
+        alive = weakref.ref(model.weight)
+        try:
+            ShortOfMemory(model.parameters(), 0.1).step()
+        except torch.OutOfMemoryError:
+            del model
+        gc.collect()
+        print(alive())
+        """
+    write_script(tmp_path, script)
+    assert run_whynan("--light", "train.py", cwd=tmp_path).stdout == "None\n"

@@ -177,3 +177,19 @@ def test_the_debugger_finds_a_finished_frame_past_a_blocked_import(monkeypatch):
     monkeypatch.setitem(sys.modules, "blocked", None)
     code = compile("1 / 0", "gone.py", "exec")
     assert debugger._frame_at((code, 2), None).f_code.co_filename == "gone.py"
+
+
+def test_a_gradient_that_is_read_before_and_after_backward_is_followed_from_the_later_read():
+    def train():
+        model = nn.Linear(2, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in (torch.ones(2), torch.ones(2), torch.zeros(2)):
+            if model.weight.grad is not None:
+                model.weight.grad.zero_()
+            model(x).sum().backward()
+            model.weight.grad.div_(model.weight.grad.norm())
+            optimizer.step()
+
+    report = diagnose(train)
+    assert (report.step, report.cause) == (2, "zero-division")
+    assert report.birth.expression == "model.weight.grad.div_(model.weight.grad.norm())"

@@ -28,8 +28,9 @@ SET_ATTRIBUTE: Final = 15
 SCALE: Final = 16
 UNSCALE: Final = 17
 SKIPPED: Final = 18  # a write that cannot be undone, so it must not be done again
+GRADIENT_READ: Final = 19  # `tensor.grad`, which is taped as pure
 
-_TAPED_GETTERS = {"data", "grad", "T", "mT", "H", "mH", "real", "imag"}
+_TAPED_GETTERS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _READOUTS = {"item", "tolist", "numpy", "__float__", "__int__", "__bool__", "__array__", "__repr__", "__format__"}
 _SOURCES = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _EMPTIES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -77,7 +78,7 @@ def _classify(function: Any) -> int:
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", "")
         if name == "__get__":
-            return PURE if attribute in _TAPED_GETTERS else IGNORED
+            return GRADIENT_READ if attribute == "grad" else PURE if attribute in _TAPED_GETTERS else IGNORED
         return SETTER if attribute in ("data", "grad", "requires_grad") else IGNORED
     module = getattr(function, "__module__", None) or ""
     if module.startswith("torch.distributed"):

@@ -7,12 +7,13 @@ from threading import get_ident
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from whynan import torch_compat
 from whynan.torch_compat import function_modes_on, pop_function_mode, push_function_mode
 from whynan.watcher import calls, fast_paths
-from whynan.watcher.calls import IGNORED, KINDS, PURE
+from whynan.watcher.calls import GRADIENT_READ, IGNORED, KINDS, PURE
 from whynan.watcher.patches import Patches
 from whynan.watcher.recorder import Recorder
 from whynan.watcher.special_calls import SpecialCalls
@@ -53,6 +54,15 @@ class RecordingMode(TorchFunctionMode):
             except BaseException as error:
                 error.__traceback__ = error.__traceback__.tb_next  # type: ignore[union-attr]
                 raise
+        if kind == GRADIENT_READ:
+            if type(args[0]) is Parameter:
+                gradient = func(*args)
+                try:
+                    self._recorder.read_gradient(func, args, gradient)
+                except Exception as error:
+                    watcher.step_aside(error)
+                return gradient
+            kind = PURE
         watcher.listening = BUSY
         recorder, tape = self._recorder, watcher.tape
         number = sequel = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
@@ -17,11 +18,12 @@ from whynan.torch_compat import (
     any_autocast_enabled,
     without_function_modes,
 )
+from whynan.watcher import calls
 from whynan.watcher.context import WITH_GRAD, RandomState, current_context, random_state
 from whynan.watcher.hand_updates import HandUpdates
 from whynan.watcher.outputs import Outputs
 from whynan.watcher.structures import ATOMS, Slot, freeze, tensors_in
-from whynan.watcher.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
+from whynan.watcher.tape import MAX_ENTRIES, NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
 from whynan.watcher.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
@@ -121,6 +123,19 @@ class Recorder:
             # A parameter that is handed back stays a held tensor, whose writes are watched.
             if type(tensor) is Tensor or not isinstance(tensor, Parameter):
                 known[id(tensor)] = ref(tensor), Slot(index), site
+
+    def read_gradient(self, getter: Any, args: tuple[Any, ...], gradient: Tensor | None) -> None:
+        """Trainers read each parameter's `.grad` several times a step. Once after each backward pass is enough."""
+        tape = self.watcher.tape
+        known = tape.known.get(id(gradient))
+        if known is not None and known[0]() is gradient and known[1] in tape.gradients_read:
+            return
+        if gradient is not None:
+            if len(tape.entries) > MAX_ENTRIES:
+                self.turn_if_due((), False)
+            self.append(calls.PURE, getter, args, None, sys._getframe(2))
+            self.watcher.tape.gradients_read.add(self.watcher.tape.next_slot)
+            self.register_last(gradient)
 
     def random_state(self) -> RandomState:
         self.watcher.tape.held_bytes += RANDOM_STATE_BYTES

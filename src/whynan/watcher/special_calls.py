@@ -201,6 +201,7 @@ class SpecialCalls:
         def finish(result: Any) -> None:
             watcher.passes += 1
             tape.passes += 1
+            tape.gradients_read.clear()
             if returns_gradients:
                 recorder.register(tape, number, result)
                 with torch_compat.without_function_modes():

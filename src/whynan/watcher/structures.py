@@ -55,6 +55,9 @@ class GeneratorState:
 def freeze(value: Any, slot_of: Callable[[Tensor], Slot]) -> Any:
     """`value` as it is now, safe from later changes, with slots for tensors."""
 
+    if type(value) is list and set(map(type, value)) == {Tensor}:
+        return list(map(slot_of, value))
+
     def replace(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return slot_of(leaf)

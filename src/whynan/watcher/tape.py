@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from whynan import torch_compat
 from whynan.sites import Site
@@ -100,6 +101,8 @@ class Tape:
         # What earlier tapes are done with. It is freed a little with each entry: Python collects garbage whenever
         # allocations run ahead of releases, and every so often walks the script's whole heap to do so.
         self.spent: list[Any] = []
+        # The slots of the parameters' gradients that were read since the last backward pass.
+        self.gradients_read: set[int] = set()
         # The small modules that it calls. Entries refer to a module weakly.
         self.kept_alive: list[torch.nn.Module] = []
         # Entry number to the scalar that the program read there.
@@ -144,13 +147,15 @@ class Tape:
         self.known[id(tensor)] = reference, slot, source
         if not is_known and len(self.strangers) < _STRANGERS_KEPT:
             self.strangers += (id(tensor),)
-        is_plain = type(tensor) is Tensor
-        if torch_compat.is_being_traced() or (not is_plain and torch.nn.parameter.is_lazy(tensor)):
+        # By exact type first: `isinstance` goes through Python for a parameter.
+        is_plain, is_parameter = type(tensor) is Tensor, type(tensor) is Parameter
+        is_other = not (is_plain or is_parameter)
+        if torch_compat.is_being_traced() or (is_other and torch.nn.parameter.is_lazy(tensor)):
             self.held[slot] = Held(_nothing, None, False, None, None, None, site)
             return slot
         has_gradient = tensor.requires_grad
         node = tensor.grad_fn if has_gradient else None
-        is_parameter = not is_plain and isinstance(tensor, torch.nn.Parameter)
+        is_parameter = is_parameter or (is_other and isinstance(tensor, Parameter))
         live = node is None and (has_gradient or is_parameter)
         size = tensor.numel() * tensor.element_size()
         version = None if tensor.is_inference() else torch_compat.version_of(tensor)

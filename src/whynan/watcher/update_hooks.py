@@ -22,6 +22,7 @@ class UpdateHooks:
     def __init__(self, updates: Updates) -> None:
         self.updates, self.watcher = updates, updates.watcher
         self._running: Update | None = None
+        self._during_update = Patches()
 
     def install(self, patches: Patches) -> None:
         waves_through = self.updates.waves_through
@@ -46,10 +47,11 @@ class UpdateHooks:
             (torch_compat.register_step_post_hook, after_step),
         ):
             patches.on_undo(register(torch_compat.hide_from_compiler(hook, callees_too=True)).remove)
-        patches.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
         patches.wrap(torch.amp.GradScaler, "step", self._scaler_hook)
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._group_hook)
+        patches.on_undo(self._during_update.undo)
         if not self.watcher.settings.light:
+            patches.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
             patches.wrap(torch.optim.Optimizer, "zero_grad", self._recovery_hook)
 
     def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
@@ -66,6 +68,10 @@ class UpdateHooks:
         if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or _is_inside_backward():
             return None
         self._running = update = Update(optimizer, notes, scaler, frame=frame)
+        if watcher.settings.light and scaler is None and not notes.steps:
+            # Too dear for every step here. The first allocates the optimizer's state, and so is the one to fail.
+            self._during_update.undo()
+            self._during_update.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
         # A step inside a module or a compiled function finds the watcher paused already.
         if watcher.listening != BUSY:
             update.depth = watcher.pause()
@@ -76,6 +82,8 @@ class UpdateHooks:
         if update is not None:
             # The frame holds the closure, which holds this: a cycle that would keep the step's tensors alive.
             update.frame = None
+            if self.watcher.mode is None:
+                self._during_update.undo()
             if update.depth is not None and self.watcher.listening in (BUSY, RETIRED):
                 self.watcher.resume(update.depth)
 
