@@ -21,7 +21,7 @@ from whynan.watcher.state import Watcher
 from whynan.watcher.updates import Update, Updates
 
 # The share of the run's time that full checks may take.
-_BUDGET = 0.003
+_BUDGET = 0.0015
 
 
 class LightUpdates(Updates):
