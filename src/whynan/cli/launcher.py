@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from whynan import config, marks
 from whynan.cli.signals import forwarded_to
 from whynan.errors import FAULT_STATUS, UsageError
+from whynan.messages import say
 
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "site")
 
@@ -71,18 +72,13 @@ def launch(
         command_id, status = _wait_for(command, environment, folder)
         if marks.is_left(scratch, marks.FAULT):
             status = FAULT_STATUS
-            _say(marks.last_word(scratch, command_id))
+            if last_word := marks.last_word(scratch, command_id):
+                say(last_word)
         elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
-            _say("nothing was watched: no process of this command imported torch where whynan could see it.")
+            say("nothing was watched: no process of this command imported torch where whynan could see it.")
         if afterwards is not None:
             status = afterwards(scratch, status)
     return _die_of(-status) if status < 0 else status
-
-
-def _say(message: str) -> None:
-    if message and sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):
-            print(f"whynan: {message}", file=sys.stderr)
 
 
 def _wait_for(command: list[str], environment: dict[str, str], folder: str | None) -> tuple[int, int]:

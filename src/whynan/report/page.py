@@ -27,7 +27,6 @@ from whynan.report.previews import Preview
 _MOST_READINGS = 2000
 _SHOWN_PEAKS = 10
 _SERIES = {"loss": "Loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate", "loss_scale": "Loss scale"}
-_OUTCOMES = ("works", "no help")
 
 
 @dataclass(frozen=True, slots=True)

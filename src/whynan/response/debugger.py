@@ -14,9 +14,9 @@ from whynan.diagnose import expressions
 from whynan.diagnose.finding import Finding
 from whynan.diagnose.probe import operands_of
 from whynan.diagnose.symptoms import Observer
+from whynan.messages import say
 from whynan.replay.variation import Variation
 from whynan.sites import Site
-from whynan.watcher.state import say
 
 
 def debug(finding: Finding) -> None:

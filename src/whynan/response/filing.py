@@ -16,10 +16,11 @@ from whynan.diagnose.finding import Finding
 from whynan.excerpts import describe_error
 from whynan.incident import store
 from whynan.investigate import Diagnosis
+from whynan.messages import say
 from whynan.records import Report
 from whynan.replay.trace import OutOfReach
 from whynan.report import page, previews
-from whynan.watcher.state import say, show_if_debugging
+from whynan.watcher.state import show_if_debugging
 from whynan.watcher.tape import has_storage
 
 

@@ -17,6 +17,7 @@ from whynan import torch_compat
 from whynan.excerpts import describe_error
 from whynan.fixes.search import FixSearch
 from whynan.investigate import Diagnosis, investigate
+from whynan.messages import say
 from whynan.records import Report
 from whynan.report import terminal, wording
 from whynan.response import debugger, ranks, recovery
@@ -25,7 +26,7 @@ from whynan.response.host import Host
 from whynan.torch_compat import with_native_warnings_in_python as quietly
 from whynan.watcher.alarms import Alarm, Answer
 from whynan.watcher.context import autocast_as
-from whynan.watcher.state import Watcher, say, show_if_debugging
+from whynan.watcher.state import Watcher, show_if_debugging
 
 # Other ranks wait meanwhile, perhaps in a collective that has a time limit.
 _DISTRIBUTED_FIX_SECONDS = 20.0

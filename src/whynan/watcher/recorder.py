@@ -23,7 +23,7 @@ from whynan.watcher.context import WITH_GRAD, RandomState, current_context, rand
 from whynan.watcher.hand_updates import HandUpdates
 from whynan.watcher.outputs import Outputs
 from whynan.watcher.structures import ATOMS, Slot, freeze, tensors_in
-from whynan.watcher.tape import MAX_ENTRIES, NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
+from whynan.watcher.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
 from whynan.watcher.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
@@ -128,14 +128,14 @@ class Recorder:
         """Trainers read each parameter's `.grad` several times a step. Once after each backward pass is enough."""
         tape = self.watcher.tape
         known = tape.known.get(id(gradient))
-        if known is not None and known[0]() is gradient and known[1] in tape.gradients_read:
+        if gradient is None or (known is not None and known[0]() is gradient and known[1] in tape.gradients_read):
             return
-        if gradient is not None:
-            if len(tape.entries) > MAX_ENTRIES:
-                self.turn_if_due((), False)
-            self.append(calls.PURE, getter, args, None, sys._getframe(2))
-            self.watcher.tape.gradients_read.add(self.watcher.tape.next_slot)
-            self.register_last(gradient)
+        if tape.is_too_long():
+            self.turn_if_due((), False)
+            tape = self.watcher.tape
+        self.append(calls.PURE, getter, args, None, sys._getframe(2))
+        tape.gradients_read.add(tape.next_slot)
+        self.register_last(gradient)
 
     def random_state(self) -> RandomState:
         self.watcher.tape.held_bytes += RANDOM_STATE_BYTES

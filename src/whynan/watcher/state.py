@@ -13,6 +13,7 @@ from whynan import torch_compat
 from whynan.config import Settings
 from whynan.errors import Fault
 from whynan.excerpts import describe_error
+from whynan.messages import say
 from whynan.sites import calling_site
 from whynan.torch_compat import function_mode_count, pop_function_mode, push_function_mode
 from whynan.watcher.alarms import Alarm, Answer
@@ -177,15 +178,6 @@ class Watcher:
     def alarm(self, kind: str, **details: Any) -> Alarm:
         details.setdefault("site", calling_site())
         return Alarm(kind, self.step, [*self.earlier, self.tape], self.tape, **details)
-
-
-def say(message: str) -> None:
-    if sys.stderr is None:
-        return  # `print` would fall back on standard output.
-    try:  # noqa: SIM105
-        print(f"whynan: {message}", file=sys.stderr, flush=True)
-    except (OSError, ValueError):
-        pass  # Standard error is closed or full, which is no reason to disturb the run.
 
 
 def show_if_debugging() -> None:

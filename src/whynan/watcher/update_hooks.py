@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan import torch_compat
 from whynan.sites import calling_site
-from whynan.watcher.optimizers import OptimizerNotes
 from whynan.watcher.patches import Patches, hide_frame
 from whynan.watcher.state import BUSY, RETIRED
 from whynan.watcher.updates import Update, Updates
@@ -57,7 +56,7 @@ class UpdateHooks:
     def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
         """None for a step inside another, or on a thread that is not watched."""
         watcher = self.watcher
-        notes = watcher.optimizers.ensure(optimizer, OptimizerNotes)
+        notes = self.updates.notes_of(optimizer)
         notes.thread = get_ident()
         if watcher.owner != get_ident():
             watcher.follow_thread()
@@ -242,7 +241,7 @@ class UpdateHooks:
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
             try:
-                watcher.optimizers.ensure(args[0], OptimizerNotes).thread = get_ident()
+                self.updates.notes_of(args[0]).thread = get_ident()
                 if watcher.listening != get_ident() and watcher.observer is None:
                     if watcher.owner != get_ident():
                         watcher.follow_thread()
