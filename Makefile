@@ -9,7 +9,7 @@ ACCELERATOR := tests/end_to_end/test_accelerator.py
 ON_STAND_IN := $(if $(filter tests tests/,$(or $(TESTS),tests)),$(ACCELERATOR),$(filter $(ACCELERATOR)%,$(TESTS)))
 
 # The direct tests of each layer, without the slow ones that start whole programs.
-FAST := $(addprefix tests/,arrays backend capture describe diagnose fixes incident kernels portable replay support \
+FAST := $(addprefix tests/,arrays backend capture describe diagnose fixes incident kernels patch portable replay support \
 	trace watcher session/test_policies.py end_to_end/test_unusual_faults.py)
 
 .PHONY: demo test test-fast lint bench gpu-check

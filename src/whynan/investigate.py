@@ -48,11 +48,9 @@ def investigate(capture: Capture, is_together: bool = False) -> tuple[Report, Di
 
 
 def with_fixes(report: Report, diagnosis: Diagnosis, seconds: float) -> Report:
-    reproduction = diagnosis.reproduction
-    if reproduction is None or reproduction.symptom is None or reproduction.reproducer.is_together:
-        return report
     try:
-        return replace(report, fixes=torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run))
+        found = torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run)
+        return replace(report, fixes=(*found, *report.fixes))
     except Exception as error:
         show_if_debugging()
         free_memory.release(error)

@@ -136,12 +136,16 @@ class Reading:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Edit:
-    """Replace the text `old`, which starts on `line` of `file`, with `new`."""
+    """Replace the text `old`, which starts on `line` of `file`, with `new`. An insertion has no `old`."""
 
     file: str
     line: int
     old: str
     new: str
+    # In characters.
+    column: int = 0
+    # Of the file's text as it was when the edit was made.
+    digest: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -155,14 +159,22 @@ class Fix:
     # Only for a fix that works.
     effect: str | None = None
     remark: str = ""
+    # For a fix that works, in general names such as `model`; or for an expression, its old and new text.
     code: str = ""
+    # The lines of the user's that it changes, which are shown in place of `code`. None if `code` is to be shown.
+    diff: str | None = None
+    # Only for a fix that changes one expression.
     edit: Edit | None = None
+    # What `whynan fix` would write. Empty if no place for it was found, or if it is not fit to be a patch.
+    edits: tuple[Edit, ...] = ()
+    # For a fix that did not help: where the bad value is born with it, if that is somewhere else.
+    next_birth: Place | None = None
     loss: float | None = None
     # Relative distances from the run that `compared_with` names.
     loss_change: float | None = None
     gradient_change: float | None = None
     compared_with: str | None = None
-    # Finite, but with a loss so far from the usual one that the update would wreck the weights.
+    # Finite, but with a loss or gradients so far from the usual that the update would wreck the weights.
     is_harmful: bool = False
 
 
@@ -254,4 +266,6 @@ class Report:
     weights: str = "unknown"
     # How often this cause was seen in a run that went on.
     occurrences: int = 1
+    # Under `--on-fault skip`: the responsible dataset items of all the updates that were dropped for this cause.
+    skipped_items: tuple[int | str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)

@@ -259,7 +259,7 @@ def test_code_of_several_lines_can_be_pasted_from_the_summary():
     fix = records.Fix(summary="float32", outcome="works", effect="hides", code=code)
     tokens = MarkdownIt().parse(markdown.render(records.Report(fixes=(fix,))))
     assert [token.content for token in tokens if token.type == "fence"] == [code + "\n"]
-    assert any("(hides it)" in token.content for token in tokens)
+    assert any("(hides the cause)" in token.content for token in tokens)
 
 
 def with_every_string(value, make):

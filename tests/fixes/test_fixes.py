@@ -78,10 +78,10 @@ def test_the_code_that_leaves_out_the_item_heals_the_script(tmp_path):
 
 
 def test_a_fix_that_does_not_help_is_shown_and_not_verified(tmp_path):
-    source = SCRIPT.format(loss="y[: 1 if empty.any() else 4, 0].std()")
+    source = SCRIPT.format(loss="(y - 9 * empty + 5).sqrt().mean()")
     fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
-    (epsilon,) = (fix for fix in fixes if "1e-6" in fix.summary)
-    assert (epsilon.outcome, epsilon.verified, epsilon.code) == ("no help", False, "")
+    (epsilon,) = (fix for fix in fixes if "+ 1e-6" in fix.summary)
+    assert (epsilon.outcome, epsilon.verified, epsilon.code, epsilon.edits) == ("no help", False, "", ())
 
 
 def test_a_finite_but_wild_loss_is_called_that_and_ranked_last(tmp_path):

@@ -14,37 +14,34 @@ class Framework(NamedTuple):
 
     name: str
     modules: tuple[str, ...]
-    # The setting, by the name of the dtype that it chooses.
-    settings: dict[str, str]
+    # The class that is told the precision, and its arguments, by the name of the dtype that they choose.
+    constructor: str
+    keywords: dict[str, dict[str, str]]
     # The attributes that lead from its trainer to the count that it logs.
     counter: tuple[str, ...] = ()
 
+    def setting(self, dtype: str) -> str:
+        return f"{self.constructor}({', '.join(f'{name}={value}' for name, value in self.keywords[dtype].items())})"
 
+
+_LIGHTNING_KEYWORDS = {"float32": {"precision": '"32-true"'}, "bfloat16": {"precision": '"bf16-mixed"'}}
 _FRAMEWORKS = (
     Framework(
-        "Lightning",
-        ("lightning.pytorch.", "pytorch_lightning."),
-        {"float32": 'Trainer(precision="32-true")', "bfloat16": 'Trainer(precision="bf16-mixed")'},
-        ("global_step",),
+        "Lightning", ("lightning.pytorch.", "pytorch_lightning."), "Trainer", _LIGHTNING_KEYWORDS, ("global_step",)
     ),
-    Framework(
-        "Fabric",
-        ("lightning.fabric.", "lightning_fabric."),
-        {"float32": 'Fabric(precision="32-true")', "bfloat16": 'Fabric(precision="bf16-mixed")'},
-    ),
+    Framework("Fabric", ("lightning.fabric.", "lightning_fabric."), "Fabric", _LIGHTNING_KEYWORDS),
     Framework(
         "Transformers' Trainer",
         ("transformers.trainer",),
-        {
-            "float32": "TrainingArguments(fp16=False, bf16=False)",
-            "bfloat16": "TrainingArguments(fp16=False, bf16=True)",
-        },
+        "TrainingArguments",
+        {"float32": {"fp16": "False", "bf16": "False"}, "bfloat16": {"fp16": "False", "bf16": "True"}},
         ("state", "global_step"),
     ),
     Framework(
         "Accelerate",
         ("accelerate.",),
-        {"float32": 'Accelerator(mixed_precision="no")', "bfloat16": 'Accelerator(mixed_precision="bf16")'},
+        "Accelerator",
+        {"float32": {"mixed_precision": '"no"'}, "bfloat16": {"mixed_precision": '"bf16"'}},
     ),
 )
 

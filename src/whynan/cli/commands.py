@@ -17,6 +17,8 @@ from whynan import config
 from whynan.cli import output
 from whynan.errors import UsageError
 from whynan.launch import launcher
+from whynan.support.excerpts import printable
+from whynan.support.messages import say
 from whynan.support.printout import Printout
 
 
@@ -56,6 +58,31 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
         unfinished = "" if store.is_complete(folder) else "This incident was not written to its end. "
         more = "" if options.full else "More: add --full, or --open for the page."
         terminal.show(terminal.Screen(report, options.full).whole(unfinished + more), sys.stdout)
+    return 0
+
+
+def fix(parser: ArgumentParser, words: list[str]) -> int:
+    from whynan.launch.fixing import choose_patch
+
+    parser.add_argument(
+        "--check", action="store_true", help="run the job again with the patch, leaving your files alone"
+    )
+    parser.add_argument("--apply", action="store_true", help="write the patch into your files")
+    parser.add_argument(
+        "--steps", type=int, default=200, metavar="N", help="check N updates past the failure (default: %(default)s)"
+    )
+    parser.add_argument("--trust", action="store_true", help="act on an incident that you did not make here")
+    options, folder = _parse_with_incident(parser, words)
+    patch = choose_patch(folder, options.check, options.apply, options.steps, options.trust)
+    if patch is None:
+        return 1
+    if options.apply:
+        patch.write()
+    output.print_bytes(patch.diff())
+    if options.apply:
+        say(f"changed {', '.join(printable(os.path.relpath(path)) for path in patch.files)}.")
+    elif patch.base() != Path.cwd():
+        say(f"the paths in this patch count from {printable(patch.base())}.")
     return 0
 
 

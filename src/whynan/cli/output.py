@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from whynan.support.excerpts import escape
 from whynan.support.printout import Printout
 
 
@@ -18,8 +20,24 @@ def encoding() -> str:
 
 def print_lines(lines: Iterable[str]) -> None:
     text = "\n".join(lines)
-    try:
+    with _whether_read_or_not():
         print(text.encode(encoding(), "backslashreplace").decode(encoding()), flush=True)
+
+
+def print_bytes(data: bytes) -> None:
+    """As they are into a file or a pipe. A terminal gets nothing that could drive it."""
+    if sys.stdout.isatty():
+        print_lines(escape(line.decode(errors="replace"), keep="\t") for line in data.splitlines())
+        return
+    with _whether_read_or_not():
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+@contextlib.contextmanager
+def _whether_read_or_not() -> Iterator[None]:
+    try:
+        yield
     except BrokenPipeError:
         # As under `| head`. Python flushes once more at exit, and would complain and change the status.
         with open(os.devnull, "wb") as nowhere:

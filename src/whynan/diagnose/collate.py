@@ -23,7 +23,7 @@ def diagnose(capture: Capture, fetch: Fetch) -> Diagnosis | None:
     again = refetch(capture, fetch) if fetch.loader.is_batching else None
     if again is None or len(again.items) != len(fetch.indices):
         return None
-    items = [dict(_shapes(item, "batch")) for item in again.items]
+    items = [dict(shapes_in(item, "batch")) for item in again.items]
     ragged = [name for name in items[0] if len({item.get(name) for item in items}) > 1]
     if not ragged or not any(word in str(again.error) for word in ("size", "shape", "dimension", "length")):
         return None
@@ -61,20 +61,20 @@ def _usual_shape(fetch: Fetch, name: str, shapes: list[tuple[int, ...] | None]) 
         Counter() if past is None else Counter({tuple(shape[1:]): count for (shape, _), count in past.layouts.items()})
     )
     if not earlier:
-        earlier = Counter(dict(_shapes(item, "batch")).get(name) for item in neighbours(fetch, _NEIGHBOURS))
+        earlier = Counter(dict(shapes_in(item, "batch")).get(name) for item in neighbours(fetch, _NEIGHBOURS))
     ranks = {shape: (earlier[shape], shapes.count(shape)) for shape in shapes}
     best = [shape for shape, rank in ranks.items() if rank == max(ranks.values())]
     return best[0] if len(best) == 1 else None
 
 
-def _shapes(item: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+def shapes_in(item: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
     if hasattr(item, "shape"):
         yield path, tuple(item.shape)
     elif isinstance(item, Mapping):
         for key, value in item.items():
-            yield from _shapes(value, f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key!r}]")
+            yield from shapes_in(value, f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key!r}]")
     elif isinstance(item, list | tuple):
         if isinstance(item, list):
             yield path, (len(item),)
         for index, value in enumerate(item):
-            yield from _shapes(value, f"{path}[{index}]")
+            yield from shapes_in(value, f"{path}[{index}]")

@@ -131,6 +131,12 @@ class Diagnosis:
         return Trace() if self.reproduction is None else self.reproduction.trace
 
     @property
+    def can_replay_alone(self) -> bool:
+        """Whether this process can run the step again by itself, and see the fault."""
+        again = self.reproduction
+        return again is not None and again.symptom is not None and not again.reproducer.is_together
+
+    @property
     def state(self) -> Owned | None:
         return self.blame.state or self.upstream.state
 

@@ -17,7 +17,7 @@ from whynan.backend.structures import tensors_in
 from whynan.capture import calls
 from whynan.capture.tape import Held
 from whynan.diagnose.diagnosis import Culprits
-from whynan.fixes.rewrites import Rewrite, StableForm
+from whynan.fixes.rewrites import Intercepted, Rewriting
 from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
@@ -35,7 +35,7 @@ class Change(Variation):
     """Any mix of the things that a fix can alter."""
 
     changes_values = True
-    rewrite: Rewrite | StableForm | None = None
+    rewrites: tuple[Rewriting, ...] = ()
     # Compute in the second dtype whatever was in the first.
     precision: tuple[torch.dtype, torch.dtype] | None = None
     leave_out: Culprits | None = None
@@ -117,7 +117,7 @@ class Change(Variation):
 
     @contextlib.contextmanager
     def intercepting(self, context: ReplayContext) -> Iterator[None]:
-        if self.rewrite is None and self.precision is None:
+        if not self.rewrites and self.precision is None:
             yield
             return
         mode, patches = _Interceptor(self, context), Patches()
@@ -140,7 +140,7 @@ class Change(Variation):
             patches.undo()
 
     def on_replica_thread(self, context: ReplayContext) -> contextlib.AbstractContextManager[Any]:
-        is_needed = self.rewrite is not None or self.precision is not None
+        is_needed = bool(self.rewrites) or self.precision is not None
         return _Interceptor(self, context) if is_needed else contextlib.nullcontext()
 
     def _redirect_autocast(self, patches: Patches, old: torch.dtype, new: torch.dtype) -> None:
@@ -177,10 +177,13 @@ class _Interceptor(TorchFunctionMode):
                 args, kwargs = map_leaves(
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
                 )
-        result = (
-            func(*args, **kwargs)
-            if change.rewrite is None
-            else change.rewrite.intercept(func, args, kwargs, self._replay_context)
-        )
+        run = func
+        for rewrite in change.rewrites:
+            run = _through(rewrite, Intercepted(func, run, self._replay_context))
+        result = run(*args, **kwargs)
         is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
         return change.converted(result) if is_fresh else result
+
+
+def _through(rewrite: Rewriting, call: Intercepted) -> Callable[..., Any]:
+    return lambda *args, **kwargs: rewrite.intercept(call, args, kwargs)

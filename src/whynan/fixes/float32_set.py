@@ -6,6 +6,8 @@ each next birth appears, and then each is taken out again to see whether it is n
 
 from __future__ import annotations
 
+import functools
+import json
 import time
 from typing import Any
 
@@ -15,37 +17,45 @@ from torch.nn import Module
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.precision import effect_of_more_range
-from whynan.fixes.proposals import Proposal
+from whynan.fixes.proposals import Placed, Proposal, placed
+from whynan.fixes.scripts import call_at, callee
 from whynan.fixes.trials import run_trial
 from whynan.replay.reproducer import Reproducer
 from whynan.support.numbers import dtype_name
+from whynan.support.sites import Site
 from whynan.trace import slicing
 
 _MAX_MODULES = 24
 # The share of the dtype's limit above which a module is said to have little room left.
 _CROWDED = 0.5
 
-# What the user pastes is what the trials run. A partial, unlike a closure, follows its module into a copy or a pickle.
+# What the patch adds is what the trials run. A partial, unlike a closure, follows its module into a copy or a pickle.
 _UNDER_AUTOCAST = """\
-import functools
 def in_float32(forward, *args, **kwargs):
     def wide(value):
         return value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+
     with torch.autocast("{device}", enabled=False):
         return forward(*map(wide, args), **{{key: wide(value) for key, value in kwargs.items()}})
 """
 _IN_HALF_WEIGHTS = """\
-import functools
 def in_float32(forward, *args, **kwargs):
     def cast(value, dtype=torch.float32):
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
     result = forward(*map(cast, args), **{{key: cast(value) for key, value in kwargs.items()}})
     return cast(result, {dtype})
 """
 _KEEP = """\
-def keep_in_float32(module):
-    module.forward = functools.partial(in_float32, module.float().forward)
+
+
+def keep_in_float32(model, *names):
+    for module in map(model.get_submodule, names):
+        module.forward = functools.partial(in_float32, module.float().forward)
+    return model
 """
+# Libraries' functions that return the model that they build.
+_FACTORIES = ("from_pretrained", "from_config", "get_peft_model", "create_model", "get_model", "load_from_checkpoint")
 
 
 class Float32Search:
@@ -60,7 +70,7 @@ class Float32Search:
         )
         template = _IN_HALF_WEIGHTS if has_half_weights else _UNDER_AUTOCAST
         self._code = template.format(device=diagnosis.blame.birth.point.value.device.type, dtype=narrow) + _KEEP
-        namespace: dict[str, Any] = {"torch": torch}
+        namespace: dict[str, Any] = {"torch": torch, "functools": functools}
         exec(compile(self._code, "<float32 modules>", "exec"), namespace)
         self._promote, self._wrapper = namespace["keep_in_float32"], namespace["in_float32"]
 
@@ -68,7 +78,7 @@ class Float32Search:
         def apply() -> None:
             for module in modules:
                 if getattr(module.forward, "func", None) is not self._wrapper:
-                    self._promote(module)
+                    self._promote(module, "")
 
         return Change(on_modules=apply)
 
@@ -80,22 +90,49 @@ class Float32Search:
         for module in modules[:-1]:
             rest = [other for other in modules if other is not module]
             outcome = run_trial(self._diagnosis, self._change(rest), self._deadline, forward_only=True)
-            is_minimal &= outcome.as_fix("").outcome != "not tried"
+            is_minimal &= outcome.outcome != "not tried"
             modules = rest if outcome.works else modules
         model = self._diagnosis.capture.names.outermost(modules[0])
         order = list(model.modules())
         modules.sort(key=lambda module: order.index(module) if module in order else len(order))
         names = [self._diagnosis.capture.names.of(module) or "" for module in modules]
-        listed = "".join(f"\n    {name!r}," for name in names) + "\n" if len(names) > 1 else repr(names[0])
         code = (
-            f"{self._code}# `model` is your {type(model).__name__}, after it is built and before it trains.\n"
-            f"for name in [{listed}]:\n    keep_in_float32(model.get_submodule(name))"
-        ).replace("'", '"')
+            f"import functools\n{self._code}"
+            f"# `model` is your {type(model).__name__}, after it is built and before it trains.\n"
+            f"keep_in_float32(model, {', '.join(map(json.dumps, names))})"
+        )
         effect, remark = effect_of_more_range(self._diagnosis)
         if effect == "cures" and (crowding := self._crowding_outside(modules)):
             effect, remark = "hides", crowding
         remark = remark or ("each of them is needed" if is_minimal and len(names) > 1 else "")
-        return Proposal(f"float32 for {_abbreviated(names)} only", self._change(modules), effect, remark, code)
+        return Proposal(
+            f"float32 for {_abbreviated(names)} only",
+            self._change(modules),
+            effect,
+            remark,
+            self._edits(modules),
+            code=code,
+        )
+
+    def _edits(self, modules: list[Module]) -> Placed:
+        """Around the call that built a model with all these modules in it; or that cast it, which would undo this."""
+        capture = self._diagnosis.capture
+        owners = [
+            (owner, capture.provenance.modules.get(owner)) for owner in reversed(capture.names.family(modules[0]))
+        ]
+        casts: list[tuple[Module, Site | None]] = [
+            (owner, notes.cast) for owner, notes in owners if notes and notes.cast
+        ]
+        for owner, site in casts or [(owner, notes.built) for owner, notes in owners if notes is not None]:
+            names = {module: name for name, module in owner.named_modules()}
+            if (found := call_at(site)) is None or not all(module in names for module in modules):
+                continue
+            script, call = found
+            if callee(call) in (type(owner).__name__, *_FACTORIES, *(("half", "bfloat16", "to") if casts else ())):
+                arguments = [script.text_of(call), *(json.dumps(names[module]) for module in modules)]
+                new = script.call_text("keep_in_float32", arguments, call)
+                return placed(script, *script.define(self._code), script.replace(call, new))
+        return []
 
     def _crowding_outside(self, modules: list[Module]) -> str:
         """Says so if the value came through a module that stays narrow, and has little room left there."""

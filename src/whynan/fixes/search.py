@@ -1,41 +1,39 @@
-"""Try the proposals within a time limit, and measure what each that works does to the results."""
+"""Try the proposals within a time limit, measure what each that works does to the results, and rank them."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
-import statistics
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes import edits, precision, proposals
+from whynan.fixes import bad_items, guards, precision, settings, tensors
 from whynan.fixes.change import Change
 from whynan.fixes.float32_set import Float32Search
+from whynan.fixes.next_births import next_birth
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.trials import TrialResult, distance, run_trial
+from whynan.patch.health import Usual
 from whynan.records import Fix
 from whynan.support.numbers import number
+from whynan.support.source import place_of
 
-# A loss this many times the usual one is finite in name only.
-_WILD = 100.0
-# A run whose loss has grown this much from its first is no longer healthy.
-_GROWN = 10.0
+_MOST_GUARDS = 4
+# A guard that leaves the loss this many times the largest healthy one ranks below the other fixes.
+_HIGH = 2.0
+# The share of the time for fixes that may go to searching the dataset.
+_SEARCH_SHARE = 0.5
 
 
-def _proposals_for(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    yield from proposals.for_state(diagnosis)
-    yield from proposals.for_settings(diagnosis)
-    yield from edits.for_expression(diagnosis)
-    yield from edits.for_term(diagnosis)
-    yield from proposals.for_samples(diagnosis)
-    yield from precision.wider_dtypes(diagnosis)
-    yield from proposals.for_kernel(diagnosis)
+class _Tried(NamedTuple):
+    proposal: Proposal
+    fix: Fix
 
 
 class FixSearch:
@@ -43,49 +41,57 @@ class FixSearch:
 
     def __init__(self, diagnosis: Diagnosis, seconds: float) -> None:
         self._diagnosis, self._progress = diagnosis, diagnosis.capture.progress
-        self._deadline = time.monotonic() + seconds
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._narrow = diagnosis.half_type
-        losses = [abs(r.loss) for r in diagnosis.details.readings if r.loss is not None and math.isfinite(r.loss)]
-        # Not the blow-up that may have led to the fault.
-        healthy = list(itertools.takewhile(lambda loss: loss <= _GROWN * max(losses[0], 1), losses[:50]))
-        self._usual_loss = statistics.median_low(healthy) if healthy else None
+        self._can_try = diagnosis.can_replay_alone
 
     def run(self) -> tuple[Fix, ...]:
-        candidates = list(_proposals_for(self._diagnosis))
-        if self._narrow is not None and self._diagnosis.cause in ("overflow", "underflow", "kernel"):
-            # First, since in half precision it is the answer that costs the user least.
-            candidates[:0] = self._float32_modules(self._narrow)
-            candidates.sort(key=lambda proposal: proposal.change is not None and proposal.change.leave_out is not None)
-        fixes: dict[object, Fix] = {}
-        for position, proposal in enumerate(candidates, 1):
-            self._progress.begin(f"trying fix {position} of {len(candidates)}")
-            key = proposal.family or id(proposal)
-            if key not in fixes or not fixes[key].verified:
-                fix = self._try(proposal)
-                if key not in fixes or fix.verified:
-                    fixes[key] = fix
-        culprits = self._diagnosis.culprits
-        if self._usual_loss is None and culprits is not None and not culprits.are_all and self._on_other_samples.works:
-            self._usual_loss = self._on_other_samples.loss  # On the first step there is no history.
-        ranked = sorted(fixes.values(), key=lambda fix: (not fix.verified, self._is_wild(fix), fix.effect != "cures"))
-        return tuple(map(self._with_warning, ranked))
+        best: dict[object, _Tried] = {}
+        for position, proposal in enumerate(self._proposals(), 1):
+            self._progress.begin(f"trying fix {position}")
+            key = proposal.family or position
+            if key not in best or not _is_sound(best[key].fix):
+                tried = self._with_further_guards(proposal)
+                if key not in best or _tier(tried.fix) < _tier(best[key].fix):
+                    best[key] = tried
+        return tuple(dict.fromkeys(tried.fix for tried in sorted(best.values(), key=self._rank)))
 
-    def _is_wild(self, fix: Fix) -> bool:
-        """Finite, but so far from the losses of the healthy steps that the update would wreck the weights."""
-        usual = self._usual_loss
-        return fix.verified and fix.loss is not None and usual is not None and abs(fix.loss) > _WILD * max(usual, 1)
-
-    def _with_warning(self, fix: Fix) -> Fix:
-        if not self._is_wild(fix):
-            return fix
-        remark = (
-            f"finite, but the loss is {number(fix.loss or 0)}, where about {number(self._usual_loss or 0)} is usual"
+    def _proposals(self) -> Iterator[Proposal]:
+        """In the order in which they are tried, and in which equally good ones rank."""
+        diagnosis = self._diagnosis
+        # In half precision these cost the user least, unless a framework's one setting deals with a huge input.
+        is_setting_better = diagnosis.autocast_framework is not None and precision.is_input_too_large(diagnosis)
+        yield from () if is_setting_better else self._float32_modules()
+        is_in_data = diagnosis.cause == "bad-input"
+        yield from () if is_in_data else tensors.for_state(diagnosis)
+        yield from settings.for_modules(diagnosis)
+        yield from settings.for_optimizer(diagnosis)
+        yield from guards.for_expression(diagnosis)
+        yield from guards.for_term(diagnosis)
+        yield from precision.wider_dtypes(diagnosis)
+        yield from self._float32_modules() if is_setting_better else ()
+        self._progress.begin("searching the dataset for more such items")
+        yield from bad_items.for_samples(
+            diagnosis, min(self._deadline, time.monotonic() + _SEARCH_SHARE * self._seconds)
         )
-        return dataclasses.replace(
-            fix, is_harmful=True, effect="hides", remark=remark, loss_change=None, gradient_change=None
-        )
+        yield from tensors.for_state(diagnosis) if is_in_data else ()
+        yield from settings.for_kernel(diagnosis)
 
-    def _float32_modules(self, narrow: torch.dtype) -> list[Proposal]:
+    def _rank(self, tried: _Tried) -> tuple[int, ...]:
+        proposal, fix = tried
+        is_open = _is_sound(fix) or fix.outcome == "not tried"
+        if proposal.is_at_origin and is_open and (fix.edits or self._narrow is None):
+            return (0,)
+        if not (is_open and fix.edits):
+            return 2, _tier(fix), fix.effect != "cures"
+        usual = self._usual_loss if fix.effect == "hides" else None
+        is_high = fix.loss is not None and usual is not None and fix.loss > _HIGH * usual.largest
+        return 1, is_high, not fix.verified, fix.effect != "cures", proposal.is_partial
+
+    def _float32_modules(self) -> list[Proposal]:
+        narrow = self._narrow
+        if not self._can_try or narrow is None or self._diagnosis.cause not in ("overflow", "underflow", "kernel"):
+            return []
         self._progress.begin("looking for the modules that need float32")
         try:
             found = Float32Search(self._diagnosis, narrow, self._deadline).search()
@@ -97,6 +103,8 @@ class FixSearch:
         return [] if found is None else [found]
 
     def _trial(self, change: Change) -> TrialResult:
+        if not self._can_try:
+            return TrialResult("not alone" if self._diagnosis.chain is not None else "no replay")
         if self._progress.is_hurried or time.monotonic() > self._deadline:
             return TrialResult("out of time")
         return run_trial(self._diagnosis, change, self._deadline)
@@ -110,39 +118,106 @@ class FixSearch:
 
     @functools.cached_property
     def _on_other_samples(self) -> TrialResult:
-        return self._trial(Change(leave_out=self._diagnosis.culprits))
+        culprits = self._diagnosis.culprits
+        return (
+            TrialResult("unfinished")
+            if culprits is None or culprits.are_all
+            else self._trial(Change(leave_out=culprits))
+        )
 
-    def _try(self, proposal: Proposal) -> Fix:
+    # On the first step there is no history, so the batch's other samples say what is usual.
+
+    @functools.cached_property
+    def _usual_loss(self) -> Usual | None:
+        past = Usual.of(reading.loss for reading in self._diagnosis.details.readings)
+        return past or Usual.of([self._on_other_samples.loss])
+
+    @functools.cached_property
+    def _usual_norm(self) -> Usual | None:
+        past = Usual.of(reading.grad_norm for reading in self._diagnosis.details.readings)
+        return past or Usual.of([self._on_other_samples.gradient_norm])
+
+    def _with_further_guards(self, proposal: Proposal, guards_left: int = _MOST_GUARDS) -> _Tried:
+        """If the change only moves the birth, say where to, and see whether a guard there as well is enough."""
+        fix, outcome = self._try(proposal)
         change = proposal.change
+        if change is None or outcome is None or outcome.outcome != "no help":
+            return _Tried(proposal, fix)
+        later = next_birth(self._diagnosis, change, outcome, self._deadline)
+        guarded = [self._diagnosis.blame.where.site, *(rewrite.script.site for rewrite in change.rewrites)]
+        if later is None or later.chain is None or later.blame.where.site in (None, *guarded):
+            return _Tried(proposal, fix)
+        if any(
+            link.point.op.where.site == guarded[0] and not link.point.op.where.node for link in later.chain.links[-2:]
+        ):
+            return _Tried(proposal, fix)
+        for further in guards.for_expression(later) if change.rewrites and guards_left > 1 else ():
+            if further.change is not None and (both := guards.combined(proposal, further)).untried().diff:
+                tried = self._with_further_guards(both, guards_left - 1)
+                if _is_sound(tried.fix):
+                    return tried
+        place = place_of(later.blame.where.site)
+        remark = f"the next birth is at {place.file}:{place.line}, in `{' '.join(place.expression.split())}`"
+        return _Tried(
+            proposal, dataclasses.replace(fix, next_birth=place, remark=remark, edits=proposal.untried().edits)
+        )
+
+    def _try(self, proposal: Proposal) -> tuple[Fix, TrialResult | None]:
+        change, fix = proposal.change, proposal.untried()
         if change is None:
-            return Fix(summary=proposal.summary, remark=proposal.remark)
+            return dataclasses.replace(fix, code=""), None
         is_float32 = change.precision is not None and change.precision[1] is torch.float32
         is_reference = is_float32 or change.leave_out is not None
         outcome = self._in_float32 if is_float32 else self._on_other_samples if is_reference else self._trial(change)
-        fix = outcome.as_fix(proposal.summary)
+        fix = dataclasses.replace(fix, outcome=outcome.outcome, loss=outcome.loss)
+        if outcome.outcome == "no help":
+            return dataclasses.replace(fix, remark=outcome.remark, code="", diff="", edit=None, edits=()), outcome
+        if outcome.kind == "unreached":
+            # What is written there is not the call that ran, so the edit could be nonsense.
+            return Fix(summary="a change to that expression", remark=outcome.remark), outcome
         if not outcome.works:
-            return fix
-        fix = dataclasses.replace(
-            fix, verified=True, effect=proposal.effect, remark=proposal.remark, code=proposal.code, edit=proposal.edit
-        )
-        return fix if is_reference else self._measured(fix, change, outcome)
+            return dataclasses.replace(fix, remark=outcome.remark, code=""), outcome
+        fix = dataclasses.replace(fix, verified=True, effect=proposal.effect)
+        if harm := self._harm(proposal, outcome):
+            return dataclasses.replace(fix, is_harmful=True, effect="hides", remark=harm, edits=()), outcome
+        return fix if is_reference else self._measured(fix, change, outcome), outcome
+
+    @property
+    def _run_loss(self) -> float:
+        losses = self._diagnosis.capture.alarm.losses
+        return sum(value for _, value in losses) if losses else math.nan
+
+    def _harm(self, proposal: Proposal, outcome: TrialResult) -> str:
+        """Finite, but so far from the healthy steps that the update would wreck the weights."""
+        figures = ("loss", outcome.loss, self._usual_loss), ("gradient norm", outcome.gradient_norm, self._usual_norm)
+        # A cure is not to blame for a hard batch, whose loss was just as large in the run.
+        is_runs_own = proposal.effect == "cures" and math.isclose(outcome.loss or 0, self._run_loss, rel_tol=0.05)
+        for name, value, usual in figures[is_runs_own:]:
+            if value is not None and usual is not None and usual.is_wild(value):
+                return f"finite, but the {name} is {number(value)}, where about {number(usual.median)} is usual"
+        return ""
 
     def _measured(self, fix: Fix, change: Change, outcome: TrialResult) -> Fix:
         diagnosis = self._diagnosis
         has_others = diagnosis.culprits is not None and not diagnosis.culprits.are_all
-        run_loss = (
-            sum(value for _, value in diagnosis.capture.alarm.losses) if diagnosis.capture.alarm.losses else math.nan
-        )
         if self._narrow is not None and self._in_float32.works:
             name, reference = "a float32 run", self._in_float32
         elif has_others and self._on_other_samples.works:
             name, reference = "the unfixed run, on the other samples", self._on_other_samples
             outcome = self._trial(dataclasses.replace(change, leave_out=diagnosis.culprits))
-        elif math.isfinite(run_loss):
-            name, reference = "the run", TrialResult("works", loss=run_loss)
+        elif math.isfinite(self._run_loss):
+            name, reference = "the run", TrialResult("works", loss=self._run_loss)
         else:
             return fix
         loss, gradients = distance(outcome, reference) if outcome.works else (None, None)
         if loss is None and gradients is None:
             return fix
         return dataclasses.replace(fix, loss_change=loss, gradient_change=gradients, compared_with=name)
+
+
+def _is_sound(fix: Fix) -> bool:
+    return fix.verified and not fix.is_harmful
+
+
+def _tier(fix: Fix) -> int:
+    return 0 if _is_sound(fix) else 1 if fix.verified else 2 if fix.outcome == "no help" else 3

@@ -16,7 +16,7 @@ from whynan.capture.alarms import Alarm
 from whynan.capture.symptoms import BadLoss, Crash
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
-from whynan.records import Fix, FixOutcome
+from whynan.records import FixOutcome
 from whynan.replay.replayer import Replayer
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import ReplayResult
@@ -28,7 +28,7 @@ _COMPARED_ELEMENTS = 1 << 23
 
 TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
-    "unreached", "out of time", "out of memory",
+    "unreached", "out of time", "out of memory", "not alone", "no replay",
 ]  # fmt: skip
 # For each way in which a trial can end: what that means for the fix, and the remark on it.
 _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
@@ -43,6 +43,8 @@ _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
     "unreached": ("not tried", "the replay could not reach into that expression"),
     "out of time": ("not tried", "out of time"),
     "out of memory": ("not tried", "out of memory"),
+    "not alone": ("not tried", "one rank cannot run this step alone"),
+    "no replay": ("not tried", "no replay showed the fault"),
 }
 
 
@@ -55,14 +57,19 @@ class TrialResult:
     # By the id of their parameter.
     gradients: dict[int, Tensor] = field(default_factory=dict)
     error: str = ""
+    gradient_norm: float | None = None
 
     @property
     def works(self) -> bool:
         return self.kind == "works"
 
-    def as_fix(self, summary: str) -> Fix:
-        outcome, remark = _MEANINGS[self.kind]
-        return Fix(summary=summary, outcome=outcome, remark=remark.format(error=self.error), loss=self.loss)
+    @property
+    def outcome(self) -> FixOutcome:
+        return _MEANINGS[self.kind][0]
+
+    @property
+    def remark(self) -> str:
+        return _MEANINGS[self.kind][1].format(error=self.error)
 
 
 def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_only: bool = False) -> TrialResult:
@@ -79,7 +86,7 @@ def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_onl
         return TrialResult(
             "out of memory" if free_memory.is_out_of_memory(error) else "raised", error=describe_error(error)
         )
-    return TrialResult("unreached") if change.rewrite is not None and not change.rewrite.hits else trial
+    return trial if all(rewrite.hits for rewrite in change.rewrites) else TrialResult("unreached")
 
 
 def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: bool) -> TrialResult:
@@ -97,7 +104,9 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
     with replayer.playing(needed, until) as result:
         is_crash = isinstance(symptom, Crash)
         if errors := [error for site, error in result.errors if is_crash or not unfixed.has_failed_at(site)]:
-            return TrialResult("still crashes" if is_crash else "raised", error=describe_error(errors[0]))
+            # Another error is the trial's own: a cache from earlier calls may still hold the old dtype, say.
+            is_same = is_crash and describe_error(errors[0]) in (describe_error(error) for _, error in unfixed.errors)
+            return TrialResult("still crashes" if is_same else "raised", error=describe_error(errors[0]))
         if any(slot not in result.values for slot in needed):
             return TrialResult("unfinished")
         values = [as_float(result.values[slot]) for slot in losses if result.values[slot].numel() == 1]
@@ -109,11 +118,19 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         if result.bad_gradient() is not None:
             return TrialResult("bad gradient", loss)
         gradients = _gradients(result, replayer.pending_scale)
+        norm = _gradient_norm(alarm, replayer.pending_scale)
         if _needs_update(alarm):
             replayer.update(unfixed.reproducer.with_step_hooks)
         if _has_bad_weights(alarm):
             return TrialResult("bad update", loss)
-        return TrialResult("works", loss, gradients) if symptom.is_cured(result) else TrialResult("not cured", loss)
+        if not symptom.is_cured(result):
+            return TrialResult("not cured", loss)
+        return TrialResult("works", loss, gradients, gradient_norm=norm)
+
+
+def _gradient_norm(alarm: Alarm, scale: float) -> float | None:
+    gradients = [] if alarm.optimizer is None else optimizers.gradients_of(alarm.optimizer)
+    return math.sqrt(sum(read_scalars([squared_norms(gradients)])[0])) / scale if gradients else None
 
 
 def _needs_update(alarm: Alarm) -> bool:

@@ -12,6 +12,10 @@ from whynan.support.import_hooks import when_imported
 def wait_for_torch() -> None:
     stopping.listen(os.environ["WHYNAN_RUN"])
     when_imported("random", seeds.at_start)
+    if "WHYNAN_CHECK_FILES" in os.environ:
+        from whynan.launch import stand_ins
+
+        stand_ins.install()
     when_imported("torch", _arm)
 
 

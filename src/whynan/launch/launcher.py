@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from typing import IO, NamedTuple
 
 from whynan import config
 from whynan.errors import FAULT_STATUS, UsageError
@@ -18,6 +19,14 @@ from whynan.launch.signals import forwarded_to
 from whynan.support.messages import say
 
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+_POLL_SECONDS = 0.2
+
+
+class Hidden(NamedTuple):
+    """For a run that is out of the user's sight: where its output goes, and what is called while it lasts."""
+
+    output: IO[bytes]
+    meanwhile: Callable[[str, subprocess.Popen[bytes]], None]
 
 
 def launch(
@@ -26,6 +35,7 @@ def launch(
     variables: Mapping[str, str] | None = None,
     folder: str | None = None,
     afterwards: Callable[[str, int], int] | None = None,
+    hidden: Hidden | None = None,
 ) -> int:
     """Run `command` watched, in `folder`. `afterwards` sees the run's scratch folder, and may change the status."""
     try:
@@ -38,10 +48,10 @@ def launch(
         environment = _environment(scratch, start_folder, {**settings.as_variables(), **(variables or {})})
         with contextlib.suppress(OSError), open(os.path.join(scratch, marks.LAUNCH), "w", encoding="utf-8") as file:
             json.dump({"command": command, "folder": start_folder, "hash_seed": environment["PYTHONHASHSEED"]}, file)
-        command_id, status = _wait_for(command, environment, folder)
+        command_id, status = _wait_for(command, environment, folder, hidden)
         if marks.is_left(scratch, marks.FAULT) or (status > 0 and marks.is_left(scratch, marks.UNCAUGHT)):
             status = FAULT_STATUS
-            if last_word := marks.last_word(scratch, command_id):
+            if hidden is None and (last_word := marks.last_word(scratch, command_id)):
                 say(last_word)
         elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
             say(
@@ -54,8 +64,8 @@ def launch(
 
 
 def _environment(scratch: str, start_folder: str, variables: dict[str, str]) -> dict[str, str]:
-    # A run that is launched from inside a rerun or a survey is not one itself.
-    special = ("WHYNAN_RERUN", "WHYNAN_HEADROOM")
+    # A run that is launched from inside a rerun, a check or a survey is not one itself.
+    special = ("WHYNAN_RERUN", "WHYNAN_CHECK", "WHYNAN_HEADROOM")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(special)} | variables
     if not environment.get("PYTHONHASHSEED", "").isdigit():
         # Still random, but known, so that a rerun iterates over sets in the same order. 0 would turn it off.
@@ -64,14 +74,24 @@ def _environment(scratch: str, start_folder: str, variables: dict[str, str]) -> 
     return environment | {"PYTHONPATH": search_path, "WHYNAN_RUN": scratch, "WHYNAN_START_FOLDER": start_folder}
 
 
-def _wait_for(command: list[str], environment: dict[str, str], folder: str | None) -> tuple[int, int]:
+def _wait_for(
+    command: list[str], environment: dict[str, str], folder: str | None, hidden: Hidden | None
+) -> tuple[int, int]:
     """The command's process id and its exit status."""
+    # A question that nobody sees must not wait for an answer.
+    source, sink = (None, None) if hidden is None else (subprocess.DEVNULL, hidden.output)
     try:
-        child = subprocess.Popen(command, env=environment, cwd=folder, close_fds=False)
+        child = subprocess.Popen(
+            command, env=environment, cwd=folder, close_fds=False, stdin=source, stdout=sink, stderr=sink
+        )
     except OSError as error:
         hint = " To run a script, put `python` before it." if command[0].endswith(".py") else ""
         raise UsageError(f"cannot run {command[0]}: {error.strerror}.{hint}") from None
     with forwarded_to(child):
+        while hidden is not None and child.poll() is None:
+            hidden.meanwhile(environment["WHYNAN_RUN"], child)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
         return child.pid, child.wait()
 
 

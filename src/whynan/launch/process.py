@@ -19,10 +19,11 @@ from whynan import config
 from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
 from whynan.errors import FAULT_STATUS
-from whynan.launch import marks, reruns, seeds, stopping, tracebacks
+from whynan.launch import loss_log, marks, reruns, seeds, stopping, tracebacks
 from whynan.records import Report
 from whynan.report import outline
 from whynan.session.filing import pointer_to
+from whynan.session.ranks import own_rank
 from whynan.session.session import Session
 from whynan.support.excerpts import printable
 
@@ -52,7 +53,9 @@ class WatchedProcess:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
         self._hook_exits()
-        if os.environ.get("WHYNAN_RERUN"):
+        if last_step := os.environ.get(loss_log.VARIABLE):
+            self._log_losses_until(int(last_step))
+        if os.environ.get("WHYNAN_RERUN_FROM"):
             from whynan.launch import thorough
 
             thorough.arm(
@@ -62,6 +65,18 @@ class WatchedProcess:
             from whynan.tools.headroom import survey
 
             survey.arm(self._session.watcher, self._folder, int(os.environ["WHYNAN_HEADROOM"]), self._at_end)
+
+    def _log_losses_until(self, last_step: int) -> None:
+        watcher = self._session.watcher
+        writer = loss_log.LossWriter(self._folder, watcher.history.updates)
+
+        def after_update() -> None:
+            writer.write(own_rank())
+            if watcher.step > last_step:
+                marks.leave(self._folder, loss_log.REACHED)
+                raise SystemExit(0)
+
+        watcher.call_after_each_update(after_update)
 
     def _hook_exits(self) -> None:
         exit_program, exit_at_once, run_process = sys.exit, os._exit, multiprocessing.process.BaseProcess.run

@@ -1,4 +1,4 @@
-"""What `whynan rerun` needs to start a run again. It names a command, so it is signed, and never exported."""
+"""What `rerun` and `fix --check` need to start a run again. It names a command, so it is signed, and never exported."""
 
 from __future__ import annotations
 
@@ -7,16 +7,69 @@ import hashlib
 import hmac
 import json
 import os
+import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from whynan.errors import UsageError
 from whynan.incident import files
 from whynan.launch import marks
 from whynan.records import Report
+from whynan.support.excerpts import printable
 
 FILE = files.RERUN
 # A weight can have been bad for this many steps unnoticed: the watcher checks all of them only this often.
 _UNSEEN_STEPS = 256
+
+
+class Plan(NamedTuple):
+    """How to start the run again. `file` holds its random states."""
+
+    command: list[str]
+    folder: str
+    hash_seed: str
+    from_step: int
+    file: str
+
+    @property
+    def path(self) -> Path:
+        return Path(self.folder)
+
+    @property
+    def shown_command(self) -> str:
+        return printable(shlex.join(self.command), 1000)
+
+    def variables(self) -> dict[str, str]:
+        """The environment in which each process starts from its recorded random state."""
+        return {"PYTHONHASHSEED": self.hash_seed, "WHYNAN_RERUN": self.file}
+
+
+def plan_of(folder: Path, is_trusted: bool) -> Plan:
+    # Imported late: a watched process loads this module, and only writes plans.
+    import msgspec
+
+    from whynan.incident import store
+
+    if not store.has_file(folder, FILE):
+        raise UsageError("this incident names no command: it came from an archive, or from `whynan.watch()`")
+    try:
+        stored = msgspec.json.decode(store.read_file(folder, FILE), type=dict[str, Any])
+        plan = msgspec.convert([*map(stored.get, Plan._fields[:-1]), str(folder.absolute() / FILE)], Plan)
+    except msgspec.MsgspecError as error:
+        raise UsageError(f"{FILE} is damaged: {printable(error)}") from None
+    if not (is_trusted or is_own(stored)):
+        refusal = "this incident was not made by you on this machine."
+        raise UsageError(f"{refusal} With --trust it would run: {plan.shown_command}")
+    if not plan.command or not os.path.isdir(plan.folder):
+        raise UsageError(f"the run's folder, {printable(plan.folder)}, is gone")
+    return plan
+
+
+def own_plan_of(folder: Path) -> Plan | None:
+    try:
+        return plan_of(folder, is_trusted=False)
+    except UsageError:
+        return None
 
 
 def describe(run_folder: str, starts: dict[str, object], report: Report, last_clean_step: int | None) -> bytes:

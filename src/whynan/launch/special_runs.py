@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 import shutil
 import sys
 import tempfile
@@ -15,42 +13,18 @@ from whynan import config
 from whynan.errors import FAULT_STATUS, UsageError
 from whynan.incident import store, strict_json
 from whynan.launch import launcher, marks, reruns
-from whynan.support.excerpts import printable
 from whynan.support.messages import say
 from whynan.tools.headroom import risks
 
 _DEMO_SCRIPT = Path(__file__).parents[1] / "tools" / "demo" / "train.py"
 
 
-class _RerunPlan(msgspec.Struct):
-    command: list[str]
-    folder: str
-    hash_seed: str
-    from_step: int
-
-
 def rerun(folder: Path, from_step: int | None, out: str | None, is_trusted: bool) -> int:
     """Run an incident's command from the same random state, watched in full around the failing step."""
-    report = store.read_report(folder)
-    if not store.has_file(folder, reruns.FILE):
-        raise UsageError("this incident names no command: it came from an archive, or from `whynan.watch()`")
-    data = store.read_file(folder, reruns.FILE)
-    try:
-        plan = msgspec.json.decode(data, type=_RerunPlan)
-    except msgspec.MsgspecError as error:
-        raise UsageError(f"{reruns.FILE} is damaged: {printable(error)}") from None
-    command = printable(shlex.join(plan.command), 1000)
-    if not (is_trusted or reruns.is_own(msgspec.json.decode(data))):
-        raise UsageError(f"this incident was not made by you on this machine. With --trust it would run: {command}")
-    if not plan.command or not os.path.isdir(plan.folder):
-        raise UsageError(f"the run's folder, {printable(plan.folder)}, is gone")
+    report, plan = store.read_report(folder), reruns.plan_of(folder, is_trusted)
     from_step = plan.from_step if from_step is None else from_step
-    say(f"running {command} again, side effects and all, and watching in full from step {from_step}.")
-    variables = {
-        "PYTHONHASHSEED": plan.hash_seed,
-        "WHYNAN_RERUN": str(folder / reruns.FILE),
-        "WHYNAN_RERUN_FROM": str(from_step),
-    }
+    say(f"running {plan.shown_command} again, side effects and all, and watching in full from step {from_step}.")
+    variables = {**plan.variables(), "WHYNAN_RERUN_FROM": str(from_step)}
     if report.symptom.kind == "device":
         variables["WHYNAN_RERUN_CHECKS"] = "1"
     settings = config.load(out=out or folder.parent, on_fault="stop", light=False)
@@ -99,9 +73,10 @@ def demo(out: str | None) -> int:
     """Train a small U-Net until it fails, and diagnose it like any other script."""
     settings = config.Settings(out=config.load(out=out).out)
     # A copy, since files inside an installed package count as a library's and not as the user's.
-    with tempfile.TemporaryDirectory(prefix="whynan-demo-") as folder:
-        shutil.copy(_DEMO_SCRIPT, folder)
-        status = launcher.launch([sys.executable, _DEMO_SCRIPT.name], settings, folder=str(Path(folder).resolve()))
+    # It is left behind, so that `whynan fix` has something to patch.
+    folder = tempfile.mkdtemp(prefix="whynan-demo-")
+    shutil.copy(_DEMO_SCRIPT, folder)
+    status = launcher.launch([sys.executable, _DEMO_SCRIPT.name], settings, folder=str(Path(folder).resolve()))
     if status != FAULT_STATUS:
         say(f"the demo should have stopped on its fault, but ended with status {status}.")
         return 1

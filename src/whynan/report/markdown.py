@@ -122,10 +122,10 @@ def _kernel(evidence: KernelEvidence) -> Iterator[str]:
 
 
 def _fix(fix: Fix) -> str:
-    text = f"{_prose(fix.outcome)}: {(_code if outline.is_expression(fix) else _prose)(fix.summary)}"
-    code = fix.code.splitlines()
-    if len(code) == 1 and fix.code not in fix.summary:
-        text += f" {_code(fix.code)}"
+    text = f"{_prose(outline.fix_label(fix))}: {(_code if outline.is_expression(fix) else _prose)(fix.summary)}"
+    code = outline.fix_code(fix).splitlines()
+    if len(code) == 1 and code[0] not in fix.summary:
+        text += f" {_code(code[0])}"
     if remark := outline.fix_remark(fix):
         text += f" ({_prose(remark)})"
     return f"{text}\n{textwrap.indent(_fenced(code[:_MAX_CODE_LINES]), '  ', lambda _: True)}" if code[1:] else text

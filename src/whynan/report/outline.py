@@ -60,7 +60,8 @@ _WEIGHTS = {
     "non-finite": "Some parameters or buffers are not finite.",
     "diverged": "The weights are finite, but they are what led to this overflow.",
 }
-_LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS = 6, 2, 100
+_EFFECTS = {"cures": "cures the fault", "hides": "hides the cause"}
+_LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS, _LISTED_PLACES = 6, 2, 100, 3
 
 
 def headline(report: Report) -> str:
@@ -157,8 +158,28 @@ def _quoted(text: str) -> str:
 
 
 def ranked(fixes: Iterable[Fix]) -> list[Fix]:
-    """Those that work, those that did not help, and the rest. Otherwise the report's own order stands."""
-    return sorted(fixes, key=lambda fix: (not fix.verified, fix.outcome not in ("works", "no help")))
+    """Those that work or can be checked, those that did not help, and advice. Otherwise the report's order stands."""
+    return sorted(fixes, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.edits else 2)
+
+
+def fix_code(fix: Fix) -> str:
+    return fix.code if fix.diff is None else fix.diff
+
+
+def fix_label(fix: Fix) -> str:
+    return "harmful" if fix.is_harmful else fix.outcome
+
+
+def fix_places(fix: Fix) -> str:
+    """The lines that it changes, less those where it only adds an import or a function."""
+    edits = [edit for edit in fix.edits if edit.old] or fix.edits or filter(None, [fix.edit])
+    places = list(dict.fromkeys(f"{edit.file}:{edit.line}" for edit in edits))
+    return ", ".join(places[:_LISTED_PLACES]) + (" and more" if places[_LISTED_PLACES:] else "")
+
+
+def fix_title(fix: Fix) -> str:
+    summary, places = " ".join(fix.summary.split()), fix_places(fix)
+    return (f"`{summary}`" if is_expression(fix) else summary) + (f" at {places}" if places else "")
 
 
 def is_expression(fix: Fix) -> bool:
@@ -168,7 +189,8 @@ def is_expression(fix: Fix) -> bool:
 
 def fix_remark(fix: Fix) -> str:
     """What a fix does, and how far it moves the results."""
-    parts = [": ".join(filter(None, (fix.effect and f"{fix.effect} it", fix.remark)))]
+    effect = None if fix.is_harmful else _EFFECTS.get(fix.effect or "")
+    parts = [": ".join(filter(None, (effect, fix.remark)))]
     moves = (("loss", fix.loss_change), ("gradients", fix.gradient_change))
     measured = [(name, change) for name, change in moves if change is not None]
     if measured and not any(change for _, change in measured):

@@ -23,11 +23,11 @@ from whynan.support.numbers import number
 BLANK = Text()
 _MIN_WIDTH, _MAX_WIDTH = 60, 120
 # How many of each are shown without `full`, so that a report fits one screen.
-_TRAIL_LINES, _FIXES, _FIELDS, _CODE_LINES = 5, 6, 3, 2
+_TRAIL_LINES, _FIXES, _FIELDS, _CODE_LINES = 5, 6, 3, 3
 _SOURCE_INDENT = " " * 6
 # The characters kept in front of the expression when its line is too long.
 _LEAD_IN = 20
-_OUTCOME_STYLES = {"works": "bold green", "no help": "red"}
+_OUTCOME_STYLES = {"works": "bold green", "no help": "red", "harmful": "red"}
 
 
 class Screen:
@@ -61,16 +61,20 @@ class Screen:
 
     def fixes(self) -> Iterator[Text]:
         ranked = outline.ranked(self.report.fixes)
-        working = [fix for fix in ranked if fix.verified]
-        shown = ranked if self.full else [*working[: _FIXES // 2], *ranked[len(working) :]][:_FIXES]
+        surplus = [fix for fix in ranked if fix.verified and not fix.is_harmful][_FIXES // 2 :]
+        shown = ranked if self.full else [fix for fix in ranked if fix not in surplus][:_FIXES]
         if not shown:
             return
         yield BLANK
         is_advice = all(fix.outcome == "not tried" for fix in shown)
-        yield Text("What to do" if is_advice else "Fixes, each tried on this step", "bold")
+        yield Text("What to do" if is_advice else "Fixes, and what each did on this step", "bold")
         for before, fix in zip((None, *shown), shown, strict=False):
-            is_repeat = not self.full and fix.verified and before is not None and fix.remark == before.remark
+            is_repeat = not self.full and before is not None and fix.remark == before.remark
             yield from self._fix(replace(fix, remark="") if is_repeat else fix, self.full or before is None, is_advice)
+        if any(fix.edits for fix in shown):
+            yield Text(
+                "  As a patch: whynan fix. To try it on the whole run, and then write it: whynan fix --check --apply"
+            )
 
     def footer(self, more: str) -> Iterator[Text]:
         yield BLANK
@@ -148,14 +152,14 @@ class Screen:
             yield from (Text(" " * len(start) + line, "yellow") for line in lines[1:])
 
     def _fix(self, fix: Fix, with_code: bool, is_advice: bool) -> Iterator[Text]:
-        label = "  " if is_advice else f"  {fix.outcome:11}"
-        summary, remark = _one_line(fix.summary), clean(outline.fix_remark(fix))
+        label = "  " if is_advice else f"  {outline.fix_label(fix):11}"
+        summary, remark = _one_line(outline.fix_title(fix)), clean(outline.fix_remark(fix))
         if is_advice and remark:
             summary, remark = f"{summary} ({remark})", ""
         fits = len(label) + len(summary) + len(remark) + 3 <= self.width
         lines = textwrap.wrap(summary, self.width - len(label)) or [""]
         yield Text.assemble(
-            (clean(label), _OUTCOME_STYLES.get(fix.outcome, "dim")),
+            (clean(label), _OUTCOME_STYLES.get(outline.fix_label(fix), "dim")),
             lines[0],
             (f"   {remark}" if fits and remark else "", "dim"),
         )
@@ -164,12 +168,13 @@ class Screen:
         if remark and not fits:
             yield from (Text(deeper + line, "dim") for line in textwrap.wrap(remark, self.width - len(deeper)))
         # The summary may already quote the code, less its trailing comment. No field of a fix records that.
-        if with_code and fix.code and (self.full or (fix.edit is None and fix.code.split("  #")[0] not in fix.summary)):
-            code = fix.code.splitlines()
+        text = outline.fix_code(fix)
+        if with_code and text and (self.full or (fix.edit is None and text.split("  #")[0] not in fix.summary)):
+            code = text.splitlines()
             if self.full or (len(code) <= _CODE_LINES and max(map(len, code)) + len(deeper) <= self.width):
                 yield from (Text(deeper + clean(line), "cyan") for line in code)
-            else:
-                yield Text(deeper + "code to paste: whynan show --full", "cyan")
+            elif not fix.edits:
+                yield Text(deeper + "its code: whynan show --full", "cyan")
 
     def _paragraphs(self, *texts: str) -> list[Text]:
         wrapper = textwrap.TextWrapper(self.width, "  ", "  ", break_on_hyphens=False, break_long_words=False)

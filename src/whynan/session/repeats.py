@@ -12,12 +12,16 @@ from whynan.backend.tensors import has_nan
 from whynan.capture.alarms import Alarm
 from whynan.capture.symptoms import BadOutput
 from whynan.records import Report
+from whynan.support.excerpts import printable
 from whynan.support.messages import say
+from whynan.support.numbers import plural
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.state import Watcher
 
 if TYPE_CHECKING:
     from whynan.session.filing import Filing
+
+_ITEMS_KEPT, _ITEMS_SHOWN = 10_000, 30
 
 
 class Repeats:
@@ -30,6 +34,13 @@ class Repeats:
         self._exposed: WeakIdMap[str] = WeakIdMap()
         # For each optimizer's serial, or 0: the number of its last bad update, and how many came in a row.
         self._rows: dict[int, tuple[int, int]] = {}
+        # By the key of the fault, in the order in which they came.
+        self._skipped_items: dict[str, dict[int | str, None]] = {}
+
+    def note_skip(self, key: str, report: Report) -> None:
+        items = self._skipped_items.setdefault(key, {})
+        if len(items) < _ITEMS_KEPT:
+            items.update(dict.fromkeys(s.dataset_index for s in report.samples if s.dataset_index is not None))
 
     def position(self, alarm: Alarm) -> tuple[int, int]:
         """Whose update it is, and which. Unlike the step, that does not count the updates of other models."""
@@ -84,12 +95,19 @@ class Repeats:
 
     def close(self) -> None:
         """Bring the counts up to date."""
-        for report, filing in self.seen.values():
-            if report.occurrences > 1:
-                filing.finish(report)
-                place = f"{report.birth.file}:{report.birth.line}"
-                say(f"the fault at {place} ({report.cause}) was seen {report.occurrences} times.")
+        for key, (report, filing) in self.seen.items():
+            items = tuple(self._skipped_items.get(key, ()))
+            if report.occurrences > 1 or items:
+                filing.finish(dataclasses.replace(report, skipped_items=items))
+                place, times = f"{report.birth.file}:{report.birth.line}", plural(report.occurrences, "time")
+                say(f"the fault at {place} ({report.cause}) was seen {times}.{_skipped(items)}")
         self.seen.clear()
+
+
+def _skipped(items: tuple[int | str, ...]) -> str:
+    listed = ", ".join(map(printable, items[:_ITEMS_SHOWN]))
+    more = f", and {len(items) - _ITEMS_SHOWN:,} more that report.json lists" if items[_ITEMS_SHOWN:] else ""
+    return f" Updates were skipped for dataset item{'s' if items[1:] else ''} {listed}{more}." if items else ""
 
 
 def _weights_at_stake(alarm: Alarm) -> list[Any]:

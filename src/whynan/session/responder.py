@@ -214,6 +214,8 @@ class Responder:
         owned = None if diagnosis is None else diagnosis.state
         key = repeats.key_of(alarm, report, None if owned is None else owned.tensor)
         repeats.note(alarm, key, is_let_through=response.policy == "continue")
+        if response.policy == "skip":
+            repeats.note_skip(key, report)
         meeting.choose_writer(0 if diagnosis is None else diagnosis.knowledge, None if response.ends_the_run else key)
         across_ranks = meeting.count_cause(key) if meeting.is_writer else 0
         is_repeat = key in repeats.seen or across_ranks > 1

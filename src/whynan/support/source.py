@@ -41,7 +41,7 @@ def place_fields(site: Site | None) -> dict[str, Any]:
     end_column = _characters(text, end) if end >= 0 and last == line else len(text)
     node = node_at(site)
     return {
-        "file": _short_path(filename),
+        "file": short_path(filename),
         "line": line,
         "function": site[0].co_qualname,
         "source": text,
@@ -62,7 +62,7 @@ def library_place(site: Site | None) -> Place | None:
 def node_at(site: Site) -> ast.AST | None:
     """The expression or statement that the instruction at `site` evaluates."""
     line, last, start, end = span_of(site)
-    ending_here = _nodes_by_end(_file_text(site)).get((last, end), [])
+    ending_here = _nodes_by_end(file_text(site)).get((last, end), [])
     exact = [node for node in ending_here if (node.lineno, node.col_offset) == (line, start)]
     # Python starts a method call that spans lines at the method's name, so only the end matches.
     calls = [node for node in ending_here if isinstance(node, ast.Call) and node.lineno < line]
@@ -70,12 +70,12 @@ def node_at(site: Site) -> ast.AST | None:
 
 
 def text_of(site: Site, node: ast.AST) -> str:
-    return ast.get_source_segment(_file_text(site), node) or ast.unparse(node)
+    return ast.get_source_segment(file_text(site), node) or ast.unparse(node)
 
 
 def import_lines(site: Site, name: str) -> list[int]:
     """The lines of the site's file on which an import binds `name`."""
-    statements = (node for nodes in _nodes_by_end(_file_text(site)).values() for node in nodes)
+    statements = (node for nodes in _nodes_by_end(file_text(site)).values() for node in nodes)
     imports = (node for node in statements if isinstance(node, ast.Import | ast.ImportFrom))
     return [node.lineno for node in imports if name in ((a.asname or a.name).split(".")[0] for a in node.names)]
 
@@ -83,14 +83,14 @@ def import_lines(site: Site, name: str) -> list[int]:
 def statements_around(site: Site) -> list[ast.stmt]:
     """The statements that span the site's line, outermost first."""
     line = span_of(site)[0]
-    statements = (node for node in ast.walk(_tree(_file_text(site))) if isinstance(node, ast.stmt))
+    statements = (node for node in ast.walk(tree_of(site)) if isinstance(node, ast.stmt))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
 
 def sole_assignment(site: Site, name: ast.expr) -> ast.expr | None:
     """The expression whose value the variable holds, if the scope around `site` binds it once only."""
     functions = [node for node in statements_around(site) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-    nodes = list(ast.walk(functions[-1] if functions else _tree(_file_text(site))))
+    nodes = list(ast.walk(functions[-1] if functions else tree_of(site)))
     stores = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     bindings = [node for node in stores if isinstance(name, ast.Name) and node.id == name.id]
     values = (node.value for node in nodes if isinstance(node, ast.Assign) and node.targets == bindings)
@@ -112,7 +112,11 @@ def outermost_call(site: Site) -> Site:
     return (outer and site_of(site, outer)) or site
 
 
-def _file_text(site: Site) -> str:
+def tree_of(site: Site) -> ast.Module:
+    return _tree(file_text(site))
+
+
+def file_text(site: Site) -> str:
     return "".join(linecache.getlines(site[0].co_filename))
 
 
@@ -138,7 +142,7 @@ def _characters(text: str, byte_column: int) -> int:
     return len(text.encode(errors="replace")[:byte_column].decode(errors="ignore"))
 
 
-def _short_path(filename: str) -> str:
+def short_path(filename: str) -> str:
     for folder in PACKAGE_FOLDERS:
         if folder in filename:
             return filename.rpartition(folder)[2]

@@ -1,0 +1,40 @@
+"""Where the bad value is born once a fix is in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from whynan.backend import free_memory
+from whynan.capture.symptoms import BadGradient, BadLoss
+from whynan.diagnose import births, explaining
+from whynan.diagnose.diagnosis import Diagnosis
+from whynan.fixes.change import Change
+from whynan.fixes.trials import TrialResult
+from whynan.support.messages import show_if_debugging
+from whynan.trace import slicing
+
+
+def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadline: float) -> Diagnosis | None:
+    """A short diagnosis of the trial that failed. None if it shows no operator as the birth."""
+    assert diagnosis.reproduction is not None
+    reproducer = diagnosis.reproduction.reproducer
+    alarm = reproducer.capture.alarm
+    # With the first birth gone, the trouble may show in another place than it did in the run.
+    if failure.kind == "bad gradient":
+        alarm = replace(alarm, symptom=BadGradient())
+    elif failure.kind == "bad loss" and not isinstance(alarm.symptom, BadLoss):
+        alarm = replace(alarm, symptom=BadLoss(slot=alarm.losses[0][0]))
+    capture = replace(reproducer.capture, alarm=alarm)
+    try:
+        again = replace(reproducer, capture=capture, variation=change, deadline=deadline).run()
+        if again.symptom is None:
+            return None
+        chain = slicing.follow(again.trace, *again.symptom)
+        blame = births.blame(capture, again.trace, chain)
+        mask = explaining.masking_op(again.trace, chain)
+    except Exception as error:
+        # The trial's own verdict stands without this.
+        show_if_debugging()
+        free_memory.release(error)
+        return None
+    return None if blame.birth is None else Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)

@@ -1,0 +1,224 @@
+"""Fixes that change an argument of the optimizer, of a layer or of a wrapper, at the line that gave it."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from whynan.backend import optimizers
+from whynan.diagnose import rules
+from whynan.diagnose.diagnosis import Diagnosis
+from whynan.fixes import variables
+from whynan.fixes.change import Change
+from whynan.fixes.proposals import Placed, Proposal, placed
+from whynan.fixes.rewrites import filled
+from whynan.fixes.scripts import UserFile, argument, call_at, callee, script_at
+from whynan.records import Edit, FixEffect
+from whynan.replay import comm_hooks
+from whynan.support import source
+from whynan.support.numbers import number
+from whynan.support.sites import Site
+
+# What Transformers' Trainer calls the settings of the optimizer that it builds.
+_TRAINER_NAMES = {"lr": "learning_rate", "eps": "adam_epsilon"}
+# torch's default for Adam and its kin, whose updates have about the size of the rate whatever the gradient.
+_ADAPTIVE_RATE = 1e-3
+# State that was restored more updates ago than this has been averaged away.
+_UPDATES_AFTER_RESUME = 10
+_ON_EARLIER_STEPS = "it has to act on the steps before"
+
+
+def for_modules(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    where, provenance = diagnosis.blame.where, diagnosis.capture.provenance
+    module, op = where.module, None if diagnosis.blame.birth is None else diagnosis.blame.birth.point.op
+    if isinstance(module, torch.nn.CTCLoss) and op is not None and op.name in rules.CTC_LOSSES:
+        yield _module_setting(diagnosis, "zero_infinity", True, "hides", "that sample adds nothing to the loss")
+    epsilon = getattr(module, "eps", None)
+    if type(epsilon) is float and diagnosis.cause in ("underflow", "zero-division", "singular-gradient"):
+        is_used = where.library is not None or "eps" in source.place_of(where.site).source
+        if is_used and epsilon < (larger := 1e-4 if diagnosis.half_type is torch.float16 else 1e-6):
+            yield _module_setting(diagnosis, "eps", larger, "cures", f"in place of {number(epsilon)}")
+    if where.node == comm_hooks.NODE:
+        hooked = (notes.hooked[0] for _, notes in provenance.modules.items() if notes.hooked is not None)
+        edits = [edit for site in hooked for edit in without_statement(site)]
+        code = "# Remove the call of `register_comm_hook`, or use `bf16_compress_hook`."
+        yield Proposal(
+            "no communication hook", Change(runs_comm_hook=False), "cures", "on this rank's gradients", edits, code=code
+        )
+
+
+def _module_setting(diagnosis: Diagnosis, name: str, value: object, effect: FixEffect, remark: str) -> Proposal:
+    module = diagnosis.blame.where.module
+    edits: Placed = []
+    kind, notes = type(module).__name__, diagnosis.capture.provenance.modules.get(module)
+    if notes is not None and (built := call_at(notes.built)) is not None and callee(built[1]) == kind:
+        script, call = built
+        names = list(inspect.signature(type(module)).parameters)
+        edits = (
+            placed(script, _with_argument(script, call, name, names.index(name), _written(value)))
+            if name in names
+            else []
+        )
+    change = Change(on_modules=lambda: setattr(module, name, value))
+    summary = f"{kind}({name}={_written(value)})"
+    code = f"criterion = torch.nn.{summary}  # with its other arguments" if kind == "CTCLoss" else ""
+    return Proposal(summary, change, effect, remark, edits, code=code)
+
+
+def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    cause, alarm = diagnosis.cause, diagnosis.capture.alarm
+    if alarm.is_after_update and "eps" in alarm.optimizer.defaults and cause in ("underflow", "zero-division"):
+        is_half = diagnosis.half_type is torch.float16
+        value, remark = (1e-4, "the optimizer's state is still too coarse in this dtype") if is_half else (1e-8, "")
+        summary, edits = (
+            f"eps={_written(value)} in the optimizer",
+            _optimizer_keyword(diagnosis, "eps", _written(value)),
+        )
+        yield _in_every_group(summary, "eps", value, "hides" if is_half else "cures", remark, edits)
+    restored = diagnosis.capture.provenance.optimizer_loads.get(alarm.optimizer)
+    afresh = [] if restored is None else without_statement(restored.site)
+    if alarm.is_after_update and cause == "bad-state" and diagnosis.state is None and diagnosis.blame.arrived:
+        change = Change(on_optimizer=lambda optimizer: optimizer.state.clear())
+        yield Proposal(
+            "start the optimizer afresh",
+            change,
+            "cures",
+            "its averages are lost",
+            afresh,
+            code="optimizer.state.clear()",
+        )
+    rates = [r.learning_rate for r in diagnosis.details.readings if r.learning_rate and math.isfinite(r.learning_rate)]
+    if alarm.optimizer is not None and optimizers.non_finite_rate(alarm.optimizer) is not None and rates:
+        summary = f"keep the last finite learning rate, {number(rates[-1])}"
+        yield _in_every_group(summary, "lr", rates[-1], "hides", "the schedule still gives no number here")
+    if not is_training_at_fault(diagnosis):
+        return
+    if restored is not None and alarm.step - restored.step <= _UPDATES_AFTER_RESUME:
+        remark = f"{_ON_EARLIER_STEPS}; the fault came just after its state was restored"
+        yield Proposal("resume without the optimizer's state", None, remark=remark, edits=afresh, is_at_origin=True)
+    elif isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
+        edits = _optimizer_keyword(diagnosis, "line_search_fn", '"strong_wolfe"')
+        yield Proposal('line_search_fn="strong_wolfe"', None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
+    else:
+        yield from _lower_rates(diagnosis, max(rates, default=None))
+
+
+def is_training_at_fault(diagnosis: Diagnosis) -> bool:
+    """Whether it is the updates so far that led to the overflow."""
+    is_grown = diagnosis.upstream.ends_at_trained_weight or diagnosis.capture.alarm.weights == "moved"
+    return diagnosis.cause == "divergence" or (diagnosis.cause == "overflow" and is_grown)
+
+
+def _lower_rates(diagnosis: Diagnosis, rate: float | None) -> Iterator[Proposal]:
+    is_adaptive = "eps" in getattr(diagnosis.capture.alarm.optimizer, "defaults", ())
+    first = max(10.0, rate / _ADAPTIVE_RATE) if rate is not None and is_adaptive else 10.0
+    for divisor in (first, 10 * first):
+        edits = _rate_divided(diagnosis, divisor)
+        than = "" if rate is None else f" than {number(rate)}"
+        if not edits:
+            clipping = ", or gradient clipping" if diagnosis.capture.provenance.clipping_site is None else ""
+            yield Proposal(f"a lower learning rate{than}{clipping}", None, remark=_ON_EARLIER_STEPS, is_at_origin=True)
+            return
+        old, new = edits[0][1].old, edits[0][1].new
+        summary = f"a learning rate of {new}, not {old}" if len(edits) == 1 else f"rates {number(divisor)} times lower"
+        yield Proposal(summary, None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
+
+
+def _rate_divided(diagnosis: Diagnosis, divisor: float) -> Placed:
+    edits = []
+    for script, rate in _rates_in_source(diagnosis):
+        value = variables.sole_value(script, rate)
+        if isinstance(value, ast.Constant) and isinstance(value.value, int | float):
+            edits.append((script, script.replace(value, _written(value.value / divisor))))
+        else:
+            edits.append((script, script.replace(rate, filled(script, f"{{0}} / {divisor:.3g}", rate))))
+    return edits
+
+
+def _rates_in_source(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
+    for script, call, names in _optimizer_calls(diagnosis):
+        groups = (node for node in ast.walk(call) if isinstance(node, ast.Dict))
+        pairs = (pair for group in groups for pair in zip(group.keys, group.values, strict=True))
+        rates = [value for key, value in pairs if getattr(key, "value", None) == "lr"]
+        rates += filter(None, [argument(call, names["lr"], None) if names else argument(call, "lr", 1)])
+        yield from ((script, rate) for rate in rates)
+    if diagnosis.capture.counts_passes:
+        # An update written by hand, such as `weight -= rate * weight.grad`.
+        for script in filter(None, [script_at(diagnosis.capture.alarm.site)]):
+            steps = (node.value for node in ast.walk(script.tree) if isinstance(node, ast.AugAssign))
+            for step in steps:
+                if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult) and "grad" in ast.unparse(step.right):
+                    yield script, step.left
+
+
+def _optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call, dict[str, str]]]:
+    """The calls that set the optimizer up, its constructor first, each with its own names for the settings."""
+    optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
+    sites = (site for seen in diagnosis.capture.optimizers if seen.optimizer is optimizer for site in seen.group_sites)
+    for script, call in filter(None, map(call_at, dict.fromkeys(sites))):
+        if callee(call) in (type(optimizer).__name__, "add_param_group"):
+            yield script, call, {}
+        else:
+            configs = (other for other in script.calls() if argument(other, _TRAINER_NAMES["lr"]) is not None)
+            yield from ((script, config, _TRAINER_NAMES) for config in configs)
+
+
+def _optimizer_keyword(diagnosis: Diagnosis, name: str, value: str) -> Placed:
+    for script, call, names in _optimizer_calls(diagnosis):
+        if callee(call) != "add_param_group":
+            return placed(script, _with_argument(script, call, names.get(name, name), None, value))
+    return []
+
+
+def _with_argument(script: UserFile, call: ast.Call, name: str, position: int | None, value: str) -> Edit:
+    old = argument(call, name, position)
+    return script.replace(
+        call, script.with_keywords(call, {name: value}) if old is None else script.with_parts(call, [(old, value)])
+    )
+
+
+def without_statement(site: Site | None) -> Placed:
+    """If the call there is a statement by itself."""
+    found = call_at(site)
+    statement = None if found is None else source.statements_around(found[0].site)[-1]
+    is_alone = found is not None and isinstance(statement, ast.Expr) and statement.value is found[1]
+    return placed(found[0], found[0].remove(statement)) if found and statement and is_alone else []
+
+
+def _in_every_group(
+    summary: str, key: str, value: float, effect: FixEffect, remark: str, edits: Placed = ()
+) -> Proposal:
+    def apply(optimizer: Any) -> None:
+        for group in optimizer.param_groups:
+            group[key] = value
+
+    code = f'for group in optimizer.param_groups:\n    group["{key}"] = {value:.6g}'
+    return Proposal(summary, Change(on_optimizer=apply), effect, remark, edits, code=code)
+
+
+def _written(value: object) -> str:
+    """As people write a small number: 1e-4, and not 0.0001 or 1e-04."""
+    if not isinstance(value, float):
+        return repr(value)
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}" if value < 0.01 else f"{value:.3g}"
+
+
+def for_kernel(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    """Code that is not torch's can be mended by its author, and no trial can stand in for that."""
+    kernel = diagnosis.blame.kernel
+    if diagnosis.cause != "kernel" or kernel is None or not kernel.memory_faults:
+        return
+    yield Proposal(
+        "mend the kernel's indexing, so that it keeps inside its tensors and writes all of its output",
+        None,
+        remark="until then, its result depends on whatever lies in that memory",
+    )
+    name = "kernel" if diagnosis.blame.birth is None else diagnosis.blame.birth.point.op.label
+    call = name if diagnosis.blame.birth is None or diagnosis.blame.birth.point.op.is_native else f"torch.ops.{name}"
+    yield Proposal(f"test it with `whynan.check_kernel({call}, ...)`", None, remark="it shows the fault on any call")

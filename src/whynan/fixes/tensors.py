@@ -1,0 +1,128 @@
+"""Fixes that replace the values in a weight, a buffer or an input, at the line where it enters the program."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from whynan.backend.module_names import Owned
+from whynan.backend.tensors import write_quietly
+from whynan.capture.batches import BatchPart
+from whynan.diagnose import leaf_tensors
+from whynan.diagnose.diagnosis import Diagnosis
+from whynan.fixes.change import Change
+from whynan.fixes.proposals import Placed, Proposal, placed
+from whynan.fixes.scripts import call_at, callee, script_at
+from whynan.replay.undo_mode import UndoMode
+from whynan.support import source
+from whynan.support.sites import Site
+
+_CLEANED = "nan_to_num(0, 0, 0)"
+# Calls that give a tensor, whatever they are given.
+_MAKERS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor")
+
+
+def for_state(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    owned, cause, arrived = diagnosis.state or _zero_weight(diagnosis), diagnosis.cause, diagnosis.blame.arrived
+    if owned is not None and cause in ("bad-state", "uninitialized"):
+        name, fill = diagnosis.capture.names.of_owned(owned), _fill_for(owned.attribute)
+        change = _on_tensor(owned, lambda tensor: tensor.nan_to_num(fill, fill, fill))
+        edits = _cleaned_after_load(diagnosis, owned)
+        summary, code = (
+            f"{fill:g} for the bad values in `{name}`",
+            _code_for(diagnosis, owned, f"nan_to_num_{(fill,) * 3}"),
+        )
+        yield Proposal(summary, change, "hides", "the lost values stay lost", edits, code=code)
+    elif owned is not None and owned.is_parameter and diagnosis.blame.sought == "zero" and not owned.tensor.any():
+        change = _on_tensor(owned, lambda tensor: torch.randn_like(tensor) * 0.02)
+        write = diagnosis.capture.provenance.writes.get(owned.tensor.untyped_storage())
+        summary = f"start `{diagnosis.capture.names.of_owned(owned)}` small and random, and not at zero"
+        code = _code_for(diagnosis, owned, "normal_(std=0.02)")
+        yield Proposal(summary, change, "cures", "", _random_for_zeros(write and write.site), code=code)
+    elif arrived is not None and arrived.memory.held is not None and cause != "bad-state":
+        bad, part = arrived.memory.held[0], leaf_tensors.batch_part(arrived)
+        change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if held is bad else tensor)
+        edits = (
+            _cleaned_at(leaf_tensors.made_at(diagnosis.capture, arrived)) if part is None else _cleaned_in_loop(part)
+        )
+        summary = f"zeros for the bad values in {'the input' if part is None else f'`{part.name}`'}"
+        code = f"{'x' if part is None else part.name}.nan_to_num_(0, 0, 0)"
+        yield Proposal(summary, change, "hides", "the model takes those zeros for data", edits, code=code)
+
+
+def _code_for(diagnosis: Diagnosis, owned: Owned, method: str) -> str:
+    kind = "parameter" if owned.is_parameter else "buffer"
+    return f'model.get_{kind}("{diagnosis.capture.names.of_owned(owned)}").data.{method}'
+
+
+def _fill_for(key: str) -> float:
+    """A variance of 0 would be divided by."""
+    name = key.rpartition(".")[2]
+    return 1.0 if "var" in name.split("_") and "log" not in name else 0.0
+
+
+def _zero_weight(diagnosis: Diagnosis) -> Owned | None:
+    owners = (leaf_tensors.owner_of(diagnosis.capture, hop.value) for hop in reversed(diagnosis.upstream.trail.hops))
+    return next((owned for owned in owners if owned and owned.is_parameter), None)
+
+
+def _on_tensor(owned: Owned, values: Callable[[Tensor], Tensor]) -> Change:
+    def apply(undo_mode: UndoMode) -> None:
+        undo_mode.save(owned.tensor)
+        write_quietly(owned.tensor, values(owned.tensor.detach()))
+
+    return Change(before_modules=apply)
+
+
+def _cleaned_after_load(diagnosis: Diagnosis, owned: Owned) -> Placed:
+    """Every tensor that was bad in that checkpoint, and not only the one that showed."""
+    load, key = leaf_tensors.load_of(diagnosis.capture, owned) or (None, "")
+    found = None if load is None or key not in load.bad_keys else call_at(load.site)
+    if load is None or found is None or callee(found[1]) != "load_state_dict":
+        return []
+    script, call = found
+    assert isinstance(call.func, ast.Attribute)
+    fills = {name: _fill_for(name) for name in load.bad_keys}
+    module = script.text_of(call.func.value)
+    lines = (f"{module}.state_dict()[{name!r}].nan_to_num_({fill}, {fill}, {fill})" for name, fill in fills.items())
+    return placed(script, script.after(source.statements_around(script.site)[-1], "\n".join(lines)))
+
+
+def _random_for_zeros(site: Site | None) -> Placed:
+    if (found := call_at(site)) is None or not isinstance(found[1].func, ast.Attribute):
+        return []
+    script, call = found
+    if callee(call) not in ("zeros_", "zero_"):
+        return []
+    renamed = script.text_of(call.func).removesuffix(callee(call)) + "normal_"
+    return placed(script, script.replace(call, script.with_keywords(call, {"std": "0.02"}, [(call.func, renamed)])))
+
+
+def _cleaned_at(site: Site | None) -> Placed:
+    if (found := call_at(site)) is None or callee(found[1]) not in _MAKERS:
+        return []
+    script, call = found
+    return placed(script, script.replace(call, f"{script.text_of(call)}.{_CLEANED}"))
+
+
+def _cleaned_in_loop(part: BatchPart) -> Placed:
+    """As the first statement of the loop that takes the batch."""
+    script = script_at(part.fetch.site)
+    loop = None if script is None else source.statements_around(script.site)[-1]
+    if script is None or not isinstance(loop, ast.For):
+        return []
+    target, path = loop.target, part.name.removeprefix("batch")
+    wrappers = [callee(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
+    if "enumerate" in wrappers and isinstance(target, ast.Tuple):
+        target = target.elts[-1]
+    while (
+        isinstance(target, ast.Tuple) and (index := re.match(r"\[(\d+)\]", path)) and int(index[1]) < len(target.elts)
+    ):
+        target, path = target.elts[int(index[1])], path[index.end() :]
+    if not isinstance(target, ast.Name) or "zip" in wrappers:
+        return []
+    return placed(script, script.before(loop.body[0], f"{target.id}{path}.{_CLEANED.replace('(', '_(')}"))

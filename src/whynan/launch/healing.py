@@ -1,0 +1,118 @@
+"""Look for a patch that heals the whole run: try each candidate, and add the fix of any fault that shows behind it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from whynan.launch.checking import CheckedRun, run_with
+from whynan.launch.reruns import Plan
+from whynan.patch import health
+from whynan.patch.files import Patch
+from whynan.records import Fix, Reading, Report
+from whynan.report import outline
+from whynan.support.excerpts import printable
+from whynan.support.messages import say
+from whynan.support.numbers import plural
+
+_MOST_RUNS, _MOST_FIXES = 12, 6
+# Of a fault that showed behind a fix, only the best few fixes are tried, so that the next candidate gets its turn.
+_FURTHER_CANDIDATES = 2
+
+
+class Healed(NamedTuple):
+    """A patch that passed, the fixes in it, and its run."""
+
+    patch: Patch
+    fixes: tuple[Fix, ...]
+    run: CheckedRun
+
+
+def candidates(report: Report) -> list[Fix]:
+    """The fixes that can be written as a patch, best first."""
+    return [fix for fix in report.fixes if fix.edits and not fix.is_harmful]
+
+
+class Healer:
+    """A search with a limit on the number of runs. It says what it tries as it goes."""
+
+    def __init__(self, report: Report, plan: Plan, steps: int, fix_seconds: float) -> None:
+        self._report, self._plan, self._steps, self._fix_seconds = report, plan, steps, fix_seconds
+        self._runs = 0
+        self._recurs: bool | None = None
+
+    def heal(self, unchanged: Patch) -> Healed | None:
+        return next(self._healed(unchanged, (), self._report, self._report.symptom.step), None)
+
+    def _healed(self, base: Patch, earlier: tuple[Fix, ...], fault: Report, failing_step: int) -> Iterator[Healed]:
+        for fix in candidates(fault)[: _FURTHER_CANDIDATES if earlier else None]:
+            if self._runs >= _MOST_RUNS:
+                return
+            self._runs += 1
+            patch, fixes = base.with_edits(fix.edits), (*earlier, fix)
+            say(f"{'adding' if earlier else 'trying'} {printable(outline.fix_title(fix))}")
+            if fix.verified:
+                say(f"  on the failing step: {printable(outline.fix_remark(fix), 600)}")
+            run = run_with(patch, self._plan, failing_step + self._steps, self._report.rank, self._fix_seconds)
+            complaint = self._complaint(run, fixes, failing_step)
+            if not complaint:
+                yield Healed(patch, fixes, run)
+                return
+            say(f"  no: {printable(complaint, 300)}")
+            if run.fault is not None and len(fixes) < _MOST_FIXES and self._is_progress(fix, fault, run):
+                yield from self._healed(patch, fixes, run.fault, max(failing_step, run.fault.symptom.step))
+
+    def _complaint(self, run: CheckedRun, fixes: Sequence[Fix], failing_step: int) -> str:
+        if run.unused:
+            return f"the job did not load {run.unused[0].name} in a way that lets a patched copy stand in"
+        if run.fault is not None:
+            birth = run.fault.birth
+            return f"{outline.headline(run.fault)}{f', in `{birth.expression}`' if birth.expression else ''}"
+        if run.status and not run.was_stopped:
+            return f"the job failed with status {run.status}: {run.last_output}"
+        if not run.was_watched:
+            return "no process of the job was watched"
+        # Leaving items out shortens an epoch, so the failing step's number need not be reached.
+        if 2 * run.steps < failing_step:
+            return f"the job ended after {plural(run.steps, 'step')}, long before the step that failed"
+        if complaint := self._loss_complaint(run, fixes[0]):
+            return complaint
+        if not fixes[0].verified and not self._starts_alike(run) and not self._recurs_unpatched():
+            return "the fault does not recur without the patch either, so this run shows nothing"
+        return ""
+
+    def _loss_complaint(self, run: CheckedRun, fix: Fix) -> str:
+        own, usual = matching_readings(self._report, run), health.Usual.of(r.loss for r in self._report.history)
+        if usual is not None and fix.effect == "cures" and fix.loss is not None:
+            usual = usual._replace(largest=max(usual.largest, abs(fix.loss)))  # The failing batch may be a hard one.
+        complaints = (health.complaint(each, usual if each is own else None) for each in run.readings.values())
+        return next(filter(None, complaints), "")
+
+    def _is_progress(self, fix: Fix, fault: Report, run: CheckedRun) -> bool:
+        """Whether the new fault is another one, and not the old one again or the result of a wild loss."""
+        assert run.fault is not None
+        new, old = run.fault.birth, fault.birth
+        if run.fault.cause != "divergence" and self._loss_complaint(run, fix):
+            return False
+        if (new.function, new.op) == (old.function, old.op) and any(new.expression == edit.new for edit in fix.edits):
+            return False
+        return new.expression != old.expression or (run.fault.step, run.fault.samples) != (fault.step, fault.samples)
+
+    def _starts_alike(self, run: CheckedRun) -> bool:
+        patched = {reading.step: reading.loss for reading in matching_readings(self._report, run)}
+        pairs = ((r.loss, patched.get(r.step)) for r in self._report.history[:1] if r.step < self._report.step)
+        return any(old is not None and new is not None and math.isclose(old, new, rel_tol=1e-3) for old, new in pairs)
+
+    def _recurs_unpatched(self) -> bool:
+        if self._recurs is None:
+            say("  the losses cannot show that this is the same run, so the job runs once more without the patch")
+            unchanged, last_step = Patch(self._plan.path, True), self._report.symptom.step + self._steps
+            self._recurs = run_with(unchanged, self._plan, last_step, self._report.rank, 0).fault is not None
+        return self._recurs
+
+
+def matching_readings(report: Report, run: CheckedRun) -> list[Reading]:
+    """Those of the optimizer that the report's history is about."""
+    steps = {reading.step for reading in report.history}
+    return max(run.readings.values(), key=lambda readings: sum(r.step in steps for r in readings), default=[])

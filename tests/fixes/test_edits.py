@@ -1,0 +1,238 @@
+"""Each fix is an edit in the script's own names, and the script trains once it is made."""
+
+import runpy
+import textwrap
+
+import pytest
+from harness import diagnose_script, write_script
+
+import whynan
+from scripts import screen_of
+from whynan.patch.files import Patch
+
+START = """\
+import torch as t
+import torch.nn.functional as fn
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+t.manual_seed(0)
+def update(loss):
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+LINEAR = (
+    "net = nn.Linear(3, 3)\nopt = t.optim.SGD(net.parameters(), 1e-12)\nx, y = 900 * t.randn(6, 3), t.arange(6) % 3\n"
+)
+
+
+def report_for(folder, body, start=START):
+    return diagnose_script(write_script(folder, start + textwrap.dedent(body)), fix_seconds=60)
+
+
+def healed_source(folder, fix):
+    """Write the fix, and run the script under a watch, which raises if it still fails."""
+    assert fix.edits, fix
+    Patch(folder, False).with_edits(fix.edits).write()
+    with whynan.watch(incident=False, fix_seconds=0):
+        runpy.run_path(str(folder / "train.py"), run_name="__main__")
+    return (folder / "train.py").read_text()
+
+
+STABLE = {
+    "an earlier line": (
+        "z = net(x)\np = fn.softmax(z, dim=1)\nupdate(-t.log(p).mean())",
+        "z = net(x)\nupdate(-z.log_softmax(dim=1).mean())",
+    ),
+    "probabilities that are needed later": (
+        "p = net(x).softmax(1)\nupdate(-p[range(6), y].log().mean())\np.argmax(1)",
+        "p_input = net(x)\np = p_input.softmax(1)\nupdate(-p_input.log_softmax(1)[range(6), y].mean())\np.argmax(1)",
+    ),
+    "a name that is bound again": (
+        "z = net(x)\nz = t.sigmoid(z)\nupdate(-z.log().mean())",
+        "z_input = z\nz = t.sigmoid(z_input)\nupdate(-fn.logsigmoid(z_input).mean())",
+    ),
+    "both halves of a cross-entropy": (
+        "z = net(x)\np = z.sigmoid()\nupdate(-(t.log(p) + t.log(1 - p)).mean())",
+        "update(-(fn.logsigmoid(z) + fn.logsigmoid(-z)).mean())",
+    ),
+    "a sum of exponentials": ("e = net(x).exp()\ntotal = e.sum(1)\nupdate(total.log().mean())", "e_input.logsumexp(1)"),
+    "a determinant": (
+        "m = net.weight.sum() * 1e-10 * t.eye(3)\nd = t.det(m @ m)\nupdate(d.log() * 0)",
+        "t.linalg.slogdet(d_input).logabsdet",
+    ),
+    "another function": (
+        "def predict(v):\n    return net(v).softmax(-1)\nupdate(-predict(x).log().mean())",
+        "    return net(v).log_softmax(-1)\nupdate(-predict(x).mean())",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STABLE)
+def test_the_stable_form_comes_first_even_across_lines(name, tmp_path):
+    body, expected = STABLE[name]
+    fix = report_for(tmp_path, LINEAR + body).fixes[0]
+    assert (fix.verified, fix.effect) == (True, "cures")
+    assert expected in healed_source(tmp_path, fix)
+
+
+def test_a_function_with_another_caller_is_not_changed_unasked(tmp_path):
+    body = STABLE["another function"][0] + "\nis_sure = predict(x) > 0.9"
+    (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "log_softmax" in fix.summary)
+    assert fix.verified and not fix.edits and "other callers" in fix.remark
+
+
+def test_no_stable_form_is_offered_for_a_variable_that_was_written_to(tmp_path):
+    body = "p = net(x).detach().softmax(1)\np[0] = 0\nupdate(p.log().mean() * net.bias.sum())"
+    assert not any("log_softmax" in fix.summary for fix in report_for(tmp_path, LINEAR + body).fixes)
+
+
+def test_a_guard_that_makes_a_constant_and_zeroing_the_whole_loss_are_no_patches(tmp_path):
+    constant = report_for(tmp_path, LINEAR + STABLE["a determinant"][0]).fixes[1]
+    assert (constant.effect, constant.edits, "constant" in constant.remark) == ("hides", (), True)
+    zeroed = report_for(tmp_path, LINEAR + "update(net(x)[y > 5].mean())").fixes
+    assert not any(fix.edits for fix in zeroed)
+    assert any("--on-fault skip" in fix.remark for fix in zeroed)
+
+
+def test_guards_are_combined_and_a_fix_that_only_moves_the_birth_says_where_to(tmp_path):
+    body = """
+        x[2], other = 0, t.zeros(3)
+        for v in DataLoader(x, batch_size=6):
+            scaled = net(v / v.norm(dim=1, keepdim=True))
+            update((scaled * (other / other.sum())).mean())
+    """
+    report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
+    (left_out,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
+    assert (left_out.outcome, left_out.next_birth.expression) == ("no help", "other / other.sum()")
+    assert healed_source(tmp_path, report.fixes[0]).count("+ 1e-6") == 2
+
+
+def test_a_huge_gradient_is_harmful_though_the_loss_is_ordinary(tmp_path):
+    body = """
+        for power in (0.0, 0.0, 1.0):
+            gap = (net.bias - net.bias.detach() + 1 - power).abs() + (net.bias - net.bias.detach())
+            update((gap ** 0.01).sum())
+    """
+    fixes = report_for(tmp_path, LINEAR + textwrap.dedent(body)).fixes
+    assert "(gap + 1e-6) ** 0.01" not in [fix.summary for fix in fixes if fix.edits]
+    assert fixes[0].verified and not fixes[0].is_harmful
+
+
+DATA = """
+    rows = t.rand(60, 3) + 1
+    rows[[4, 31, 58], 1] = {bad}
+    net = nn.Linear(3, 1)
+    opt = t.optim.SGD(net.parameters(), 1e-3)
+    tiles = {dataset}
+    for (v,) in DataLoader(tiles, batch_size=6{sampler}):
+        update(net(v / v[:, 1:2].sign()).mean())
+"""
+
+
+@pytest.mark.parametrize(
+    ("bad", "dataset", "sampler"),
+    [
+        ("t.nan", "TensorDataset(rows)", ""),
+        ("0", "TensorDataset(rows)", ", sampler=t.utils.data.RandomSampler(tiles)"),
+        ("t.inf", "t.utils.data.Subset(TensorDataset(rows), t.randperm(60).tolist())", ""),
+    ],
+)
+def test_every_bad_item_is_left_out_at_the_loader(bad, dataset, sampler, tmp_path):
+    report = report_for(tmp_path, DATA.format(bad=bad, dataset=dataset, sampler=sampler))
+    (fix,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
+    assert fix.summary == "leave out items 4, 31, 58"
+    assert "DataLoader(without_items(tiles, {4, 31, 58})" in healed_source(tmp_path, fix)
+
+
+def test_items_are_not_left_out_when_most_of_them_are_bad(tmp_path):
+    body = DATA.format(bad="t.nan", dataset="TensorDataset(rows)", sampler="").replace("[4, 31, 58]", "range(5, 40)")
+    fixes = report_for(tmp_path, body.replace(" / v[:, 1:2].sign()", "")).fixes
+    assert any("35 of 60 items fail" in fix.remark and not fix.edits for fix in fixes)
+    assert "v.nan_to_num_(0, 0, 0)" in healed_source(tmp_path, fixes[0])
+
+
+SETTINGS = {
+    "float32 modules": (
+        """
+        net = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)).train()
+        nn.init.normal_(net[0].weight, std=1e3)
+        opt = t.optim.SGD(net.parameters(), 1e-9)
+        with t.autocast("cpu", t.float16):
+            update(net(t.full((2, 3), 500.0))[0, 0])
+        """,
+        "float32 for",
+        'net = keep_in_float32(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)), "0").train()',
+    ),
+    "autocast": (
+        LINEAR + 'with t.autocast("cpu", t.half):\n    update(net(x * 1e3).float().mean())',
+        "bfloat16",
+        't.autocast("cpu", t.bfloat16)',
+    ),
+    "casts": (
+        LINEAR + "net.half()\nupdate(net(t.full((1, 3), 9.0).to(t.float16)).mul(1e4).square().float().mean() / 1e9)",
+        "float32",
+        "net.float()\nupdate(net(t.full((1, 3), 9.0).to(t.float32))",
+    ),
+    "eps": (
+        """
+        net = nn.Linear(3, 3).half()
+        opt = t.optim.Adam(
+            net.parameters(),
+            lr=(1e-3),  # as in the paper
+        )
+        update(net(t.zeros(1, 3).half()).sum())
+        """,
+        "eps=",
+        "    lr=(1e-3),\n    eps=1e-4,  # as in the paper\n)",
+    ),
+    "rate": (
+        """
+        RATE = 5.0
+        net, x = nn.Linear(3, 1), t.randn(32, 3)
+        opt = t.optim.SGD(net.parameters(), RATE)
+        for _ in range(60):
+            update((net(x) - 1).square().mean())
+        """,
+        "a learning rate",
+        "RATE = 0.5\n",
+    ),
+    "numpy": (
+        "import numpy as np\n" + LINEAR + "update(net(t.tensor(np.sqrt(np.arange(3.0) - 1)).float()).mean())",
+        "np.sqrt",
+        "np.sqrt(np.maximum(np.arange(3.0) - 1, 0))",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_is_changed_at_the_line_that_gave_it(name, tmp_path):
+    body, summary, expected = SETTINGS[name]
+    report = report_for(tmp_path, body)
+    fix = next(fix for fix in report.fixes if fix.summary.startswith(summary))
+    assert not any(
+        word in screen_of(report) for word in ("model.to(", "model.double", "`model`", "optimizer.param_groups")
+    )
+    assert expected in healed_source(tmp_path, fix)
+
+
+def test_a_layer_is_not_taken_for_a_function_of_tensors(tmp_path):
+    body = """
+        class Block(nn.Module):
+            softmax = nn.Softmax(-1)
+            def forward(self, v):
+                return self.softmax(v)
+        update(Block()(net(x).masked_fill(y[:, None] > 0, -t.inf)).mean())
+    """
+    assert "clamp" not in screen_of(report_for(tmp_path, LINEAR + textwrap.dedent(body)))
+
+
+def test_a_missing_import_is_added(tmp_path):
+    start = '"""Only names."""\nfrom torch import nn, optim, tensor\n'
+    body = "net = nn.Linear(1, 1)\n(net.bias - tensor(500.0)).sigmoid().log().backward()\noptim.SGD([net.bias]).step()"
+    source = healed_source(tmp_path, report_for(tmp_path, body, start).fixes[0])
+    assert "nn.functional.logsigmoid(net.bias - tensor(500.0))" in source and "import torch" not in source
+    body = body.replace("(net.bias - tensor(500.0)).sigmoid().log()", "(net.bias * 0).square().sum().sqrt()")
+    (other := tmp_path / "other").mkdir()
+    assert "tensor\nimport torch\n" in healed_source(other, report_for(other, body, start).fixes[0])
