@@ -15,7 +15,7 @@ from whynan.trace import slicing
 
 
 def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadline: float) -> Diagnosis | None:
-    """A short diagnosis of the trial that failed. None if it shows no operator as the birth."""
+    """A short diagnosis of the trial that failed. None if a traced replay does not fail."""
     assert diagnosis.reproduction is not None
     reproducer = diagnosis.reproduction.reproducer
     alarm = reproducer.capture.alarm
@@ -37,4 +37,12 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
         show_if_debugging()
         free_memory.release(error)
         return None
-    return None if blame.birth is None else Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)
+    return Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)
+
+
+def is_spoiled_by_the_run(diagnosis: Diagnosis, later: Diagnosis) -> bool:
+    """Whether the trial failed on a bad value that the run had left where no replay can undo it, as in a cache."""
+    arrived = later.blame.arrived
+    if arrived is None or diagnosis.blame.arrived is not None or diagnosis.reproduction is None:
+        return False
+    return diagnosis.reproduction.exactness == "inexact" and arrived.memory.held is None

@@ -16,7 +16,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes import bad_items, guards, precision, settings, tensors
 from whynan.fixes.change import Change
 from whynan.fixes.float32_set import Float32Search
-from whynan.fixes.next_births import next_birth
+from whynan.fixes.next_births import is_spoiled_by_the_run, next_birth
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.trials import TrialResult, distance, run_trial
 from whynan.patch.health import Usual
@@ -144,8 +144,16 @@ class FixSearch:
         if change is None or outcome is None or outcome.outcome != "no help":
             return _Tried(proposal, fix)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
+        if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
+            remark = "the step reads a cache or other state in which the run had already left bad values"
+            return _Tried(proposal, dataclasses.replace(proposal.untried(), remark=remark, code=""))
         guarded = [self._diagnosis.blame.where.site, *(rewrite.script.site for rewrite in change.rewrites)]
-        if later is None or later.chain is None or later.blame.where.site in (None, *guarded):
+        if (
+            later is None
+            or later.chain is None
+            or later.blame.birth is None
+            or later.blame.where.site in (None, *guarded)
+        ):
             return _Tried(proposal, fix)
         if any(
             link.point.op.where.site == guarded[0] and not link.point.op.where.node for link in later.chain.links[-2:]
