@@ -39,7 +39,7 @@ def _one_round(workload: str, turns: int, options: Options) -> dict[str, dict[st
     return {name: reading | {"step_seconds": reading["seconds"] / steps} for name, reading in readings.items()}
 
 
-def _cell(rounds: list[dict[str, dict[str, float]]], tool: str) -> str:
+def cell(rounds: list[dict[str, dict[str, float]]], tool: str) -> str:
     pairs = [(found[tool], found["plain"]) for found in rounds if tool in found]
     if not pairs:
         return NOT_INSTALLED
@@ -53,7 +53,7 @@ def _cell(rounds: list[dict[str, dict[str, float]]], tool: str) -> str:
 def measure(options: Options) -> Result:
     rounds, turns = options.rounds, 3 if options.quick else 30
     data = {name: [_one_round(name, turns, options) for _ in range(rounds)] for name in options.workloads}
-    rows = [[tool, *(_cell(data[name], tool) for name in data)] for tool in (*CLOSE_TO_PLAIN, *_other_tools(options))]
+    rows = [[tool, *(cell(data[name], tool) for name in data)] for tool in (*CLOSE_TO_PLAIN, *_other_tools(options))]
     steps = ", ".join(f"{name} {_steps(name, options)}" for name in data)
     figures = {
         "cpu": "CPU time, then peak resident memory",

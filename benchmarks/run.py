@@ -16,6 +16,7 @@ import accuracy
 import diagnosis
 import memory
 import overhead
+import programs
 import scaling
 import startup
 import trainers
@@ -24,6 +25,7 @@ from results import Options, Result
 
 SECTIONS: dict[str, Callable[[Options], Result]] = {
     "overhead": overhead.measure,
+    "programs": programs.measure,
     "trainers": trainers.measure,
     "startup": startup.measure,
     "diagnosis": diagnosis.measure,
@@ -46,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
         "--workloads", nargs="+", action="extend", choices=overhead.STEPS, help="the models of `overhead`"
     )
     parser.add_argument("--quick", action="store_true", help="short runs that only show that the benchmark works")
-    parser.add_argument("--rounds", type=int, default=1, metavar="N", help="repeat `overhead` and `trainers` N times")
+    parser.add_argument("--rounds", type=int, default=1, metavar="N", help="repeat the timings of steps N times")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     arguments = parser.parse_args()
     if sys.platform != "linux":

@@ -67,11 +67,13 @@ class watch:
         fix_seconds: float | None = None,
         max_skips: int | None = None,
         save_state: bool | None = None,
+        tape_all: bool | None = None,
         incident: bool = True,
     ) -> None:
         try:
             self._settings = config.load(
                 out=out,
+                tape_all=tape_all,
                 on_fault=on_fault,
                 fix_seconds=fix_seconds,
                 max_skips=max_skips,

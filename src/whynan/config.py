@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     fix_seconds: float = 90.0
     max_skips: int = 20
     save_state: bool = False
+    tape_all: bool = False
 
     @property
     def drops_updates(self) -> bool:
@@ -60,6 +61,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_light: bool = True) -> No
     parser.add_argument("--on-fault", choices=POLICIES, help="what to do at a fault (default: stop)")
     if with_light:
         parser.add_argument("--light", action=Switch, help="keep no tape; leave the diagnosis to `rerun`")
+    parser.add_argument("--tape-all", action=Switch, help="also tape dear stretches that no gradient flows through")
     parser.add_argument("--fix-seconds", metavar="S", help="time for trying fixes; 0 tries none (default: 90)")
     parser.add_argument("--max-skips", metavar="N", help="with skip, give up after N in a row (default: 20)")
     parser.add_argument("--save-state", action=Switch, help="on stop, save the last good weights and optimizer state")
@@ -153,4 +155,5 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "fix_seconds": (_seconds, "a number of seconds, 0 or more"),
     "max_skips": (_count, "a whole number, 1 or more"),
     "save_state": (_switch, "true or false"),
+    "tape_all": (_switch, "true or false"),
 }

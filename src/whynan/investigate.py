@@ -135,7 +135,7 @@ def _with_details(diagnosis: Diagnosis, axes: Axes | None, unseen: list[BlindSpo
         pattern=_optional(unseen, "pattern", None, lambda: spread.pattern_of(diagnosis, axes)),
         peaks=_optional(unseen, "peaks", (), lambda: spread.peaks(diagnosis)),
     )
-    return replace(diagnosis, details=details, blind_spots=tuple(unseen))
+    return replace(diagnosis, details=details, blind_spots=tuple(blind_spots.with_untaped(diagnosis, unseen)))
 
 
 def _optional(unseen: list[BlindSpot], part: str, default: Result, work: Callable[[], Result]) -> Result:

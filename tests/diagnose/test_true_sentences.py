@@ -250,3 +250,12 @@ def test_the_line_that_set_another_part_of_a_mask_is_on_the_trail(tmp_path):
         update((1 / (weight * keep)[2]), optimizer)
     """
     assert [stop.source for stop in report_of(tmp_path, body).trail if "part" in stop.seen] == ["keep[4:] = True"]
+
+
+def test_an_operator_that_only_passes_a_zero_gradient_on_is_not_said_to_mask(tmp_path):
+    body = """
+        weight = torch.zeros(2, requires_grad=True)
+        margin = (1 - weight.square().sqrt()).relu()
+        update((margin * torch.zeros(2)).sum(), torch.optim.SGD([weight]))
+    """
+    assert "hides this element" not in screen_of(report_of(tmp_path, body))

@@ -209,3 +209,11 @@ def test_the_last_line_points_to_the_report_even_after_a_parents_traceback(start
     said = run_whynan("train.py", cwd=tmp_path).stderr
     assert "More: whynan show .whynan" in said.splitlines()[-1]
     assert ("see the report above: step 0 could not make a batch" in said) == ("spawn" in start)
+
+
+def test_light_counts_the_updates_that_it_waved_through(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import torch\nmodel = torch.nn.Linear(1, 1)\noptimizer = torch.optim.SGD(model.parameters())\n"
+        "for step in range(30):\n    (model(torch.ones(1)) / (step - 20)).sum().backward()\n    optimizer.step()\n"
+    )
+    assert "a fault at step 20." in run_whynan("--light", "late.py", cwd=tmp_path).stderr

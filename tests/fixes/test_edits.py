@@ -194,7 +194,7 @@ SETTINGS = {
         for _ in range(60):
             update((net(x) - 1).square().mean())
         """,
-        "a learning rate",
+        "a lower learning rate",
         "RATE = 0.5\n",
     ),
     "numpy": (
@@ -221,11 +221,13 @@ def test_a_layer_is_not_taken_for_a_function_of_tensors(tmp_path):
     body = """
         class Block(nn.Module):
             softmax = nn.Softmax(-1)
-            def forward(self, v):
-                return self.softmax(v)
+            def forward(block, v):
+                return block.softmax(v)
         update(Block()(net(x).masked_fill(y[:, None] > 0, -t.inf)).mean())
     """
-    assert "clamp" not in screen_of(report_for(tmp_path, LINEAR + textwrap.dedent(body)))
+    report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
+    assert "block.clamp" not in screen_of(report)
+    assert "masked_fill(y[:, None] > 0, -1e4)" in healed_source(tmp_path, report.fixes[0])
 
 
 def test_a_missing_import_is_added(tmp_path):
@@ -236,3 +238,27 @@ def test_a_missing_import_is_added(tmp_path):
     body = body.replace("(net.bias - tensor(500.0)).sigmoid().log()", "(net.bias * 0).square().sum().sqrt()")
     (other := tmp_path / "other").mkdir()
     assert "tensor\nimport torch\n" in healed_source(other, report_for(other, body, start).fixes[0])
+
+
+def test_a_layer_that_is_a_function_gets_its_stable_form(tmp_path):
+    body = "net.softmax = nn.Softmax(dim=1)\nz = net(x)\nupdate(-net.softmax(z).log().mean())"
+    assert "update(-z.log_softmax(1).mean())" in healed_source(tmp_path, report_for(tmp_path, LINEAR + body).fixes[0])
+
+
+def test_a_mean_of_nothing_is_patched_where_it_is_one_term_of_several(tmp_path):
+    body = "terms = {'all': net(x).mean(), 'rare': net(x)[y > 5].mean()}\nupdate(sum(terms.values()))"
+    assert ".mean().nan_to_num()" in healed_source(tmp_path, report_for(tmp_path, LINEAR + body).fixes[0])
+
+
+def test_one_variable_never_gets_two_different_guards(tmp_path):
+    body = (
+        "for keep in (1, 1, 0):\n    var = (net.bias.square() + 1) * keep\n    update((var.log() + 0.01 / var).mean())"
+    )
+    for fix in report_for(tmp_path, LINEAR + body).fixes:
+        assert not ("1e-6" in fix.summary and "1e-3" in fix.summary)
+
+
+def test_a_rate_is_lowered_at_the_default_of_its_flag(tmp_path):
+    flag = "import argparse\nflags = argparse.ArgumentParser()\nflags.add_argument('--lr', default=5.0)\n"
+    body = textwrap.dedent(SETTINGS["rate"][0]).replace("RATE = 5.0", flag).replace("RATE", "flags.parse_args([]).lr")
+    assert "default=0.5)" in healed_source(tmp_path, report_for(tmp_path, body).fixes[0])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import math
 import mmap
 import re
+import time
 import traceback
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import torch
 HOST = torch.device("cpu")
 # Below this, reading the system's counters takes longer than the copy.
 _WORTH_ASKING_BYTES = 4 << 20
+_FRESH_SECONDS = 0.1
 # A container's limit, what it uses, and the key of its file cache, which can be given up: cgroup v2, then v1.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -35,6 +38,16 @@ def spare_bytes(device: torch.device = HOST) -> float:
         return _spare_on_card(device) if device.type == "cuda" else math.inf
     except RuntimeError:
         return math.inf  # An allocator that the script has plugged in keeps no statistics.
+
+
+def recently_spare_bytes(device: torch.device) -> float:
+    """For a question on every step. Reading the host's counters takes longer than a small step does."""
+    return _free_on_host_in(int(time.monotonic() / _FRESH_SECONDS)) if device.type == "cpu" else spare_bytes(device)
+
+
+@functools.lru_cache(maxsize=1)
+def _free_on_host_in(interval: int) -> float:
+    return _free_on_host()
 
 
 def spare_on_cards() -> float:

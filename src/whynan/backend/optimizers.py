@@ -14,7 +14,7 @@ from whynan.backend.structures import tensors_by_path, tensors_in
 # With finite gradients and settings in range, their result is finite too.
 _WELL_KNOWN = frozenset(
     getattr(torch.optim, name)
-    for name in ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+    for name in ("SGD", "Adam", "AdamW", "SparseAdam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 )
 WIDE_TYPES = (torch.float32, torch.float64, torch.bfloat16)
 _NUMBERS = (float, int)

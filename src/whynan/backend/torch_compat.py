@@ -14,6 +14,7 @@ from types import CellType, CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
@@ -109,7 +110,8 @@ function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_modes_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 # The modules whose functions call their own global `handle_torch_function`.
 PYTHON_FUNCTION_MODULES = (torch.nn.functional, torch._tensor)
-# What `record_function` calls at its end.
+# What `record_function` calls at its start and at its end.
+PROFILER_ENTER = (torch.ops.profiler._record_function_enter_new, "_op")
 PROFILER_EXIT = (torch.ops.profiler._record_function_exit._RecordFunction, "_op")
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
@@ -155,6 +157,19 @@ def insert_function_mode(mode: Any, below: int) -> None:
     above = [pop_function_mode() for _ in range(min(below, function_mode_count()))]
     for other in (mode, *reversed(above)):
         push_function_mode(other)
+
+
+def _has_default_device() -> bool:
+    """Its mode insists on being the lowest."""
+    return bool(function_mode_count()) and isinstance(_C._get_function_stack_at(0), DeviceContext)
+
+
+def has_foreign_function_mode() -> bool:
+    return function_mode_count() > _has_default_device()
+
+
+def insert_lowest_function_mode(mode: Any) -> None:
+    insert_function_mode(mode, function_mode_count() - _has_default_device())
 
 
 @contextlib.contextmanager
@@ -224,6 +239,11 @@ native_apply = _C._FunctionBase.__dict__["apply"]
 # base also catches aliases taken earlier. From 2.14 it is the native method itself, and such aliases bypass any hook.
 IS_APPLY_NATIVE = vars(torch.autograd.Function).get("apply") is native_apply
 FunctionBase = torch.autograd.Function if IS_APPLY_NATIVE else torch.autograd.function._SingleLevelFunction
+
+
+def sparse_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """With repeats. The public `indices` insists on sorting them first."""
+    return tensor._indices()[0]
 
 
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:

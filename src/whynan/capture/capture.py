@@ -56,6 +56,8 @@ class Capture:
     alarm: Alarm
     # False under `--light`.
     has_tape: bool
+    # The first and last line of each stretch that has not always been taped.
+    untaped: tuple[tuple[Site | None, Site | None], ...]
     provenance: Provenance
     history: History
     optimizers: tuple[SeenOptimizer, ...]

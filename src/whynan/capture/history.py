@@ -84,17 +84,17 @@ class History:
         # The arguments of the first module call with gradients in each step, by that module's id.
         self.module_inputs: dict[int, Inputs] = {}
 
-    def inputs_of(self, module_id: int) -> Inputs:
-        if module_id not in self.module_inputs:
+    def note_call(self, module_id: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (inputs := self.module_inputs.get(module_id)) is None:
             if len(self.module_inputs) >= 16:
                 self.module_inputs.clear()
-            self.module_inputs[module_id] = Inputs()
-        return self.module_inputs[module_id]
+            inputs = self.module_inputs[module_id] = Inputs()
+        is_single = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        inputs.note([("input", args[0])] if is_single else named_inputs(args, kwargs))
 
 
 def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[tuple[str, Any]]:
-    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
-        return [("input", args[0])]
+
     named = [(f"input {index}" if len(args) > 1 else "input", value) for index, value in enumerate(args)]
     return [
         leaf for name, value in (*named, *(kwargs or {}).items()) for leaf in tensors_by_path(value, name, objects=1)

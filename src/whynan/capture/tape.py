@@ -103,7 +103,9 @@ class Tape:
     new_parameters: tuple[tuple[Slot, Callable[[], Any], torch.dtype], ...] = ()
     # How many calls of root modules the run had made when it began.
     calls_before = 0
-    _indexed = _fresh_bytes = _state_bytes = 0
+    # The module calls that were made in a rest, and the training calls that came before the last backward pass.
+    untaped_calls = calls_before_backward = 0
+    _indexed = _fresh_bytes = state_bytes = 0
 
     def __init__(self, step: int, passes: int, next_slot: int) -> None:
         self.step = step
@@ -197,7 +199,7 @@ class Tape:
         return slot
 
     def _can_spare(self, size: int, tensor: Tensor) -> bool:
-        return self.keeps_everything or free_memory.can_spare(size, tensor.device, _SHARE_OF_SPARE)
+        return self.keeps_everything or size <= _SHARE_OF_SPARE * free_memory.recently_spare_bytes(tensor.device)
 
     def let_go_of_inputs(self) -> None:
         """Its step was healthy. From now on a large batch lives only as long as the script keeps it."""
@@ -295,8 +297,8 @@ class Tape:
         size = tensor.numel() * tensor.element_size()
         if size >= _LARGE_BYTES and not self._can_spare(self._fresh_bytes + size, tensor):
             return False
-        if is_state and self._state_bytes + size <= _STATE_COPY_BYTES:
-            self._state_bytes += size
+        if is_state and self.state_bytes + size <= _STATE_COPY_BYTES:
+            self.state_bytes += size
         elif not is_state and self._fresh_bytes + size <= _FRESH_COPY_BYTES:
             self._fresh_bytes += size
         else:
@@ -329,7 +331,10 @@ def _alive(references: Iterable[weakref.ref[Tensor]]) -> list[Tensor]:
 
 def _is_foreign(tensor: Tensor) -> bool:
     """Whether NumPy or native code owns the memory, and may change it without torch noticing."""
-    return tensor.is_cpu and has_storage(tensor) and not tensor.untyped_storage().resizable()
+    try:
+        return tensor.is_cpu and not tensor.untyped_storage().resizable() and has_storage(tensor)
+    except (RuntimeError, NotImplementedError):
+        return False  # It is sparse, or a wrapper. Asking that first would cost more, and on every step.
 
 
 def _nothing() -> None:

@@ -48,6 +48,8 @@ BLIND_SPOTS: dict[BlindSpotKind, str] = {
     "watch began. If there is one, call `TheFunction.apply` itself.",
     "stale": "A tensor used at {site} has changed since.",
     "severed": "A tensor used at {site} was made where the tape does not reach.",
+    "untaped": "The calls {name} were not taped, to save time, and the value may have been made or changed there. "
+    "`whynan rerun` tapes them, as `--tape-all` always does.",
     "cut short": "The start of the step: it was too long to keep.",
     "lost weights": "The weights from before the update. `whynan rerun` keeps them.",
     "unchecked source": "Whether an earlier non-finite value, from {site}{inside}, matters too: memory was short.",

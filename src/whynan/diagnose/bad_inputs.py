@@ -156,7 +156,7 @@ def _blame_state(capture: Capture, value: Value, owned: Owned | None, reader: Li
     parameter = leaf_tensors.parameter_of(capture, value)
     is_unwritten = parameter is not None and not parameter.is_inference() and not version_of(parameter)
     # A write through `.data` does not show in the version.
-    if is_unwritten and capture.provenance.writes.get(value.memory.storage()) is None:
+    if is_unwritten and not capture.untaped and capture.provenance.writes.get(value.memory.storage()) is None:
         return replace(found, notes=(Note("made bad"),))
     if any(sighting.kind == "wrote" for sighting in sightings) and not capture.trainer_of(parameter)[0]:
         return found

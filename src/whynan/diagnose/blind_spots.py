@@ -6,11 +6,14 @@ from collections.abc import Iterator
 
 from whynan.backend import free_memory, torch_compat
 from whynan.capture.symptoms import Crash
+from whynan.diagnose import leaf_tensors
+from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import BlindSpot
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import Missing
 from whynan.replay.undo_mode import NeedsOtherRanks
 from whynan.support.messages import show_if_debugging
+from whynan.support.source import place_of
 from whynan.trace.slicing import Chain
 
 
@@ -34,6 +37,24 @@ def of_replay(reproduction: Reproduction, chain: Chain | None) -> Iterator[Blind
         yield BlindSpot("lost weights")
     if chain is not None and (earlier := chain.unchecked_source) is not None:
         yield BlindSpot("unchecked source", capture.names.of(earlier.where.module) or "", earlier.where.site)
+
+
+def with_untaped(diagnosis: Diagnosis, unseen: list[BlindSpot]) -> list[BlindSpot]:
+    """If the value, or the operand that is to blame, came from outside the tape, which leaves some stretches out."""
+    leaf, untaped = diagnosis.upstream.trail.leaf, diagnosis.capture.untaped
+    is_from_outside = diagnosis.blame.birth is None or diagnosis.blame.arrived is not None
+    is_from_outside |= (
+        diagnosis.cause == "inf-arithmetic" and diagnosis.chain is not None and diagnosis.chain.end == "leaf"
+    )
+    if leaf is not None and leaf.sought != "value" and leaf.value.memory.held is not None:
+        is_from_outside |= leaf_tensors.batch_part(leaf.value) is None
+    if not (untaped and is_from_outside) or diagnosis.cause == "ragged-batch":
+        return unseen
+    ends = [[f"{(place := place_of(site)).file}:{place.line}" for site in lines if site] for lines in untaped]
+    spans = dict.fromkeys(f"from {e[0]} to {e[-1]}" if e[0] != e[-1] else f"at {e[0]}" for e in ends if e)
+    # Those would say that the value comes from outside torch, or from an earlier step, which is not known.
+    guesses = ("outside torch", "earlier step", "earlier step for rerun")
+    return [*(spot for spot in unseen if spot.kind not in guesses), BlindSpot("untaped", " and ".join(spans))]
 
 
 def of_failure(error: Exception, part: str = "") -> BlindSpot:

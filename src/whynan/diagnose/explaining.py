@@ -148,7 +148,8 @@ def masking_op(trace: Trace, chain: Chain) -> Op | None:
     for operand in Probe(start.point).operands:
         if operand.data.numel() == 1 and operand.numbers == 0:
             passage = (point.op.where.maker for point in zero_passage(trace, operand.value, operand.element(0)))
-            masks = [maker for maker in itertools.takewhile(bool, passage) if maker and maker.name in _MASKS]
-            if masks:
-                return masks[-1]
+            # Only the last made the zero. The others passed it on.
+            for maker in list(itertools.takewhile(bool, passage))[-1:]:
+                if maker is not None and maker.name in _MASKS:
+                    return maker
     return None

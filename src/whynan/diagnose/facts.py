@@ -31,7 +31,7 @@ BlindSpotKind = Literal[
     "part out of memory", "part interrupted", "part failed", "fixes failed", "optimizer's kernel", "other rank",
     "python number", "stream", "other batch", "outside torch", "earlier step", "call failed", "call needs ranks",
     "aliased apply", "stale", "severed", "cut short", "lost weights", "unchecked source", "cudnn dropout",
-    "earlier step for rerun", "way from numpy",
+    "earlier step for rerun", "way from numpy", "untaped",
 ]  # fmt: skip
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]
 

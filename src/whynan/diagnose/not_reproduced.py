@@ -29,6 +29,8 @@ def blame(capture: Capture, reproduction: Reproduction | None) -> Blame:
     found = _first_bad_survivor(alarm)
     if reproduction is None or reproduction.errors or reproduction.severed or alarm.has_lost_weights:
         return found
+    if capture.untaped:
+        return found  # The replay lacks part of the step, so it is no sign of anything that it stayed finite.
     if (recurrent := next(filter(_draws_dropout_of_its_own, reproduction.trace.ops), None)) is not None:
         layer = "" if recurrent.where.module is None else type(recurrent.where.module).__name__
         return replace(found, exactness="inexact", blind_spots=(BlindSpot("cudnn dropout", layer),))

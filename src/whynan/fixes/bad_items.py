@@ -40,7 +40,9 @@ def {_HELPER}(dataset, bad):
     return torch.utils.data.Subset(dataset, [i for i, number in enumerate(numbers) if int(number) not in bad])
 '''
 # With more than a few items at fault, and more than this share of the data, it is the code that has to change.
-_FEW, _LARGEST_SHARE = 3, 0.05
+_FEW, _LARGEST_SHARE = 3, 0.1
+# With these causes, a batch that fails throughout may still be a run of bad items.
+_OF_DATA = ("bad-input", "empty-reduction")
 # After this long, a search that could not finish in the time allowed is given up.
 _PROBE_SECONDS = 2.0
 _LISTED = 6
@@ -87,7 +89,7 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
         def fails(items: list[Any]) -> bool:
             return any(dict(collate.shapes_in(item, "batch")).get(reason.field) != usual for item in items)
 
-    elif culprits is not None and (culprits.batch.size == 1 or not culprits.are_all):
+    elif culprits is not None and (culprits.batch.size == 1 or not culprits.are_all or diagnosis.cause in _OF_DATA):
         batch, fetch = culprits.batch, batch_fields.at_birth(diagnosis)[0]
         fails = _ItemTest(diagnosis, fetch, deadline).fails
         if culprits.are_all:
@@ -104,7 +106,8 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
     if fetch is not None and place is not None and is_by_index and has_items and not fetch.loader.is_gone:
         known = {fetch.indices[record.position] for record in records}
         proposal = _with_all_items(proposal, fetch, place, known, _search(fetch, fails, deadline))
-    yield proposal
+    if proposal.edits or culprits is None or not culprits.are_all or culprits.batch.size == 1:
+        yield proposal
 
 
 def _with_all_items(
@@ -123,7 +126,7 @@ def _with_all_items(
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, Subset):
         return proposal  # A split of a split, whose numbers may differ from run to run.
     extent = f"all {plural(total, 'item')} were" if searched == total else f"{searched:,} of {total:,} items were"
-    remark = f"{extent} searched for more like {'them' if len(known) > 1 else 'it'}"
+    remark = f"new data like this will fail too; {extent} searched"
     summary = _summary("item", numbers) if len(failing) > len(known) else proposal.summary
     return replace(
         proposal, summary=summary, remark=remark, edits=_left_out(place, numbers), is_partial=searched < total

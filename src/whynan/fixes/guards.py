@@ -16,6 +16,7 @@ from whynan.diagnose.expressions import WrittenCall
 from whynan.diagnose.facts import Reason
 from whynan.fixes import stable_forms
 from whynan.fixes.change import Change
+from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.rewrites import Rewrite, Rewriting
 from whynan.fixes.scripts import UserFile, script_at
@@ -48,12 +49,15 @@ def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
     blame, chain = diagnosis.blame, diagnosis.chain
     if diagnosis.cause == "kernel":
         return
+    written = WrittenCalls(blame.trace or diagnosis.trace)
     if blame.birth is not None:
         downstream = [] if chain is None else [link.point.op.where.site for link in reversed(chain.links[-4:])]
         yield from _stable(
-            diagnosis, list(filter(None, map(script_at, dict.fromkeys([blame.where.site, *downstream]))))
+            diagnosis, written, list(filter(None, map(script_at, dict.fromkeys([blame.where.site, *downstream]))))
         )
-    script, call = script_at(blame.where.site), expressions.call_at(blame.where.site)
+    yield from _finite_mask(diagnosis)
+    script = script_at(blame.where.site)
+    call = None if script is None else written.at(script)
     if script is None or call is None:
         return
     if diagnosis.cause == "uninitialized" and call.name in ("empty", "empty_like", "new_empty"):
@@ -71,21 +75,32 @@ def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
 
 
 def _is_torch_call(call: WrittenCall) -> bool:
-    """And not one of a layer or of a function of the user's, whose arguments could be anything."""
-    is_of_self = any(isinstance(operand, ast.Name) and operand.id == "self" for operand in call.operands[:1])
-    return not is_of_self and any(hasattr(owner, call.name) for owner in (torch, torch.Tensor, torch.nn.functional))
+    """And not one of a library's function, whose arguments could be anything."""
+    return any(hasattr(owner, call.name) for owner in (torch, torch.Tensor, torch.nn.functional))
 
 
-def _stable(diagnosis: Diagnosis, scripts: list[UserFile]) -> Iterator[Proposal]:
+def _finite_mask(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    """At the line that wrote the infinity."""
+    birth = diagnosis.blame.birth
+    for sighting in diagnosis.blame.sightings if birth is not None and "softmax" in birth.point.op.name else ():
+        script, call = script_at(sighting.site), expressions.call_at(sighting.site)
+        if sighting.kind == "writes" and script and call and call.name == "masked_fill" and len(call.operands) == 3:
+            stand_in = Rewrite(script, call, 2, "-1e4" if (sighting.number or 0) < 0 else "1e4")
+            yield rewritten([stand_in], "hides", "a row that is masked throughout then has equal weights", "finite")
+
+
+def _stable(diagnosis: Diagnosis, written: WrittenCalls, scripts: list[UserFile]) -> Iterator[Proposal]:
     assert diagnosis.blame.birth is not None
-    forms = list(filter(None, map(stable_forms.stable_form_in, scripts)))
+    forms = list(filter(None, (stable_forms.stable_form_in(script, written) for script in scripts)))
     for form in forms:
         if diagnosis.blame.sought == "negative":
             yield rewritten([form], "hides", "the operand is negative, and this form loses the sign", "stable")
         else:
             yield rewritten([form], "cures", "the same function, computed stably", "stable")
     op = diagnosis.blame.where.maker or diagnosis.blame.birth.point.op
-    for rewrites, function, has_one_caller in () if forms else stable_forms.across_functions(diagnosis.trace, op):
+    for rewrites, function, has_one_caller in (
+        () if forms else stable_forms.across_functions(diagnosis.trace, written, op)
+    ):
         caution = "" if has_one_caller else "; there are other callers, which have to be changed by hand"
         proposal = rewritten(rewrites, "cures", f"`{function}` then gives log-probabilities{caution}")
         yield replace(proposal, summary=f"{proposal.edits[0][1].new}, and no log later", is_patch=has_one_caller)
@@ -133,7 +148,11 @@ class _Guards:
         elif name in ("exp", "expm1"):
             for limit in (math.floor(math.log(torch.finfo(self._dtype).max) * 0.9), 20, 5):
                 yield from self._wrap(
-                    0, f"{{0}}.clamp(max={limit})", "hides", "the exponent is still that large", "clamp"
+                    0,
+                    f"{{0}}.clamp(max={limit})",
+                    "hides",
+                    "larger exponents are cut off, and get no gradient",
+                    "clamp",
                 )
         elif name in ("std", "var") and cause == "empty-reduction":
             yield from self._with({"correction": 0}, "cures", "the biased estimate is 0 for one element")
@@ -141,7 +160,9 @@ class _Guards:
             yield from self._with({"zero_infinity": True}, "hides", "that sample adds nothing to the loss")
         elif name in _MEANS and cause == "empty-reduction":
             zeroed = self._wrap(None, "{0}.nan_to_num()", "hides", "the term is 0 when there is nothing to average")
-            yield from (p if diagnosis.term else replace(p, remark=_AS_SKIPPING, is_patch=False) for p in zeroed)
+            later = (link.point.op for link in (diagnosis.chain.links[:-1] if diagnosis.chain else ()))
+            is_term = any(op.name in ("add", "sub", "stack", "cat") and len(op.inputs) > 1 for op in later)
+            yield from (p if is_term else replace(p, remark=_AS_SKIPPING, is_patch=False) for p in zeroed)
         if cause == "overflow" and self._dtype is torch.float16 and not (where.node or where.library):
             yield from self._wrap(0, "{0}.float()", "cures", "this expression in float32")
 
@@ -206,6 +227,16 @@ def rewritten(rewrites: Sequence[Rewriting], effect: FixEffect, remark: str, fam
     lines = [*(f"- {line}" for line in first.old.splitlines()), *(f"+ {line}" for line in first.new.splitlines())]
     code = "\n".join([f"# {first.file}:{first.line}", *lines]) if len(edits) == 1 else ""
     return Proposal(first.new, change, effect, remark, edits, family, is_expression=True, code=code)
+
+
+def agrees_with(first: Proposal, second: Proposal) -> bool:
+    """One variable must not get two different guards, which would make it two variables."""
+    rewrites = [rewrite for each in (first, second) if each.change is not None for rewrite in each.change.rewrites]
+    guards = [rewrite for rewrite in rewrites if isinstance(rewrite, Rewrite) and rewrite.operand is not None]
+    pairs = {
+        (guard.script.site[0], ast.dump(guard.call.operands[guard.operand or 0]), guard.template) for guard in guards
+    }
+    return len(pairs) == len({pair[:2] for pair in pairs})
 
 
 def combined(first: Proposal, second: Proposal) -> Proposal:

@@ -137,7 +137,7 @@ class Rewrite:
 
     def _with_wrapped(self, operand: ast.expr) -> str:
         before, _, after = self.script.with_parts(self.call.node, [(operand, "\0")]).partition("\0")
-        is_enclosed = before.endswith(("(", ", ")) and after.startswith((")", ","))
+        is_enclosed = before.rstrip().endswith(("(", ",")) and after.lstrip().startswith((")", ","))
         binds_loosely = isinstance(operand, ast.IfExp | ast.Compare | ast.BoolOp)
         if self.template.startswith("({0} + ") and is_enclosed and not binds_loosely:
             return before + self.template[1:-1].format(self.script.text_of(operand)) + after
@@ -150,7 +150,9 @@ class Rewrite:
         if call.name != self.call.name or is_operand_missing or not call.is_at(self.script.site):
             return call.run(*args, **kwargs)
         position = None if self.operand is None else 1 - self.operand if call.is_reflected else self.operand
-        if position is not None and not (self.only_operand or isinstance(args[position], Tensor)):
+        if position is not None and not (
+            self.only_operand or "{0}" not in self.template or isinstance(args[position], Tensor)
+        ):
             return call.run(*args, **kwargs)
         self.hits += 1
         if self.only_operand and position is not None:

@@ -160,7 +160,8 @@ class FixSearch:
         ):
             return _Tried(proposal, fix)
         for further in guards.for_expression(later) if change.rewrites and guards_left > 1 else ():
-            if further.change is not None and (both := guards.combined(proposal, further)).untried().diff:
+            is_fit = further.change is not None and guards.agrees_with(proposal, further)
+            if is_fit and (both := guards.combined(proposal, further)).untried().diff:
                 tried = self._with_further_guards(both, guards_left - 1)
                 if _is_sound(tried.fix):
                     return tried

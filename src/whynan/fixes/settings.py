@@ -16,7 +16,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes import variables
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.rewrites import filled
+from whynan.fixes.rewrites import filled, is_number
 from whynan.fixes.scripts import UserFile, argument, call_at, callee, script_at
 from whynan.records import Edit, FixEffect
 from whynan.replay import comm_hooks
@@ -125,19 +125,27 @@ def _lower_rates(diagnosis: Diagnosis, rate: float | None) -> Iterator[Proposal]
             yield Proposal(f"a lower learning rate{than}{clipping}", None, remark=_ON_EARLIER_STEPS, is_at_origin=True)
             return
         old, new = edits[0][1].old, edits[0][1].new
-        summary = f"a learning rate of {new}, not {old}" if len(edits) == 1 else f"rates {number(divisor)} times lower"
+        summary = f"a lower learning rate: `{new}` for `{old}`" + (", and so on" if edits[1:] else "")
         yield Proposal(summary, None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
 
 
 def _rate_divided(diagnosis: Diagnosis, divisor: float) -> Placed:
     edits = []
     for script, rate in _rates_in_source(diagnosis):
-        value = variables.sole_value(script, rate)
-        if isinstance(value, ast.Constant) and isinstance(value.value, int | float):
+        value = variables.number_behind(script, rate, _rates_in_use(diagnosis))
+        if value is not None and isinstance(value.value, int | float):
             edits.append((script, script.replace(value, _written(value.value / divisor))))
+        elif isinstance(rate, ast.BinOp) and isinstance(rate.op, ast.Div) and is_number(rate.right):
+            edits.append((script, script.replace(rate.right, f"{ast.literal_eval(rate.right) * divisor:g}")))
         else:
             edits.append((script, script.replace(rate, filled(script, f"{{0}} / {divisor:.3g}", rate))))
     return edits
+
+
+def _rates_in_use(diagnosis: Diagnosis) -> set[float]:
+    optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
+    tables = [] if optimizer is None else [optimizer.defaults, *optimizer.param_groups]
+    return {table[key] for table in tables for key in ("lr", "max_lr") if isinstance(table.get(key), int | float)}
 
 
 def _rates_in_source(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
@@ -146,7 +154,11 @@ def _rates_in_source(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]
         pairs = (pair for group in groups for pair in zip(group.keys, group.values, strict=True))
         rates = [value for key, value in pairs if getattr(key, "value", None) == "lr"]
         rates += filter(None, [argument(call, names["lr"], None) if names else argument(call, "lr", 1)])
-        yield from ((script, rate) for rate in rates)
+        # A cyclic schedule overrides the optimizer's own rate.
+        peaks = list(filter(None, (argument(other, "max_lr") for other in script.calls())))
+        # With `**options`, the rate can only be found by its name.
+        named = (variables.number_behind(script, ast.Name(name), _rates_in_use(diagnosis)) for name in ("max_lr", "lr"))
+        yield from ((script, rate) for rate in peaks or rates or list(filter(None, named))[:1])
     if diagnosis.capture.counts_passes:
         # An update written by hand, such as `weight -= rate * weight.grad`.
         for script in filter(None, [script_at(diagnosis.capture.alarm.site)]):

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from whynan.diagnose import expressions
 from whynan.diagnose.expressions import WrittenCall
 from whynan.fixes import variables
+from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.rewrites import Intercepted, Rewrite, can_fill, evaluate, filled, is_number, public_keywords
 from whynan.fixes.scripts import UserFile, callee, script_at, scripts_at
 from whynan.records import Edit
@@ -118,14 +119,16 @@ class StableForm:
         return result if picked is None else picked[0].function(result, *picked[1][1:], **picked[2])
 
 
-def stable_form_in(script: UserFile) -> StableForm | None:
+def stable_form_in(script: UserFile, written: WrittenCalls) -> StableForm | None:
     """The form whose outermost call is at the script's site."""
-    outermost = expressions.call_at(script.site)
-    forms = (_matched(script, outermost, *entry) for entry in STABLE_FORMS) if outermost is not None else ()
+    outermost = written.at(script)
+    forms = (_matched(script, written, outermost, *entry) for entry in STABLE_FORMS) if outermost is not None else ()
     return next(filter(None, forms), None)
 
 
-def _matched(script: UserFile, outermost: WrittenCall, names: tuple[str, ...], template: str) -> StableForm | None:
+def _matched(
+    script: UserFile, written: WrittenCalls, outermost: WrittenCall, names: tuple[str, ...], template: str
+) -> StableForm | None:
     form = StableForm(script, [outermost], template, [])
     if not _is_step(outermost, names[0]):
         return None
@@ -134,7 +137,7 @@ def _matched(script: UserFile, outermost: WrittenCall, names: tuple[str, ...], t
         if len(form.calls) == 1 and (whole := _picked_from(script, node)) is not None and "logabsdet" not in template:
             form.selection = node, whole
             node = _value_of(form, whole)
-        call = expressions.as_call(node, script.site)
+        call = written.at(script, node)
         if call is None or not _is_step(call, name):
             return None
         form.calls.append(call)
@@ -170,7 +173,7 @@ def _inner(call: WrittenCall) -> ast.expr:
     return next((operand for operand in call.operands if not isinstance(operand, ast.Constant)), call.operands[0])
 
 
-def across_functions(trace: Trace, log: Op) -> Iterator[tuple[list[Rewrite], str, bool]]:
+def across_functions(trace: Trace, written: WrittenCalls, log: Op) -> Iterator[tuple[list[Rewrite], str, bool]]:
     """For the log of probabilities that another function made, and that nothing else in the step reads.
 
     Gives the two rewrites that pass log-probabilities instead, that function, and whether it has no other caller.
@@ -183,12 +186,14 @@ def across_functions(trace: Trace, log: Op) -> Iterator[tuple[list[Rewrite], str
     if log.name != "log" or any(value.memory in memories for op in readers for value in op.inputs):
         return
     here, there = script_at(log.where.site), script_at(maker.where.site)
-    outer, inner = expressions.call_at(log.where.site), expressions.call_at(maker.where.site)
+    outer, inner = here and written.at(here), there and written.at(there)
     if not (here and there and outer and inner) or outer.name != "log" or inner.name != maker.name:
         return
     unlogged = Rewrite(here, outer, 0, only_operand=True)
     in_logs = {
-        "softmax": Rewrite(there, inner, rename="log_softmax"),
+        "softmax": Rewrite(there, inner, rename="log_softmax")
+        if not isinstance(maker.where.module, nn.Softmax)
+        else Rewrite(there, inner, 0, f"{{0}}.log_softmax({maker.where.module.dim})", only_operand=True),
         "sigmoid": Rewrite(there, inner, 0, "torch.nn.functional.logsigmoid({0})", only_operand=True),
     }.get(maker.name)
     if in_logs is not None and in_logs.is_possible:

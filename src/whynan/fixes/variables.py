@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from whynan.fixes.rewrites import is_in_place
 from whynan.fixes.scripts import UserFile, block_of
@@ -64,3 +64,39 @@ def sole_value(script: UserFile, node: ast.expr) -> ast.expr:
         pairs = zip(target.elts, value.elts, strict=False) if is_unpacked else [(target, value)]  # type: ignore[attr-defined]
         node = next((given for name, given in pairs if name is bindings[0]), node)
     return node
+
+
+def number_behind(script: UserFile, node: ast.expr, actual: set[float]) -> ast.Constant | None:
+    """The literal that gives `args.lr` or `config["lr"]` its value, if one of that name has a value that is in use."""
+    node = sole_value(script, node)
+    if isinstance(node, ast.Constant):
+        return node
+    name = _name_in(node)
+    found = [
+        value
+        for key, value in _named_values(script.tree)
+        if _name_in(key) == name and isinstance(value, ast.Constant) and value.value in actual
+    ]
+    return found[0] if name and len(found) == 1 else None
+
+
+def _name_in(node: ast.AST | None) -> str:
+    """Of a variable, an attribute, a key, a parameter or a flag."""
+    node = node.slice if isinstance(node, ast.Subscript) else node
+    names = (getattr(node, field, None) for field in ("id", "attr", "arg", "value"))
+    return next((name for name in names if isinstance(name, str)), "").lstrip("-").replace("-", "_")
+
+
+def _named_values(tree: ast.AST) -> Iterator[tuple[ast.AST | None, ast.expr | None]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            yield from zip(node.keys, node.values, strict=True)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            yield node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value
+        elif isinstance(node, ast.arguments):
+            yield from zip(reversed(node.args), reversed(node.defaults), strict=False)
+        elif isinstance(node, ast.Call):
+            yield from ((keyword, keyword.value) for keyword in node.keywords)
+            yield from (
+                (flag, keyword.value) for flag in node.args for keyword in node.keywords if keyword.arg == "default"
+            )

@@ -36,7 +36,8 @@ def choose_patch(folder: Path, checks: bool, applies: bool, steps: int, is_trust
         return _checked(report, plan, unchanged, steps)
     best = next((fix for fix in fixes if fix.verified or fix.outcome == "not tried"), None)
     if best is None or (applies and not best.verified):
-        verdict = "there is no patch" if best is None else "the best patch has not been tried"
+        verdict = "no fix is enough by itself" if best is None else "the best patch has not been tried"
+        verdict = verdict if fixes else "there is no patch"
         _say_why_not(report, f"{verdict}{', so nothing was changed' if applies else ''}.")
         return None
     patch = unchanged.with_edits(best.edits)

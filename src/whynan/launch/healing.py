@@ -46,7 +46,8 @@ class Healer:
         return next(self._healed(unchanged, (), self._report, self._report.symptom.step), None)
 
     def _healed(self, base: Patch, earlier: tuple[Fix, ...], fault: Report, failing_step: int) -> Iterator[Healed]:
-        for fix in candidates(fault)[: _FURTHER_CANDIDATES if earlier else None]:
+        ranked = candidates(fault)[: _FURTHER_CANDIDATES if earlier else None]
+        for position, fix in enumerate(ranked):
             if self._runs >= _MOST_RUNS:
                 return
             self._runs += 1
@@ -60,7 +61,11 @@ class Healer:
                 yield Healed(patch, fixes, run)
                 return
             say(f"  no: {printable(complaint, 300)}")
-            if run.fault is not None and len(fixes) < _MOST_FIXES and self._is_progress(fix, fault, run):
+            # The next candidate may be a stronger dose of this one, as a still lower rate is.
+            has_successor = any(_same_places(fix, later) for later in ranked[position + 1 :])
+            if run.fault is None or len(fixes) >= _MOST_FIXES or (has_successor and not fix.verified):
+                continue
+            if self._is_progress(fix, fault, run):
                 yield from self._healed(patch, fixes, run.fault, max(failing_step, run.fault.symptom.step))
 
     def _complaint(self, run: CheckedRun, fixes: Sequence[Fix], failing_step: int) -> str:
@@ -110,6 +115,10 @@ class Healer:
             unchanged, last_step = Patch(self._plan.path, True), self._report.symptom.step + self._steps
             self._recurs = run_with(unchanged, self._plan, last_step, self._report.rank, 0).fault is not None
         return self._recurs
+
+
+def _same_places(first: Fix, second: Fix) -> bool:
+    return [(edit.file, edit.line, edit.old) for edit in first.edits] == [(e.file, e.line, e.old) for e in second.edits]
 
 
 def matching_readings(report: Report, run: CheckedRun) -> list[Reading]:

@@ -18,6 +18,9 @@ from whynan.trace.graph import Element, Op, OutOfReach, Point, Trace, Value
 from whynan.trace.probe import operands_of
 from whynan.trace.view import View
 
+_LOOKUPS = ("index", "index_select", "gather", "take", "embedding")
+_LARGE_BYTES, _LOOKUP_SHARE = 1 << 20, 4
+
 
 def flatten(trace: Trace, symptom: tuple[Value, Element], birth: Point | None, names: Names) -> StoredTrace:
     return _Builder(trace, birth, names).build(*symptom)
@@ -64,6 +67,12 @@ class _Builder:
             return True
         if any(value.layout is not torch.strided for value in (*op.inputs, *op.outputs)):
             return True
+        if op.name in _LOOKUPS and op.inputs[0].memory.is_leaf and op.outputs[0].data is not None:
+            # A batch that is drawn from a large tensor: the incident holds the rows, and not the tensor.
+            table, rows = op.inputs[0], op.outputs[0]
+            is_birth = self._birth is not None and op is self._birth.op
+            if table.memory.nbytes > _LARGE_BYTES and rows.numel * _LOOKUP_SHARE < table.numel and not is_birth:
+                return True
         is_fill = op.traits.is_random and len(op.inputs) <= len(op.traits.written)
         return is_fill and all(value.data is not None for value in op.outputs)
 

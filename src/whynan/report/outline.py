@@ -159,7 +159,13 @@ def _quoted(text: str) -> str:
 
 def ranked(fixes: Iterable[Fix]) -> list[Fix]:
     """Those that work or can be checked, those that did not help, and advice. Otherwise the report's order stands."""
-    return sorted(fixes, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.edits else 2)
+    fixes = list(fixes)
+    # Advice that leads the report is about the origin.
+    leading = fixes[:1] if fixes and fixes[0].diff is not None else []
+    rest = fixes[len(leading) :]
+    return leading + sorted(
+        rest, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.edits else 2
+    )
 
 
 def fix_code(fix: Fix) -> str:

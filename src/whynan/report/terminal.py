@@ -71,7 +71,9 @@ class Screen:
         for before, fix in zip((None, *shown), shown, strict=False):
             is_repeat = not self.full and before is not None and fix.remark == before.remark
             yield from self._fix(replace(fix, remark="") if is_repeat else fix, self.full or before is None, is_advice)
-        if any(fix.edits for fix in shown):
+        if all(fix.outcome == "no help" for fix in shown if fix.edits) and any(fix.edits for fix in shown):
+            yield Text("  To try them with further fixes, on the whole run: whynan fix --check")
+        elif any(fix.edits for fix in shown):
             yield Text(
                 "  As a patch: whynan fix. To try it on the whole run, and then write it: whynan fix --check --apply"
             )

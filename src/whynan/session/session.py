@@ -17,7 +17,7 @@ from torch import Tensor
 
 from whynan.backend import device_asserts, torch_compat
 from whynan.backend.free_memory import is_out_of_memory
-from whynan.backend.tensors import has_nan, is_plain_float
+from whynan.backend.tensors import has_nan, is_bad, is_plain_float
 from whynan.capture import calls
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.symptoms import Crash, FailedFetch, FailedTest, LostDevice
@@ -126,11 +126,14 @@ class Session:
             alarm = tested
         elif watcher.settings.light:
             pass  # Without a tape nothing can confirm what a message suggests.
+        elif watcher.is_resting and any(_speaks_of_non_finite(link) and _has_at_hand(link, is_bad) for link in errors):
+            # No replay can reach the call that failed.
+            alarm = watcher.alarm(Crash(error=errors[-1]), site=site)
         elif any(map(_speaks_of_non_finite, errors)) or (
             has_failed and not errors and not math.isfinite(watcher.last_reading)
         ):
             alarm = watcher.alarm(Crash(error=errors[-1] if errors else None), site=site, tentative=True)
-        elif errors and _has_nan_at_hand(errors[-1]):
+        elif errors and _has_at_hand(errors[-1], has_nan):
             alarm = watcher.alarm(Crash(error=errors[-1], is_unexplained=True), site=site, tentative=True)
         if alarm is None or self._respond(alarm) is Answer.HARMLESS:
             self._attachment.updates.at_exit()
@@ -161,12 +164,12 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _has_nan_at_hand(error: BaseException) -> bool:
-    """Whether a variable of the frames that failed holds a NaN. Only then is an ordinary error worth a replay."""
+def _has_at_hand(error: BaseException, is_suspect: Callable[[Tensor], bool]) -> bool:
+    """Whether a variable of the frames that failed holds such a tensor. Only then is an error worth a replay."""
     if not isinstance(error, RuntimeError | IndexError | ValueError | AssertionError) or is_out_of_memory(error):
         return False
     variables = (value for frame, _ in walk_tb(error.__traceback__) for value in list(frame.f_locals.values()))
-    return any(type(value) is Tensor and is_plain_float(value) and has_nan(value) for value in variables)
+    return any(type(value) is Tensor and is_plain_float(value) and is_suspect(value) for value in variables)
 
 
 def _speaks_of_non_finite(error: BaseException) -> bool:

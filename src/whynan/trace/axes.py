@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import Any, NamedTuple
 
 import numpy
@@ -36,6 +37,29 @@ class Label(NamedTuple):
     ids: NDArray[numpy.int64]
 
 
+class _InputsInMemory:
+    """Batches may be slices of one tensor, so an input only speaks for its own bytes. A loop may make thousands."""
+
+    def __init__(self) -> None:
+        # Sorted by first byte, and then by the order in which they came.
+        self._inputs: list[tuple[int, int, int, Value, Label]] = []
+        self._longest = 0
+
+    def add(self, value: Value, label: Label) -> None:
+        start, end = value.view.byte_range
+        bisect.insort(self._inputs, (start, len(self._inputs), end, value, label))
+        self._longest = max(self._longest, end - start)
+
+    def covering(self, value: Value) -> list[tuple[Value, Label]]:
+        """Oldest first."""
+        start, end = value.view.byte_range
+        near = self._inputs[
+            bisect.bisect_left(self._inputs, (end - self._longest,)) : bisect.bisect_left(self._inputs, (start + 1,))
+        ]
+        near.sort(key=lambda entry: entry[1])
+        return [(seen, label) for _, _, last, seen, label in near if end <= last and seen.time <= value.time]
+
+
 class Axes:
     """The labels of a trace's values."""
 
@@ -50,8 +74,8 @@ class Axes:
     def _propagate(self, batch_axis: int) -> None:
         trace, self._batch_axis = self._trace, batch_axis
         self._of_outputs: dict[int, Label] = {}
-        self._of_inputs: dict[int, list[tuple[Value, Label]]] = {}
-        self._batches: list[MicroBatch] = []
+        self._of_inputs: dict[int, _InputsInMemory] = {}
+        self._batches: dict[object, MicroBatch] = {}
         waiting = sorted(trace.seeds, key=lambda given: given.value.time)[::-1]
         for op in trace.ops:
             while waiting and waiting[-1].value.time <= op.index:
@@ -65,26 +89,25 @@ class Axes:
 
     def _label_input(self, given: BatchInput) -> None:
         size = given.value.size
-        batch = next((g for g in self._batches if g.seed.shares_batch_with(given)), None)
+        batch = self._batches.get(given.batch_key)
         existing = None if given.from_loader else self.label_of(given.value)
         # What a rollout gathered without gradients becomes a batch of its own when it is trained on.
         if existing is not None and (existing.group.seed.with_grad or not given.with_grad):
             # The other inputs of this call belong to the same batch.
             if batch is None and existing.axis is not None:
-                self._batches.append(MicroBatch(given, existing.group.size))
+                self._batches[given.batch_key] = MicroBatch(given, existing.group.size)
             return
         if batch is None:
             count = self._count_samples(given)
             if count is None:
                 return
-            batch = MicroBatch(given, count)
-            self._batches.append(batch)
+            batch = self._batches[given.batch_key] = MicroBatch(given, count)
         axes = (0, 1) if given.from_loader else (min(self._batch_axis, len(size) - 1),)
         axis = next((axis for axis in axes if 0 <= axis < len(size) and size[axis] == batch.size), None)
         if batch.size > 1 and axis is None:
             return
         label = Label(batch, None if batch.size == 1 else axis, numpy.arange(batch.size))
-        self._of_inputs.setdefault(id(given.value.memory), []).append((given.value, label))
+        self._of_inputs.setdefault(id(given.value.memory), _InputsInMemory()).add(given.value, label)
 
     def _count_samples(self, given: BatchInput) -> int | None:
         size = given.value.size
@@ -106,16 +129,11 @@ class Axes:
     def label_of(self, value: Value) -> Label | None:
         if id(value) in self._of_outputs:
             return self._of_outputs[id(value)]
-        start, end = value.view.byte_range
-        # Batches may be slices of one tensor, so an input only speaks for its own bytes.
-        inputs = [
-            (seen, label)
-            for seen, label in self._of_inputs.get(id(value.memory), ())
-            if seen.time <= value.time and seen.view.byte_range[0] <= start and end <= seen.view.byte_range[1]
-        ]
+        in_memory = self._of_inputs.get(id(value.memory))
+        inputs = [] if in_memory is None else in_memory.covering(value)
         writes = [
             (written, self._of_outputs.get(id(written)))
-            for _, written in self._trace.writers_of(value)[:_WRITES_CONSULTED]
+            for _, written in self._trace.writers_of(value, _WRITES_CONSULTED)
         ]
         for source, label in (*reversed(inputs), *writes):
             if label is not None and (mapped := _as_seen_by(value.view, source.view, label)) is not None:

@@ -177,8 +177,12 @@ class BatchInput(NamedTuple):
     from_loader: bool
     with_grad: bool = True
 
+    @property
+    def batch_key(self) -> object:
+        return self.from_loader, id(self.group) if self.from_loader else self.group
+
     def shares_batch_with(self, other: BatchInput) -> bool:
-        return self.group is other.group or (not (self.from_loader or other.from_loader) and self.group == other.group)
+        return self.batch_key == other.batch_key
 
 
 class OutOfReach(MemoryError):
@@ -212,7 +216,7 @@ class Trace:
                 return None if op is None else Point(op, written, found)
         return None
 
-    def writers_of(self, value: Value) -> list[tuple[Op, Value]]:
+    def writers_of(self, value: Value, limit: int | None = None) -> list[tuple[Op, Value]]:
         """The operators whose writes may show in `value`, latest first."""
         memory, (start, end) = value.memory, value.view.byte_range
         found = []
@@ -222,7 +226,7 @@ class Trace:
             if value.numel == 0 or (low < end and start < high):
                 if op is not None:
                     found.append((op, written))
-                if low <= start and end <= high and written.view.dense_bytes == high - low:
+                if len(found) == limit or (low <= start and end <= high and written.view.dense_bytes == high - low):
                     break
         return found
 

@@ -28,6 +28,8 @@ class Listener:
         self.listening = self.owner
         self.mode: Any = None
         self.is_capturing = False
+        # While resting, the mode stays off after a pause. It is then owed, until the rest has ended.
+        self.is_resting = self.owes_mode = False
         # Set during a replay, to hear of the calls that the hooks otherwise pass straight on.
         self.observer: ReplayHooks | None = None
 
@@ -44,11 +46,16 @@ class Listener:
 
     def resume(self, depth: int) -> None:
         self.listening = self.owner
-        if self.owner == RETIRED or depth < 0:
+        if self.is_resting:
+            self.owes_mode |= depth >= 0
+        elif self.owner == RETIRED:
             return
-        if depth == 0:
+        elif depth == 0:
             push_function_mode(self.mode)
-        else:
+        elif self.owes_mode:
+            self.owes_mode = False
+            (torch_compat.insert_lowest_function_mode if function_mode_count() else push_function_mode)(self.mode)
+        elif depth > 0:
             torch_compat.insert_function_mode(self.mode, depth)
 
     def retire(self) -> None:

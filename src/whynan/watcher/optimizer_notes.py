@@ -10,7 +10,7 @@ from torch import Tensor
 
 from whynan.backend import torch_compat
 from whynan.backend.optimizers import WIDE_TYPES, parameters_of
-from whynan.backend.tensors import are_small_and_alike
+from whynan.backend.tensors import are_small_and_alike, is_host
 from whynan.capture.alarms import Alarm
 from whynan.support.sites import Site
 
@@ -38,8 +38,9 @@ class OptimizerNotes:
         # Set when its parameters or state may have changed behind the watcher's back.
         self.needs_review = True
         self.steps_when_compiled = False
-        self.is_small_and_plain = False
-        self._state_ids: set[int] = set()
+        self.is_small_and_plain = self.is_on_host = False
+        # The tensors of its state when it was last looked at.
+        self.state_ids: set[int] = set()
         self.is_narrow = False
         self.is_sharded = False
         self.size = 0
@@ -56,6 +57,7 @@ class OptimizerNotes:
         self.parameter_ids = set(map(id, parameters))
         self.is_sharded = any(map(torch_compat.is_sharded, parameters))
         self.is_small_and_plain = are_small_and_alike(parameters)
+        self.is_on_host = not self.is_sharded and all(p.dtype is torch.float32 and is_host(p) for p in parameters)
         self.size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
 
     @property
@@ -65,13 +67,9 @@ class OptimizerNotes:
     def forget_skips(self) -> None:
         self.skips, self.first_skip, self.last_skip = 0, None, None
 
-    def owns_any(self, ids: tuple[int, ...]) -> bool:
-        """Whether one of these ids was a tensor of its state when it was last looked at."""
-        return not self._state_ids.isdisjoint(ids)
-
     def note_state(self, optimizer: Any) -> None:
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
-        self._state_ids = {id(value) for state in states for value in state.values() if isinstance(value, Tensor)}
+        self.state_ids = {id(value) for state in states for value in state.values() if isinstance(value, Tensor)}
 
     def fits_each_step(self) -> bool:
         return self.size <= _SNAPSHOT_BYTES

@@ -28,6 +28,8 @@ _EARLIER_TAPES = 3
 # Casting or loading a model starts a new tape, so set-up may take several.
 _SETUP_TAPES = 16
 _EARLIER_BYTES = 64 << 20
+# State that is copied on every step would otherwise be there once for each tape.
+_EARLIER_STATE_BYTES = 2 << 20
 _SWEEP_INTERVAL, _SMALL_TABLE = 8, 256
 
 
@@ -50,6 +52,8 @@ class Recording:
         # The same, after the script cleared some gradients, which need not be the ones that it goes on to apply.
         self.cleared_losses: list[tuple[Slot | None, PendingScalar]] = []
         self.last_reading = 0.0
+        # The slots that a NaN reached which a module returned, without gradients, on an earlier tape.
+        self.nan_reached: set[int] = set()
         # What the script's clipping found since the last backward pass. A single one is the whole gradient's norm.
         self.norms_before_clipping: list[PendingScalar] = []
         # Under `--light`: the last step on which everything was checked and found finite.
@@ -95,7 +99,7 @@ class Recording:
 
     def start_new_tape(self, is_dropping: bool = False) -> None:
         old = self.tape
-        self.tape = new = Tape(self.step, self.passes, old.next_slot)
+        self.tape = new = Tape(self.updates or self.step, self.passes, old.next_slot)
         self.turns += 1
         old.deferred_frees.clear()
         if self.updates >= self.thorough_from:
@@ -104,11 +108,13 @@ class Recording:
             old.let_go_of_inputs()
         new.calls_before = old.calls_before + old.module_calls
         is_setup = self.turns <= _SETUP_TAPES and not (old.step or old.passes_before or old.calls_before)
-        if (is_setup or old.new_parameters or self.is_rerun) and not is_dropping:
+        if (is_setup or old.new_parameters or self.thorough_from != sys.maxsize) and not is_dropping:
             with torch_compat.without_function_modes():
                 early_values.note(self.early_values, old, with_masks=self.is_rerun)
         older = self.older
-        older.update({key: known for key, known in old.known.items() if known[0]() is not None})
+        for key, known in old.known.items():
+            if known[0]() is not None:
+                older[key] = known
         for key in old.foreign:
             if key in older:
                 older[key] = older[key][0], None, older[key][2]
@@ -121,7 +127,7 @@ class Recording:
         earlier.append(old)
         if len(earlier) > _EARLIER_TAPES:
             new.deferred_frees += earlier.pop(0).entries
-        if old.held_bytes > _EARLIER_BYTES // _EARLIER_TAPES:
+        if old.held_bytes > _EARLIER_BYTES // _EARLIER_TAPES or (old.step and old.state_bytes > _EARLIER_STATE_BYTES):
             del earlier[:-1]
         if self.roots.active:
             for root in self.roots.active:

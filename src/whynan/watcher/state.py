@@ -17,9 +17,10 @@ from whynan.errors import Fault
 from whynan.support.excerpts import describe_error
 from whynan.support.messages import say, show_if_debugging
 from whynan.support.progress import Progress
+from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher import threads
-from whynan.watcher.listener import BUSY, RETIRED, Listener
-from whynan.watcher.recording import Recording
+from whynan.watcher.listener import BUSY, RETIRED
+from whynan.watcher.stretches import Stretches
 
 # How often the watch may be taken from a thread that is still at work. Two that train at once would never stop.
 _TAKEOVERS = 8
@@ -45,7 +46,7 @@ for _method in (FailOpen.__enter__, FailOpen.__exit__):
     torch_compat.hide_from_compiler(_method, callees_too=True)
 
 
-class Watcher(Listener, Recording):
+class Watcher(Stretches):
     """A listener and its recording, in one object because the hot path reads both on every call.
 
     `respond` is given each alarm. `agree` is told whether this rank saw a fault, and says whether any rank did.
@@ -58,8 +59,7 @@ class Watcher(Listener, Recording):
         agree: Callable[[Any, bool], bool],
         shared_folder: str | None,
     ) -> None:
-        Listener.__init__(self)
-        Recording.__init__(self)
+        super().__init__()
         self.settings, self.respond, self.agree, self.shared_folder = settings, respond, agree, shared_folder
         self.fail_open = FailOpen(self.disable_after_error)
         self.provenance.numpy.on_error = self.disable_after_error
@@ -88,6 +88,8 @@ class Watcher(Listener, Recording):
             return
         self._notice_end_of_thread()
         self.owner = self.listening = get_ident()
+        self.end_stretch()
+        self.owes_mode = False
         if is_takeover:
             self._takeovers += 1
             # A replay must not touch a model that the other thread is still training.
@@ -108,6 +110,7 @@ class Watcher(Listener, Recording):
     def suspend(self) -> Callable[[], None]:
         """Stop watching, until the returned function is called."""
         owner, depth = self.owner, self.pause()
+        self.end_stretch()
         self.retire()
 
         def wake() -> None:
@@ -148,7 +151,11 @@ class Watcher(Listener, Recording):
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
 
     def capture(self, alarm: Alarm) -> Capture:
+        if self.rested:
+            # The last write that was heard need not be the last write.
+            self.provenance.writes = WeakIdMap()
         return Capture(
+            untaped=tuple(dict.fromkeys(stretch.lines for stretch in self.rested)),
             alarm=alarm,
             has_tape=not self.settings.light,
             provenance=self.provenance,

@@ -12,7 +12,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from whynan.backend import torch_compat
-from whynan.backend.patches import OWN_FRAME_HIDDEN
+from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
 from whynan.watcher.listener import RETIRED
 from whynan.watcher.state import Watcher
 
@@ -35,15 +35,22 @@ def paused_hook(watcher: Watcher, original: Any, before: Before | None = None, o
                     return original(*args, **kwargs)
                 return getattr(watcher.observer, observe)(original, args, kwargs)
         depth, sequel = watcher.pause(), None
+        # Plain `try` blocks, since `with` would add two calls each to every step.
         try:
-            if before is not None:
-                with watcher.fail_open:
-                    sequel = before(original, args, kwargs)
-            with OWN_FRAME_HIDDEN:
+            try:
+                sequel = None if before is None else before(original, args, kwargs)
+            except Exception as error:
+                watcher.disable_after_error(error)
+            try:
                 result = original(*args, **kwargs)
-            if sequel is not None:
-                with watcher.fail_open:
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            try:
+                if sequel is not None:
                     sequel(result)
+            except Exception as error:
+                watcher.disable_after_error(error)
             return result
         finally:
             watcher.resume(depth)
@@ -58,11 +65,16 @@ def noting_hook(watcher: Watcher, original: Any, note: Callable[[Any, Any, Any],
     def hook(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        with OWN_FRAME_HIDDEN:
+        try:
             result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
         if watcher.owner != RETIRED and watcher.observer is None:
-            with watcher.fail_open:
+            try:
                 note(args, kwargs, result)
+            except Exception as error:
+                watcher.disable_after_error(error)
         return result
 
     return hook

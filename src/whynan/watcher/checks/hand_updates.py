@@ -10,10 +10,11 @@ from torch import Tensor
 
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar, all_finite, has_storage, read_scalars, squared_norms
-from whynan.backend.torch_compat import storage_id
+from whynan.backend.torch_compat import storage_id, without_function_modes
 from whynan.capture.alarms import Answer
 from whynan.capture.symptoms import BadParameter
 from whynan.watcher.checks.updates import Updates, loss_alarm
+from whynan.watcher.stretches import Stretch
 
 
 class HandUpdates:
@@ -61,18 +62,37 @@ class HandUpdates:
         found = self._leaves[1].get(storage_id(target)) if has_storage(target) else None
         return None if found is None else found()
 
-    def begin(self) -> None:
+    def allows_rest(self, stretch: Stretch) -> bool:
+        """After backward. A stretch that has updated the weights before is taken to do so again."""
+        watcher, is_update = self._watcher, stretch.updates_by_hand and self.could_be_update()
+        # Before an optimizer's own check, this look would be a second wait for the device.
+        if watcher.settings.drops_updates or not (is_update or all(type(loss) is float for _, loss in watcher.losses)):
+            return False
+        with without_function_modes():
+            losses, values = self._read([weight() for weight in stretch.written.values()] if is_update else None)
+            if (is_finite := all_finite(losses + values)) and is_update:
+                self.begin((losses, values))
+        return is_finite
+
+    def _read(self, leaves: list[Tensor | None] | None = None) -> tuple[list[float], list[float]]:
+        """The losses, and the squared norms of the gradients: by default, of all weights that the tape knows."""
+        watcher, tape = self._watcher, self._watcher.tape
+        if not leaves:
+            leaves = [held.fetch() for held in tape.held.values() if held.live]
+            leaves += [*tape.own_leaves().values()]
+            leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
+        gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
+        squares = squared_norms([gradient for gradient in gradients if gradient is not None])
+        losses, values = read_scalars([[figure for _, figure in watcher.losses], squares + self.returned])
+        return losses, values
+
+    def begin(self, readings: tuple[list[float], list[float]] | None = None) -> None:
         """Called before the first write."""
         watcher, tape = self._watcher, self._watcher.tape
         tape.updated_by_hand = True
         watcher.hand_updates += 1
         watcher.failed_test = None
-        leaves = [held.fetch() for held in tape.held.values() if held.live]
-        leaves += [*tape.own_leaves().values()]
-        leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
-        gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
-        squares = squared_norms([gradient for gradient in gradients if gradient is not None])
-        losses, values = read_scalars([[figure for _, figure in watcher.losses], squares + self.returned])
+        losses, values = readings or self._read()
         total = sum(losses) if losses else None
         watcher.history.updates.append((watcher.step - watcher.counts_passes, total, sum(values), None, None, 0))
         alarm = loss_alarm(watcher, losses, step=watcher.step - watcher.counts_passes)

@@ -19,6 +19,7 @@ from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.checks import update_results
 from whynan.watcher.checks.update import Update
 from whynan.watcher.checks.updates import Updates
+from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.state import Watcher
 from whynan.watcher.wrap import noting_hook
 
@@ -35,7 +36,7 @@ class LightUpdates(Updates):
         self._due = 0.0
         watcher.last_clean_step = self._last_clean = -1
         # The id of an optimizer whose step has no other inside it.
-        self._routine = 0
+        self._routine, self._routine_notes = 0, OptimizerNotes()
         self._unscaled: PendingScalar | None = None
         # Modules with buffers, and which of those were free of NaN at the last look.
         self._with_buffers: WeakIdMap[set[str]] = WeakIdMap()
@@ -79,6 +80,7 @@ class LightUpdates(Updates):
             return False
         watcher.losses = []
         watcher.updates += 1
+        self._routine_notes.steps += 1
         return True
 
     def judge(self, update: Update) -> None:
@@ -97,6 +99,7 @@ class LightUpdates(Updates):
             watcher.last_clean_step = self._last_clean = watcher.updates
         is_routine = optimizers.is_well_known(update.optimizer) and not (update.notes.is_sharded or update.engine)
         self._routine = id(update.optimizer) if is_routine and not watcher.is_demanding else 0
+        self._routine_notes = update.notes
         self._due = started + (time.perf_counter() - started) / _BUDGET if watcher.updates else 0.0
 
     def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:

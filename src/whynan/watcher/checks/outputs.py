@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from whynan.backend.structures import Slot, slots_in
+from whynan.backend.structures import Slot, slots_in, tensors_in
 from whynan.backend.tensors import PendingScalar, has_nan, has_storage, is_plain_float, pending_scalar, read_scalars
 from whynan.capture.alarms import Alarm
 from whynan.capture.calls import targets_of
@@ -25,9 +25,8 @@ class Outputs:
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        # An earlier tape on which a module returned NaN, and the slots that its output reached.
+        # An earlier tape on which a module returned NaN.
         self._suspect: Alarm | None = None
-        self._reached: set[int] = set()
 
     def note(self, entry: int, outputs: list[Tensor], root: Root | None = None) -> None:
         if root is not None and root.training_maxima and self._watcher.step:
@@ -40,7 +39,13 @@ class Outputs:
 
     @property
     def is_alert(self) -> bool:
-        return bool(self._watcher.tape.output_flags or self._reached)
+        return bool(self._watcher.tape.output_flags or self._watcher.nan_reached)
+
+    def are_finite(self) -> bool:
+        """On a device this is a wait."""
+        if self._watcher.tape.output_flags:
+            self._settle(self._watcher.tape)
+        return not self.is_alert
 
     def _settle(self, tape: Tape) -> None:
         entries = list(tape.output_flags)
@@ -63,7 +68,7 @@ class Outputs:
             alarm = self._watcher.alarm(BadOutput(slot=slot), tentative=True)
         else:
             return
-        self._suspect, self._reached, tape.output_flags = None, set(), {}
+        self._suspect, self._watcher.nan_reached, tape.output_flags = None, set(), {}
         self._watcher.respond(alarm)
 
     def before_turn(self) -> None:
@@ -75,16 +80,20 @@ class Outputs:
         alive = {known[1] for known in tape.known.values() if _is_live_nan(known[0]())}
         earlier, own = self._spread(tape, own=False) & alive, self._spread(tape, own=True) & alive
         if own and not earlier and not self._still_reached():
-            symptom, self._reached = BadOutput(slot=Slot(max(own))), set()
+            symptom, self._watcher.nan_reached = BadOutput(slot=Slot(max(own))), set()
             self._suspect = self._watcher.alarm(symptom, tentative=True, kept_alive=tape.modules())
-        self._reached |= earlier | own
+        self._watcher.nan_reached |= earlier | own
 
     def _still_reached(self) -> bool:
-        return any(known[1] in self._reached and known[0]() is not None for known in self._watcher.older.values())
+        return any(
+            known[1] in self._watcher.nan_reached and known[0]() is not None for known in self._watcher.older.values()
+        )
 
     def _spread(self, tape: Tape, own: bool) -> set[int]:
         """The slots that follow from this tape's NaN outputs, or from the earlier tape's, and from no training."""
-        reached: set[int] = set() if own else {slot for slot, held in tape.held.items() if held.origin in self._reached}
+        reached: set[int] = (
+            set() if own else {slot for slot, held in tape.held.items() if held.origin in self._watcher.nan_reached}
+        )
         trained: set[int] = set()
         for number, entry in enumerate(map(Entry._make, tape.entries)):
             inputs = set(slots_in((entry.args, entry.kwargs)))
@@ -100,6 +109,13 @@ def maxima(outputs: list[Tensor]) -> list[PendingScalar]:
     """Those that are or may be NaN. A maximum is NaN exactly when an element is, and needs no device sync."""
     found = [pending_scalar(output.detach().max()) for output in outputs[:_FLAGS_PER_CALL] if is_plain_float(output)]
     return [maximum for maximum in found if type(maximum) is not float or math.isnan(maximum)]
+
+
+def may_hold_nan(result: object) -> bool:
+    """Whether a module's result may: a sum of infinities is NaN too. On a device this is a wait."""
+    if type(result) is Tensor and result.dtype is torch.float32 and result.is_cpu and not result.is_nested:
+        return math.isnan(result.sum().item())
+    return any(map(math.isnan, read_scalars([maxima(tensors_in(result))])[0]))
 
 
 def _is_live_nan(tensor: Tensor | None) -> bool:

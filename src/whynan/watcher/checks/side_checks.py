@@ -29,14 +29,14 @@ class SideChecks:
         self._meant_in_buffers: dict[tuple[int, str], bool] = {}
         self._meant_in_parameters: WeakIdMap[bool] = WeakIdMap()
 
-    def pending_norms(self) -> list[PendingScalar]:
+    def pending_norms(self, is_last: bool = False) -> list[PendingScalar]:
         watcher = self.watcher
         figures: list[PendingScalar] = []
         if not (watcher.roots.active or watcher.tape.written):
             return figures
         self._fresh = [(root, root.buffers.snapshot()) for root in watcher.roots.active]
         for root, copies in self._fresh:
-            figures += root.buffers.pending_norms(copies)
+            figures += root.buffers.pending_norms(copies, is_last or watcher.is_thorough)
         if watcher.tape.written:
             figures += self.parameter_norms(watcher.tape.written_parameters())
         return figures

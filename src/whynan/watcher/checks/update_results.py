@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from whynan.backend import optimizers
+from whynan.backend import optimizers, torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import (
     all_finite,
@@ -20,6 +20,8 @@ from whynan.capture.snapshots import snapshot_if_room
 from whynan.capture.symptoms import BadOptimizerState, BadUpdate
 from whynan.watcher.checks.side_checks import SideChecks
 from whynan.watcher.checks.update import Update
+
+_STEPS_BETWEEN_WHOLE_TABLES = 32 * optimizers.REVIEW_INTERVAL
 
 
 def prepare(side: SideChecks, update: Update, squared_norm: float, reviewing: bool) -> None:
@@ -60,9 +62,21 @@ def check(side: SideChecks, update: Update) -> None:
     """On a device this is a second wait. Any later, and the script could have saved the bad weights."""
     optimizer = update.optimizer
     stepped = [p for p in parameters_of(optimizer) if p.grad is not None or p in optimizer.state]
-    state = [tensor for p in stepped for _, tensor in optimizers.state_tensors(optimizer, p)]
-    if not all_finite(read_scalars([side.parameter_norms(stepped + state)])[0]):
+    is_whole = update.notes.steps % _STEPS_BETWEEN_WHOLE_TABLES == 0 or side.watcher.is_thorough
+    looked_at = []
+    for parameter in stepped:
+        tensors = [parameter, *(tensor for _, tensor in optimizers.state_tensors(optimizer, parameter))]
+        looked_at += tensors if is_whole else _touched_rows(parameter, tensors)
+    if not all_finite(read_scalars([side.parameter_norms(looked_at)])[0]):
         _raise_for_result(side, update, stepped)
+
+
+def _touched_rows(parameter: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """With a sparse gradient, only the rows that it names. Otherwise the tensors as they are."""
+    if parameter.grad is None or not parameter.grad.is_sparse:
+        return tensors
+    rows = torch_compat.sparse_rows(parameter.grad)
+    return [t.detach()[rows] if t.shape == parameter.shape and not t.is_sparse else t for t in tensors]
 
 
 def _raise_for_result(side: SideChecks, update: Update, parameters: list[Tensor]) -> None:

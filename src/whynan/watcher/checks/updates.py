@@ -74,7 +74,7 @@ class Updates:
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
-        if watcher.tape.first_seen_ids and notes.owns_any(watcher.tape.first_seen_ids):
+        if not notes.state_ids.isdisjoint(watcher.tape.first_seen_ids):
             notes.needs_review = True  # The script has read or written the optimizer's state.
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
         if reviewing:
@@ -154,12 +154,13 @@ class Updates:
         self.notes_of(optimizer).steps += 1
 
     def _passes_quickly(self, update: Update) -> bool:
-        """A short cut for a small model on the CPU, where the general route would cost more than the check itself."""
+        """A short cut for float32 on the CPU, where the general route would cost more than the check itself."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
         has_more = watcher.roots.active or watcher.tape.written or self.side.suspect or notes.skips
-        if has_more or update.scaler or not notes.is_small_and_plain or len(self.notes) > 1 or watcher.is_demanding:
+        if has_more or update.scaler or not notes.is_on_host or len(self.notes) > 1 or watcher.is_demanding:
             return False
-        squares = small_squared_norm(optimizers.gradients_of(optimizer))
+        measure = small_squared_norm if notes.is_small_and_plain else squared_norms
+        squares = measure(optimizers.gradients_of(optimizer))
         squared_norm = squares[0] if len(squares) == 1 else None
         loss = watcher.losses[0][1] if len(watcher.losses) == 1 else None
         if type(loss) is not float or type(squared_norm) is not float:
@@ -285,6 +286,8 @@ class Updates:
         watcher.updates += 1
         watcher.cleared_losses, watcher.failed_test = [], None
         watcher.start_new_tape()
+        if not (notes.skips or update.is_skipped or update.depth is None):
+            watcher.begin_stretch(id(notes))
         for callback in watcher.after_update:
             callback()
 
@@ -307,7 +310,7 @@ class Updates:
             )
 
     def at_exit(self) -> None:
-        side_alarms = self.side.alarms(read_scalars([self.side.pending_norms()])[0])
+        side_alarms = self.side.alarms(read_scalars([self.side.pending_norms(is_last=True)])[0])
         self.side.raise_each(side_alarms, self.watcher.respond)
         for _, notes in self.notes.items():
             if notes.last_skip is not None and _may_have_stopped_learning(notes.last_skip, notes.skips):

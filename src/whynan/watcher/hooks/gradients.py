@@ -51,15 +51,25 @@ class GradientHooks:
         wrap(torch.amp.GradScaler, "update")
         patches.wrap(*torch_compat.RUN_BACKWARD, lambda original: noting_hook(self.watcher, original, self._backward))
 
-    def _backward(self, *_: Any) -> None:
-        """With no module and no optimizer, this is the only sign that training has moved to another thread."""
+    def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+        """This hears of a backward pass that the mode does not: one in a rest, or on another thread."""
         watcher = self.watcher
-        if watcher.owner != get_ident() and not len(watcher.optimizers) and threads.is_idle(watcher.owner):
+        if watcher.is_resting and watcher.listening == get_ident():
+            depth = watcher.pause()
+            watcher.end_stretch(carries_gradients=True)
+            if kwargs.get("accumulate_grad"):
+                finish = self.special.hear(calls.BACKWARD, torch.autograd.backward, args[:2], {}, sys._getframe(1))
+                if callable(finish):
+                    finish(None)
+            watcher.resume(depth)
+        # With no module and no optimizer, this is the only sign that training has moved.
+        elif watcher.owner != get_ident() and not len(watcher.optimizers) and threads.is_idle(watcher.owner):
             watcher.follow_thread()
 
     def _zero_grad(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         watcher = self.watcher
-        watcher.clear_losses()
+        if watcher.losses:
+            watcher.clear_losses()
         # Before any backward pass it changes nothing in a replay, which starts without gradients.
         if watcher.tape.passes and not watcher.tape.updated_by_hand:
             clear = partial(_call_if_alive, original, weakref.ref(args[0]))

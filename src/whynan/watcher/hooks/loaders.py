@@ -103,6 +103,7 @@ class LoaderHooks:
             watcher.tape.known.pop(id(tensor), None)
             watcher.older[id(tensor)] = reference, None, BatchPart(fetch, name, siblings)
         watcher.tape.has_batch = True
+        watcher.begin_stretch(id(fetch.notes))
 
     def _fetch_hook(self, original: Any) -> Any:
         def fetch(fetcher: Any, indices: Any) -> Any:

@@ -6,6 +6,7 @@ from sys import _getframe
 from threading import get_ident
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
@@ -24,6 +25,10 @@ from whynan.watcher.listener import BUSY
 _COMPUTING = (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
 # Calls on a parameter that a hand-written update makes without starting the next forward pass.
 _HARMLESS = ("__get__", "detach")
+# A rest after backward begins with a look at the gradients, which costs about as much as taping this many calls.
+_CALLS_TO_CHECK_GRADIENTS = 16
+# Most programs do nothing between backward and the update, so that stretch is measured only now and again.
+_PASSES_BETWEEN_LOOKS = 5
 
 
 class RecordingMode(TorchFunctionMode):
@@ -101,19 +106,33 @@ class RecordingMode(TorchFunctionMode):
 
     def _shortcut(self, original: Any) -> Any:
         """torch's Python functions find their way to a mode by a general route that costs more than most operators."""
-        hear = self.__torch_function__
+        hear, watcher, backward = self.__torch_function__, self._watcher, Tensor.backward
 
         def handle_torch_function(public_api: Any, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling() and function_modes_on():
                 top = pop_function_mode()
                 try:
                     if top is self:
-                        return hear(public_api, None, args, kwargs)
+                        result = hear(public_api, None, args, kwargs)
+                        if public_api is backward and (
+                            0 in watcher.dear or watcher.passes % _PASSES_BETWEEN_LOOKS == 1
+                        ):
+                            with watcher.fail_open:
+                                self._after_backward()
+                        return result
                 finally:
-                    push_function_mode(top)
+                    if top is self and watcher.is_resting and watcher.listening == get_ident():
+                        watcher.owes_mode = True
+                    else:
+                        push_function_mode(top)
             return original(public_api, relevant_args, *args, **kwargs)
 
         return handle_torch_function
+
+    def _after_backward(self) -> None:
+        """Only here can the mode step out: anywhere else inside a call, torch puts it back."""
+        if self._watcher.listening == get_ident():
+            self._watcher.begin_stretch(0, -_CALLS_TO_CHECK_GRADIENTS, self._recorder.by_hand.allows_rest)
 
 
 def _pass_on(mode: RecordingMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,3 +141,4 @@ def _pass_on(mode: RecordingMode, func: Any, types: Any, args: Any = (), kwargs:
 
 
 torch_compat.hide_from_compiler(RecordingMode.__torch_function__, _pass_on, callees_too=True)
+torch_compat.hide_from_compiler(RecordingMode._after_backward, callees_too=True)

@@ -14,15 +14,15 @@ from torch.nn import Module
 from whynan.backend import torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
+from whynan.backend.random_state import random_state
 from whynan.backend.structures import tensors_in
 from whynan.backend.tensors import has_storage
 from whynan.backend.torch_compat import is_being_traced, next_node_number, without_function_modes
 from whynan.capture import calls
-from whynan.capture.history import named_inputs
 from whynan.capture.tape import ABSENT, Tape
 from whynan.watcher import threads
 from whynan.watcher.checks.compiled_updates import CompiledUpdates
-from whynan.watcher.checks.outputs import maxima
+from whynan.watcher.checks.outputs import maxima, may_hold_nan
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.listener import BUSY
 from whynan.watcher.roots import Root
@@ -30,6 +30,10 @@ from whynan.watcher.wrap import noting_hook
 
 _OLD_ATTRIBUTE_BYTES = 16 << 20
 _CALLS_BETWEEN_LOOKS = 16
+# Taping a module call without gradients costs about as much as this many other calls.
+_CALLS_PER_MODULE_CALL = 6
+# After this many, the tape turns and the buffers are checked.
+_UNTAPED_CALLS = 128
 
 
 class ModuleHooks:
@@ -60,6 +64,13 @@ class ModuleHooks:
         def hook(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(self, *args, **kwargs)
+            if watcher.listening == BUSY and watcher.observer is None:
+                # A layer inside a root, which is nearly every call.
+                try:
+                    return original(self, *args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
             depth = sequel = None
             try:
                 if 0 < watcher.listening != get_ident():
@@ -110,6 +121,10 @@ class ModuleHooks:
     def _module(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder, watcher = self.recorder, self.watcher
         root, tape = watcher.roots.by_id.get(id(module)), watcher.tape
+        if watcher.stretch is not None:
+            if watcher.is_resting and root is not None and self._can_go_untaped(module, root, tape):
+                return self._untaped(root, tape, inputs, kwargs)
+            watcher.end_stretch()
         # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
         if (
             root is None
@@ -136,6 +151,31 @@ class ModuleHooks:
                 return recorder.register_last
         return None if is_being_traced() else self._watch_closely(root, tape, number, (inputs, kwargs))
 
+    def _can_go_untaped(self, module: Module, root: Root, tape: Tape) -> bool:
+        """A root's first call on each tape is taped, which keeps its buffers under watch."""
+        following = self.watcher.stretches.get(id(module))
+        if following is None or id(module) not in self.watcher.dear or following.carries_gradients or following.written:
+            return False
+        is_routine = root.turn == self.watcher.turns and tape.untaped_calls < _UNTAPED_CALLS and not root.is_compiled
+        return is_routine and not (is_grad_enabled() or tape.updated_by_hand or is_being_traced())
+
+    def _untaped(self, root: Root, tape: Tape, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call without gradients, in a rest. It is taped after all if it returns NaN."""
+        recorder, watcher = self.recorder, self.watcher
+        random = random_state(recorder.accelerators) if root.may_be_random else None
+
+        def finish(result: Any) -> None:
+            if not may_hold_nan(result):
+                tape.untaped_calls += 1
+                tape.calls_before += 1
+            elif tape is watcher.tape:
+                watcher.end_stretch()
+                number = recorder.append(calls.MODULE, root.alive, inputs, kwargs, sys._getframe(1), random)
+                tape.module_calls += 1
+                self._watch_closely(root, tape, number, ())(result)
+
+        return finish
+
     def _enter(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Root:
         watcher = self.watcher
         if watcher.tape.entries or watcher.tape.updated_by_hand:
@@ -151,7 +191,7 @@ class ModuleHooks:
             if root.has_state:
                 watcher.roots.keep_state(root, tape)
         if not (tape.training_calls or tape.has_batch) and root.has_weights and is_grad_enabled():
-            watcher.history.inputs_of(id(module)).note(named_inputs(inputs, kwargs))
+            watcher.history.note_call(id(module), inputs, kwargs)
         return root
 
     def _watch_closely(self, root: Root, tape: Tape, number: int, arguments: Any) -> Any:
@@ -178,6 +218,8 @@ class ModuleHooks:
                     root.training_maxima, root.first_trained = maxima(tensors_in(result)), self.watcher.turns
                 if check_updates is not None:
                     check_updates()
+                if not is_grad_enabled():
+                    self.watcher.begin_stretch(id(root.alive()), _CALLS_PER_MODULE_CALL)
 
         return finish
 
@@ -211,6 +253,8 @@ class ModuleHooks:
                 old = old if old.grad_fn is None else old.detach()
             tape.attributes.setdefault((id(table), name), (table, old))
             if watcher.listening == watcher.owner:
+                if isinstance(value, Tensor) and value.grad_fn is not None:
+                    watcher.note_held_graph(torch_compat.node_number(value.grad_fn))
                 kept = (value,) if isinstance(value, Tensor) else ()
                 target = (table, name, None if kept else value)
                 self.recorder.append(calls.SET_ATTRIBUTE, target, kept, None, sys._getframe(1))

@@ -12,11 +12,13 @@ from torch.compiler import is_dynamo_compiling
 
 from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
+from whynan.backend.torch_compat import current_node
 from whynan.support.sites import calling_site
 from whynan.watcher.checks.update import Update
 from whynan.watcher.checks.updates import Updates
 from whynan.watcher.hooks import skipping
 from whynan.watcher.listener import BUSY, RETIRED
+from whynan.watcher.optimizer_notes import OptimizerNotes
 
 
 class UpdateHooks:
@@ -33,10 +35,10 @@ class UpdateHooks:
         def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_dynamo_compiling():
                 return None
-            with self.watcher.fail_open:
-                is_bare = waves_through is not None and self._running is None and len(args) == 1 and not kwargs
-                if is_bare and waves_through(optimizer):  # type: ignore[misc]
-                    return None
+            if waves_through is not None and self._running is None and len(args) == 1 and not kwargs:
+                with self.watcher.fail_open:
+                    if waves_through(optimizer):
+                        return None
             return self._before_step(optimizer, args, kwargs, sys._getframe(1))
 
         def after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -53,22 +55,23 @@ class UpdateHooks:
         patches.on_undo(self._during_update.undo)
         if not self.watcher.settings.light:
             patches.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
+            patches.wrap(*torch_compat.PROFILER_ENTER, self._enter_hook)
             patches.wrap(torch.optim.Optimizer, "zero_grad", self._recovery_hook)
 
     def _begin(self, optimizer: Any, scaler: Any, frame: FrameType) -> Update | None:
-        """None for a step inside another, or on a thread that is not watched."""
+        """None for a step inside another, inside backward as from a gradient hook, or on an unwatched thread."""
         watcher = self.watcher
-        notes = self.updates.notes_of(optimizer)
+        notes = watcher.optimizers.ensure(optimizer, OptimizerNotes)
         notes.thread = get_ident()
         if watcher.owner != get_ident():
             watcher.follow_thread()
             if watcher.owner != get_ident():
-                if watcher.owner != RETIRED and scaler is None and not _is_inside_backward():
+                if watcher.owner != RETIRED and scaler is None and current_node() is None:
                     self.updates.judge_elsewhere(optimizer)
                 return None
         if self._running is not None:
             self._recover()
-        if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or _is_inside_backward():
+        if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or current_node():
             return None
         self._running = update = Update(optimizer, notes, scaler, self.updates.engine, frame=frame)
         if scaler is None and watcher.settings.on_fault == "skip":
@@ -81,6 +84,8 @@ class UpdateHooks:
         # A step inside a module or a compiled function finds the watcher paused already.
         if watcher.listening != BUSY:
             update.depth = watcher.pause()
+        if watcher.stretch is not None:
+            watcher.end_stretch()
         return update
 
     def _leave(self) -> None:
@@ -103,10 +108,12 @@ class UpdateHooks:
 
     def _guarded(self, action: Any, update: Update) -> None:
         try:
-            with self.watcher.fail_open:
+            try:
                 if self.watcher.owner != RETIRED:
                     with torch_compat.without_function_modes():
                         action(update)
+            except Exception as error:
+                self.watcher.disable_after_error(error)
         except BaseException:
             # The script may catch this and train on.
             self._leave()
@@ -127,8 +134,10 @@ class UpdateHooks:
         if self.watcher.observer is not None:
             return self.watcher.observer.before_step(optimizer)
         update = None
-        with self.watcher.fail_open:
+        try:
             update = self._begin(optimizer, None, frame)
+        except Exception as error:
+            self.watcher.disable_after_error(error)
         if update is None:
             return None
         is_positional = len(args) > 1 and callable(args[1])
@@ -170,6 +179,22 @@ class UpdateHooks:
 
         return torch_compat.hide_from_compiler(closure)
 
+    def _enter_hook(self, original: Any) -> Any:
+        """Every step begins by opening a range of the profiler's. Through a mode that costs more than the check."""
+        watcher = self.watcher
+
+        def open_range(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or watcher.is_resting or watcher.listening != get_ident():
+                return original(*args, **kwargs)
+            # Only whynan's mode is taken off. The script's own must hear what it would hear unwatched.
+            depth = watcher.pause()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                watcher.resume(depth)
+
+        return open_range
+
     def _exit_hook(self, original: Any) -> Any:
         """Every step ends by closing a range of the profiler's, even one that raised and so reaches no post-hook."""
         watcher = self.watcher
@@ -185,9 +210,8 @@ class UpdateHooks:
                     frame = frame and frame.f_back
                 if frame is running.frame:
                     self._leave()
-            if watcher.mode is None or watcher.listening != get_ident():
+            if watcher.is_resting or watcher.listening != get_ident():
                 return original(*args)
-            # Through a mode, this one call would cost more than the check of the step.
             depth = watcher.pause()
             try:
                 return original(*args)
@@ -256,22 +280,22 @@ class UpdateHooks:
         def zero_grad(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(*args, **kwargs)
-            with watcher.fail_open:
-                self.updates.notes_of(args[0]).thread = get_ident()
-                if watcher.listening != get_ident() and watcher.observer is None:
-                    if watcher.owner != get_ident():
+            try:
+                watcher.optimizers.ensure(args[0], OptimizerNotes).thread = thread = get_ident()
+                if watcher.listening != thread and watcher.observer is None:
+                    if watcher.owner != thread:
                         watcher.follow_thread()
                     elif self._running is not None:
                         self._recover()
-            with OWN_FRAME_HIDDEN:
+            except Exception as error:
+                watcher.disable_after_error(error)
+            try:
                 return original(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
 
         return zero_grad
-
-
-def _is_inside_backward() -> bool:
-    """An optimizer per parameter, stepped from a gradient hook, is part of the backward pass."""
-    return torch_compat.current_node() is not None
 
 
 for _method in (UpdateHooks._guarded, UpdateHooks._begin, UpdateHooks._end, UpdateHooks._recover):

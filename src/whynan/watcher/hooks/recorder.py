@@ -39,6 +39,7 @@ class Recorder:
         # The tape and the line of the last entry.
         self._turn = 0
         self.site: Site | None = None
+        self.watcher.may_rest, self.watcher.is_calm = not self.watcher.settings.tape_all, self.outputs.are_finite
 
     def slot_of(self, tensor: Tensor) -> Slot:
         tape = self.watcher.tape
@@ -49,6 +50,8 @@ class Recorder:
             slot = tape.hold(tensor, self.watcher.older.get(id(tensor)), self.site)
             if tape.foreign and tape.foreign[-1] == id(tensor):
                 self.watcher.provenance.note_copy(tensor, tape.held[slot].fetch())
+            if (node := tape.held[slot].node) is not None:
+                self.watcher.note_held_graph(node[0])
             return slot
 
     def append(
@@ -102,6 +105,8 @@ class Recorder:
 
     def record(self, *call: Any) -> Callable[[Any], None]:
         """`append`, for a call whose result is wanted too. Returns what to call with that result."""
+        if self.watcher.is_resting:
+            self.watcher.end_stretch()
         return partial(self.register, self.watcher.tape, self.append(*call))
 
     def register_last(self, result: Any) -> None:
@@ -164,7 +169,11 @@ class Recorder:
         elif is_module and not is_training:
             calls_allowed = _QUIET_CALLS // 4 if is_grad_enabled() else _QUIET_CALLS
             is_heavy = tape.held_bytes > _QUIET_BYTES and tape.module_calls > 0
-            if tape.module_calls >= calls_allowed or is_heavy or len(tape.entries) > _QUIET_ENTRIES:
+            if (
+                tape.module_calls + tape.untaped_calls >= calls_allowed
+                or is_heavy
+                or len(tape.entries) > _QUIET_ENTRIES
+            ):
                 self.turn_between_updates()
 
     def turn_between_updates(self) -> None:

@@ -27,6 +27,7 @@ from whynan.watcher.checks.guards import Guards
 from whynan.watcher.hooks.recorder import Recorder
 
 _LOSSES_KEPT = 4096
+_COPIED_WHOLE_BYTES = 1 << 20
 # What to do once a call has returned; or, if it is True, not to make the call at all.
 Sequel = Callable[[Any], None] | bool | None
 
@@ -135,7 +136,9 @@ class SpecialCalls:
             # After the check, which may stop the run before the write. An update belongs to the pass before it.
             made = write._replace(step=watcher.step - watcher.counts_passes) if updated else write
             is_state = watcher.provenance.note_write(target, made, index) or holder.live
-            if not tape.copy_before_write(target, is_state and not (by_hand.is_wary or watcher.is_rerun)):
+            # One row of a replay buffer is copied, and not the buffer.
+            part = target.detach()[index] if _picks_view(index) and target.nbytes > _COPIED_WHOLE_BYTES else target
+            if not tape.copy_before_write(part, is_state and not (by_hand.is_wary or watcher.is_rerun)):
                 tape.skip_last()
         return self._checker(updated)
 
@@ -216,6 +219,8 @@ class SpecialCalls:
         if torch_compat.is_being_traced():
             return None
         watcher, recorder, tape = self.watcher, self.recorder, self.watcher.tape
+        if watcher.stretch is not None:
+            watcher.end_stretch(carries_gradients=True)
         number = recorder.append(kind, function, args, kwargs, frame)
         returns_gradients = function.__name__ == "grad"
         if returns_gradients and (kwargs.get("create_graph") or len(recorder.updates.notes)):
@@ -230,6 +235,7 @@ class SpecialCalls:
         def finish(result: Any) -> None:
             watcher.passes += 1
             tape.passes += 1
+            tape.calls_before_backward = len(tape.training_calls)
             tape.gradients_read.clear()
             watcher.norms_before_clipping.clear()
             if returns_gradients:
@@ -294,3 +300,7 @@ class SpecialCalls:
                 watcher.tape.known.pop(id(tensor), None)
                 watcher.older[id(tensor)] = weakref.ref(tensor), None, site
         return None
+
+
+def _picks_view(index: Any) -> bool:
+    return all(part is ... or type(part) in (int, slice) for part in (index if type(index) is tuple else (index,)))
