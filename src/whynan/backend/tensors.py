@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -21,7 +22,8 @@ _BLAS_TYPES = (torch.float32, torch.float64)
 # Few operators take float8, so it is widened, this many elements at a time.
 _WIDENED_ELEMENTS = 1 << 20
 # Small tensors are flattened this many at a time, which bounds the size of the copy.
-_FLATTEN_TENSORS = 64
+_FLATTEN_TENSORS = 32
+_kind_of, _PLAIN = operator.attrgetter("dtype", "layout", "is_cpu"), (torch.float32, torch.strided, True)
 
 
 def is_host(tensor: Tensor) -> bool:
@@ -45,6 +47,8 @@ def squared_norms(tensors: list[Tensor]) -> list[PendingScalar]:
     """Scalars whose sum is the squared norm of all `tensors`: non-finite if any element is, or if it overflows."""
     if not tensors:
         return []
+    if _are_plain_on_host(tensors):
+        return [_host_squared_norm(tensors)]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
@@ -65,6 +69,11 @@ def squared_norms(tensors: list[Tensor]) -> list[PendingScalar]:
             wide = torch.float32 if group[0].element_size() < 4 else None
             scalars.append(pending_scalar(torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).square().sum()))
     return scalars
+
+
+def _are_plain_on_host(tensors: list[Tensor]) -> bool:
+    """Asked without a loop in Python, which for many small tensors would cost as much as their norms."""
+    return is_host(tensors[0]) and set(map(type, tensors)) == {Tensor} and set(map(_kind_of, tensors)) == {_PLAIN}
 
 
 def are_small_and_alike(parameters: list[Tensor]) -> bool:

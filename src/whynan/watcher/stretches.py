@@ -21,10 +21,10 @@ from whynan.watcher.listener import Listener
 from whynan.watcher.recording import Recording
 
 # Everything is taped until both have passed, so that a short script is taped in full.
-ALLOWANCE_SECONDS, ALLOWANCE_CALLS = 3.0, 2000
+ALLOWANCE_SECONDS, ALLOWANCE_CALLS = 3.0, 1000
 # About what it costs to tape a call, and the share of the run's time from which a stretch is dear.
 _CALL_SECONDS, _DEAR_SHARE = 1e-5, 0.01
-_CALLS_BETWEEN_REVIEWS = 500
+_CALLS_BETWEEN_REVIEWS = 250
 # One visit in this many is taped all the same, to keep up with what the stretch writes to.
 _VISITS_BETWEEN_LOOKS = 512
 _STRETCHES_KEPT = 256

@@ -18,6 +18,7 @@ from whynan.watcher.roots import Root
 from whynan.watcher.state import Watcher
 
 _FLAGS_PER_CALL = 8
+_FEW_ELEMENTS = 2048
 
 
 class Outputs:
@@ -114,7 +115,8 @@ def maxima(outputs: list[Tensor]) -> list[PendingScalar]:
 def may_hold_nan(result: object) -> bool:
     """Whether a module's result may: a sum of infinities is NaN too. On a device this is a wait."""
     if type(result) is Tensor and result.dtype is torch.float32 and result.is_cpu and not result.is_nested:
-        return math.isnan(result.sum().item())
+        # Only NaN differs from itself. That test makes no tensor, but is slower for each element.
+        return not result.equal(result) if result.numel() < _FEW_ELEMENTS else math.isnan(result.sum().item())
     return any(map(math.isnan, read_scalars([maxima(tensors_in(result))])[0]))
 
 

@@ -43,7 +43,7 @@ class SideChecks:
 
     def parameter_norms(self, tensors: list[Tensor]) -> list[PendingScalar]:
         if not len(self._meant_in_parameters):
-            return squared_norms([tensor.detach() for tensor in tensors])
+            return squared_norms(list(map(Tensor.detach, tensors)))
         meant = [(tensor.detach(), self._meant_in_parameters.get(tensor)) for tensor in tensors]
         plain = [tensor if nan_too is None else tensor.clamp(-1, 1) for tensor, nan_too in meant if not nan_too]
         return squared_norms(plain)
