@@ -68,12 +68,16 @@ class watch:
         max_skips: int | None = None,
         save_state: bool | None = None,
         tape_all: bool | None = None,
+        spikes: bool | None = None,
+        spike_factor: float | None = None,
         incident: bool = True,
     ) -> None:
         try:
             self._settings = config.load(
                 out=out,
                 tape_all=tape_all,
+                spikes=spikes,
+                spike_factor=spike_factor,
                 on_fault=on_fault,
                 fix_seconds=fix_seconds,
                 max_skips=max_skips,

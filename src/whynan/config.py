@@ -27,6 +27,8 @@ class Settings(NamedTuple):
     max_skips: int = 20
     save_state: bool = False
     tape_all: bool = False
+    spikes: bool = False
+    spike_factor: float = 20.0
 
     @property
     def drops_updates(self) -> bool:
@@ -36,6 +38,8 @@ class Settings(NamedTuple):
     def check(self) -> None:
         if self.light and self.on_fault in ("skip", "pdb"):
             raise UsageError(f"--on-fault {self.on_fault} needs the tape, which --light does not keep")
+        if self.light and self.spikes:
+            raise UsageError("--spikes needs the tape, which --light does not keep")
 
     def as_variables(self) -> dict[str, str]:
         """The environment that hands these settings to a child process."""
@@ -62,6 +66,8 @@ def add_flags(parser: argparse.ArgumentParser, *, with_light: bool = True) -> No
     if with_light:
         parser.add_argument("--light", action=Switch, help="keep no tape; leave the diagnosis to `rerun`")
     parser.add_argument("--tape-all", action=Switch, help="also tape dear stretches that no gradient flows through")
+    parser.add_argument("--spikes", action=Switch, help="treat a finite jump of the loss or gradient norm as a fault")
+    parser.add_argument("--spike-factor", metavar="X", help="a spike is X times the recent largest (default: 20)")
     parser.add_argument("--fix-seconds", metavar="S", help="time for trying fixes; 0 tries none (default: 90)")
     parser.add_argument("--max-skips", metavar="N", help="with skip, give up after N in a row (default: 20)")
     parser.add_argument("--save-state", action=Switch, help="on stop, save the last good weights and optimizer state")
@@ -141,6 +147,13 @@ def _seconds(value: Any) -> float:
     return number
 
 
+def _factor(value: Any) -> float:
+    number = float(str(value))
+    if not 1 < number < math.inf:
+        raise ValueError
+    return number
+
+
 def _count(value: Any) -> int:
     number = int(str(value))
     if number < 1:
@@ -156,4 +169,6 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "max_skips": (_count, "a whole number, 1 or more"),
     "save_state": (_switch, "true or false"),
     "tape_all": (_switch, "true or false"),
+    "spikes": (_switch, "true or false"),
+    "spike_factor": (_factor, "a number above 1"),
 }

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from whynan.backend import free_memory, torch_compat
 from whynan.capture.capture import Capture
+from whynan.capture.spikes import Spike
 from whynan.capture.symptoms import FailedFetch, LostDevice
 from whynan.describe import remarks
 from whynan.describe.report import report_of
@@ -22,6 +23,7 @@ from whynan.diagnose import (
     fast_path,
     items,
     not_reproduced,
+    onsets,
     origins,
     sample_trials,
     samples,
@@ -30,6 +32,7 @@ from whynan.diagnose import (
 )
 from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Reason
+from whynan.diagnose.spikes import verdict as spikes
 from whynan.fixes.search import FixSearch
 from whynan.records import Report
 from whynan.replay.reproducer import FULL_BUDGET, Reproducer, Reproduction, reproduce
@@ -69,6 +72,8 @@ def _diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
     # A rank does not try again by itself, since all have to replay equally often.
     for budget in (FULL_BUDGET,) if is_together else (FULL_BUDGET, _SHORT_BUDGET):
         try:
+            if isinstance(alarm.symptom, Spike):
+                return spikes.diagnose(capture, is_together)
             return _from_replay(reproduce(Reproducer(capture, is_together=is_together, budget=budget)))
         except Exception as error:
             failure = blind_spots.of_failure(error)
@@ -92,6 +97,7 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
     unseen = [*blind_spots.of_replay(reproduction, chain), *blame.blind_spots]
     upstream = _optional(unseen, "trail", Upstream(), lambda: origins.follow(capture, blame))
     core = Diagnosis(capture, blame, births.cause_of(capture, blame, upstream), reproduction, chain, upstream)
+    core = replace(core, onset=_optional(unseen, "onset", None, lambda: onsets.of_divergence(core)))
     term = _optional(unseen, "loss term", None, lambda: spread.loss_term(trace, blame.birth))
     mask = _optional(unseen, "mask", None, lambda: explaining.masking_op(trace, chain))
     if upstream.ends_at_trained_weight or core.cause == "divergence":

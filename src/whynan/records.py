@@ -14,12 +14,13 @@ FORMAT = 1
 CauseName = Literal[
     "zero-division", "domain", "overflow", "underflow", "inf-arithmetic", "empty-reduction", "singular-gradient",
     "divergence", "bad-input", "bad-state", "uninitialized", "ragged-batch", "kernel", "unknown",
+    "outlier-sample", "near-singularity", "bad-update",
 ]  # fmt: skip
 Phase = Literal["setup", "data", "forward", "backward", "optimizer", "unknown"]
 Stage = Literal["setup", "training", "evaluation", "inference"]
 SymptomKind = Literal[
     "loss", "gradient", "parameter", "optimizer-state", "buffer", "scaler", "output", "crash", "collate", "device",
-    "peer",
+    "peer", "spike",
 ]  # fmt: skip
 # An origin made the value what it is, a setting chose a guilty option, and a passage only handed the value on.
 Role = Literal["origin", "setting", "passage"]
@@ -228,6 +229,53 @@ class Peak:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Share:
+    """The part that a sample, by its position, or a module has in a spike."""
+
+    name: str
+    share: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SpikeRecord:
+    """A finite jump, and the experiments that were made on it."""
+
+    # "loss" or "gradient norm"
+    figure: str
+    value: float
+    # The largest in the updates before, and the multiple of that from which a value counted as a spike.
+    usual: float
+    factor: float
+    experiments: tuple[str, ...] = ()
+    sample_shares: tuple[Share, ...] = ()
+    module_shares: tuple[Share, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ParameterMove:
+    """The largest change that an update was seen to make to a parameter, and its largest weight before that."""
+
+    parameter: str
+    change: float
+    weight: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OnsetRecord:
+    """The update that damaged the weights, or after which the loss began to grow."""
+
+    step: int
+    iteration: int
+    reason: str = "rate"
+    learning_rate: float | None = None
+    # The line behind the reason.
+    place: Place = field(default_factory=Place)
+    moves: tuple[ParameterMove, ...] = ()
+    # The same, as sentences.
+    findings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """One fault, with no tensors. docs/incident-format.md describes each field."""
 
@@ -239,7 +287,7 @@ class Report:
     rank: int = 0
     phase: str = "unknown"
     cause: str = "unknown"
-    # What was born: "NaN", "Inf" or "non-finite".
+    # What was born: "NaN", "Inf", "non-finite" or "spike".
     value: str = "non-finite"
     # The cause in a few words, such as "0 / 0", and again as a sentence with its numbers.
     summary: str = ""
@@ -262,6 +310,8 @@ class Report:
     kernel: KernelEvidence | None = None
     pattern: Pattern | None = None
     peaks: tuple[Peak, ...] = ()
+    spike: SpikeRecord | None = None
+    onset: OnsetRecord | None = None
     replay: str = "none"
     weights: str = "unknown"
     # How often this cause was seen in a run that went on.

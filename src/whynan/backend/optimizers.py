@@ -67,7 +67,11 @@ def learning_rate(optimizer: Any, parameter: Tensor | None = None) -> float | No
     groups = optimizer.param_groups
     if parameter is not None:
         groups = [group for group in groups if any(member is parameter for member in group["params"])]
-    rate = groups[0].get("lr") if groups else None
+    return rate_of(groups[0]) if groups else None
+
+
+def rate_of(group: dict[str, Any]) -> float | None:
+    rate = group.get("lr")
     is_readable = isinstance(rate, _NUMBERS) or (isinstance(rate, Tensor) and rate.is_cpu and rate.numel() == 1)
     return float(rate) if is_readable else None  # type: ignore[arg-type]
 

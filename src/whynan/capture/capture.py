@@ -18,6 +18,7 @@ from whynan.capture.alarms import Alarm
 from whynan.capture.clock import Clock
 from whynan.capture.early_values import EarlyValue
 from whynan.capture.history import History, PastUpdate
+from whynan.capture.moves import Move
 from whynan.capture.provenance import ModuleNotes, Provenance
 from whynan.capture.tape import Known, Tape
 from whynan.records import Reading
@@ -47,6 +48,9 @@ class SeenOptimizer(NamedTuple):
     thread: int | None
     # The line that added each group of parameters.
     group_sites: tuple[Site | None, ...]
+    # The updates that its parameters had before it.
+    earlier_steps: int
+    moves: tuple[Move, ...]
 
 
 @dataclass(frozen=True, eq=False)

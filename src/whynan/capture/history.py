@@ -38,6 +38,12 @@ class Inputs:
     def __init__(self) -> None:
         self.fields: dict[str, FieldHistory] = {}
         self.count = 0
+        self._last_shape: tuple[int, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        """In the last batch. A vector may as well be one sample as many, so it has none."""
+        return self._last_shape[0] if len(self._last_shape) > 1 else 0
 
     def note(self, tensors: list[tuple[str, Tensor]]) -> int:
         self.count += 1
@@ -50,6 +56,8 @@ class Inputs:
                 continue
             layout, layouts = (tensor.shape, tensor.dtype), field.layouts
             field.count += 1
+            if tensor is tensors[0][1]:
+                self._last_shape = layout[0]
             if len(layouts) < _LAYOUTS_KEPT or layout in layouts:
                 layouts[layout] = layouts.get(layout, 0) + 1
             if with_range and has_storage(tensor) and tensor.numel() and _is_ordered(tensor.dtype):
@@ -83,18 +91,19 @@ class History:
         self.updates: deque[tuple[Any, ...]] = deque(maxlen=STEPS_KEPT)
         # The arguments of the first module call with gradients in each step, by that module's id.
         self.module_inputs: dict[int, Inputs] = {}
+        self.last_inputs = Inputs()
 
     def note_call(self, module_id: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (inputs := self.module_inputs.get(module_id)) is None:
             if len(self.module_inputs) >= 16:
                 self.module_inputs.clear()
             inputs = self.module_inputs[module_id] = Inputs()
+        self.last_inputs = inputs
         is_single = len(args) == 1 and not kwargs and type(args[0]) is Tensor
         inputs.note([("input", args[0])] if is_single else named_inputs(args, kwargs))
 
 
 def named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[tuple[str, Any]]:
-
     named = [(f"input {index}" if len(args) > 1 else "input", value) for index, value in enumerate(args)]
     return [
         leaf for name, value in (*named, *(kwargs or {}).items()) for leaf in tensors_by_path(value, name, objects=1)

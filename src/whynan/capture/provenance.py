@@ -96,6 +96,12 @@ class Provenance:
         self.autocast_frameworks: dict[Site | None, Framework | None] = {}
         self.scaler_site: Site | None = None
         self.clipping_site: Site | None = None
+        # By optimizer, the line that built its scheduler.
+        self.schedulers: WeakIdMap[Site | None] = WeakIdMap()
+        # The last line that made a parameter require gradients.
+        self.unfreezing: Write | None = None
+        # When a module's weights were last loaded, and whether any came from a file.
+        self.last_load_step, self.has_loaded_file = -1, False
         # By storage: the file that a tensor was read from, and its key there.
         self._files: WeakIdMap[tuple[LoadedFile, str]] = WeakIdMap()
         self.numpy = NumpyWarnings()

@@ -23,6 +23,8 @@ class ReplayedStep(Protocol):
 
     def bad_gradient(self) -> Tensor | None: ...
 
+    def gradients(self) -> dict[Tensor, Tensor]: ...
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Symptom:

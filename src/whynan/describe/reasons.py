@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 
+from whynan.describe import onsets, spikes
 from whynan.describe.kernel import kernel_detail, kernel_evidence
 from whynan.describe.phrases import fill, shape_or_absence
 from whynan.diagnose import expressions
@@ -57,6 +58,7 @@ REASONS: dict[ReasonKind, tuple[str, str]] = {
         "the path that it takes in training.",
     ),
     "written state": ("{number} is written into {name}", "This line writes {number} into `{name}`."),
+    "spike": ("the cause was not found", "The line shown is where the spike was noticed."),
     "not seen": ("birth not seen", "{survivor}"),
     "compiled only": ("only the compiled code shows it", "{survivor}"),
     "does not recur": ("it does not recur", "{survivor}"),
@@ -77,6 +79,8 @@ _SYMBOLS = {"mul": " * ", "add": " + ", "sub": " - ", "div": " / "}
 
 def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
     blame, reason, upstream = diagnosis.blame, diagnosis.blame.reason, diagnosis.upstream
+    if diagnosis.spike is not None:
+        return spikes.summary_and_detail(diagnosis)
     if isinstance(reason, RaggedItems):
         return "items differ in shape", _ragged(reason)
     summary, detail = _worded(reason, blame) if isinstance(reason, Reason) else (reason.summary, reason.detail)
@@ -84,6 +88,9 @@ def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
         detail += f" It would be {number(flush.number)}, which rounds to 0 in {dtype_name(flush.dtype)}."
     if upstream.is_unwritten:
         detail += " The value comes from memory that was never written."
+    if diagnosis.onset is not None:
+        began = onsets.summary(diagnosis.onset, diagnosis.capture.clock)
+        return began if diagnosis.cause in ("divergence", "overflow") else f"{began}; then {summary}", detail
     return "training diverged" if diagnosis.cause == "divergence" else summary, detail
 
 

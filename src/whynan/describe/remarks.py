@@ -50,6 +50,10 @@ BLIND_SPOTS: dict[BlindSpotKind, str] = {
     "severed": "A tensor used at {site} was made where the tape does not reach.",
     "untaped": "The calls {name} were not taped, to save time, and the value may have been made or changed there. "
     "`whynan rerun` tapes them, as `--tape-all` always does.",
+    "previous batch": "Whether the weights have a part in it: the previous batch could not be run again.",
+    "spike not replayed": "The cause: the spike did not show when the step was run again.",
+    "spike on other rank": "The cause: this rank's own loss and gradients were ordinary, so it lies on another rank.",
+    "spike across ranks": "The cause: this step needs all ranks, so no experiment could be made on it.",
     "cut short": "The start of the step: it was too long to keep.",
     "lost weights": "The weights from before the update. `whynan rerun` keeps them.",
     "unchecked source": "Whether an earlier non-finite value, from {site}{inside}, matters too: memory was short.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from whynan.backend import environment
-from whynan.describe import reasons, remarks, stops
+from whynan.describe import onsets, reasons, remarks, spikes, stops
 from whynan.describe.symptoms import symptom_record, value_name
 from whynan.diagnose import place_in_run, spread
 from whynan.diagnose.diagnosis import Diagnosis
@@ -33,7 +33,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
     summary, detail = reasons.summary_and_detail(diagnosis)
     notes = blame.notes + (() if mask is None else (Note("masked", mask.name, mask.where.site),))
     symptom, clock = symptom_record(alarm, names.of_tensor(alarm.symptom.state_tensor)), diagnosis.capture.clock
-    batch = details.batch
+    batch, settings = details.batch, details.settings + onsets.sightings(diagnosis.onset)
     if batch is not None and details.oddity is not None:
         batch = replace(batch, oddity=remarks.of_oddity(details.oddity, details.samples[0]))
     return Report(
@@ -42,7 +42,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
         stage=place_in_run.stage_of(diagnosis),
         phase=where.phase,
         cause=diagnosis.cause,
-        value=value_name(alarm.symptom.value if blame.number is None else blame.number),
+        value=value_name(alarm.symptom, blame.number),
         summary=summary,
         detail=detail,
         birth=Birth(
@@ -57,7 +57,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
         symptom=replace(symptom, iteration=clock.iteration_at(alarm.step)),
         notes=tuple(map(remarks.of_note, notes)),
         unseen=tuple(dict.fromkeys(map(remarks.of_blind_spot, diagnosis.blind_spots))),
-        trail=stops.trail_of(blame.sightings + diagnosis.upstream.sightings + details.settings, names),
+        trail=stops.trail_of(blame.sightings + diagnosis.upstream.sightings + settings, names),
         spread=tuple(stops.downstream_stop(passage, names) for passage in details.passages),
         loss_term=spread.term_place(diagnosis.term),
         samples=details.samples,
@@ -68,6 +68,8 @@ def report_of(diagnosis: Diagnosis) -> Report:
         kernel=reasons.kernel_record(blame),
         pattern=details.pattern,
         peaks=details.peaks,
+        spike=spikes.record(diagnosis),
+        onset=onsets.record(diagnosis.onset, clock),
         replay=blame.exactness or ("none" if diagnosis.reproduction is None else diagnosis.reproduction.exactness),
         environment=environment.collect(),
     )

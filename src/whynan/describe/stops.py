@@ -19,6 +19,7 @@ from whynan.trace.trail import Hop, HopKind
 _TRAIL_LINES = 8
 SIGHTINGS: dict[SightingKind, str] = {
     "hop": "{hop}",
+    "onset": "{name}",
     "writes": "writes {number}",
     "holds": "holds {number}",
     "makes": "the tensor comes from this call; it now {is_so}",
@@ -53,6 +54,7 @@ HOPS: dict[HopKind, str] = {
     "is": "is {number}",
     "reaches": "reaches {number}",
     "makes": "makes {number}",
+    "cancels": "is only {number}, from far larger values",
     "saturates": "rounds to {number} in {dtype}",
     "turns negative": "turns negative: {number}",
     "flushed": "{number} rounds to 0 in {dtype}",

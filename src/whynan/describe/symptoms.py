@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import FailedTest
+from whynan.capture.spikes import Spike
+from whynan.capture.symptoms import FailedTest, Symptom
 from whynan.records import Birth, Report, SymptomKind, SymptomRecord
 from whynan.support.excerpts import describe_error
-from whynan.support.numbers import number, plural
+from whynan.support.numbers import number, plural, roughly
 from whynan.support.source import place_fields
 
 SYMPTOMS: dict[SymptomKind, str] = {
@@ -22,13 +23,16 @@ SYMPTOMS: dict[SymptomKind, str] = {
     "crash": "The program exited with an error after reading a non-finite value.",
     "collate": "The program died of {error}",
     "device": "A kernel's assert ended the device. The line shown is where that surfaced, which may be later.",
-    "peer": "Another rank saw a non-finite value.",
+    "peer": "Another rank saw a fault in this update.",
+    "spike": "The {figure} was {value}, which is {ratio} times {earlier}.",
 }
 
 
 def symptom_record(alarm: Alarm, name: str | None = None) -> SymptomRecord:
     """`name` is that of the symptom's parameter or buffer."""
     symptom, kind = alarm.symptom, alarm.symptom.kind
+    if isinstance(symptom, Spike):
+        return SymptomRecord(kind=kind, text=_of_spike(symptom), step=alarm.step)
     template, error = SYMPTOMS[kind], getattr(symptom, "error", None)
     if isinstance(symptom, FailedTest):
         ending = "made no update after that" if error is None else "died of {error}"
@@ -49,7 +53,22 @@ def symptom_record(alarm: Alarm, name: str | None = None) -> SymptomRecord:
     return SymptomRecord(kind=kind, text=text, step=alarm.step)
 
 
-def value_name(value: float | None) -> str:
+def _of_spike(spike: Spike) -> str:
+    value, usual = spike.figure_in(spike.figures), spike.figure_in(spike.usual)
+    return SYMPTOMS["spike"].format(
+        figure="loss" if spike.is_of_loss else "gradient norm before clipping",
+        value=number(value),
+        ratio=roughly(abs(value) / usual),
+        earlier=f"the largest in {spike.window} earlier updates"
+        if spike.window > 1
+        else f"the earlier {number(usual)}",
+    )
+
+
+def value_name(symptom: Symptom, born: float | None = None) -> str:
+    if isinstance(symptom, Spike):
+        return "spike"
+    value = symptom.value if born is None else born
     return "non-finite" if value is None else "NaN" if math.isnan(value) else "Inf"
 
 
@@ -59,7 +78,7 @@ def bare_report(alarm: Alarm, rank: int, failure: Exception | None = None) -> Re
     return Report(
         step=alarm.step,
         rank=rank,
-        value=value_name(alarm.symptom.value),
+        value=value_name(alarm.symptom),
         summary="birth not seen",
         detail="The line shown is where the fault was noticed.",
         birth=Birth(**place_fields(alarm.site)),

@@ -15,7 +15,18 @@ from whynan.capture.capture import Capture
 from whynan.capture.frameworks import Framework
 from whynan.diagnose import leaf_tensors
 from whynan.diagnose.explaining import born_mask
-from whynan.diagnose.facts import BlindSpot, Difference, Note, Oddity, Passage, RaggedItems, Reason, Sighting
+from whynan.diagnose.facts import (
+    BlindSpot,
+    Difference,
+    Note,
+    Oddity,
+    Onset,
+    Passage,
+    RaggedItems,
+    Reason,
+    Sighting,
+    SpikeEvidence,
+)
 from whynan.diagnose.rules import Explanation
 from whynan.kernels import Judgement
 from whynan.records import Batch, CauseName, Exactness, Pattern, Peak, Phase, Reading, Sample
@@ -125,6 +136,8 @@ class Diagnosis:
     term: tuple[Op, int] | None = None
     details: Details = field(default_factory=Details)
     blind_spots: tuple[BlindSpot, ...] = ()
+    spike: SpikeEvidence | None = None
+    onset: Onset | None = None
 
     @functools.cached_property
     def trace(self) -> Trace:
@@ -144,6 +157,8 @@ class Diagnosis:
     def knowledge(self) -> int:
         """2 with a birth, 1 with a value that arrived bad and may be another rank's doing, 0 with neither."""
         arrived, chain = self.blame.arrived, self.chain
+        if self.spike is not None:
+            return 2 if self.cause != "unknown" else int(self.spike.replayed is not None)
         if self.cause in ("ragged-batch", "kernel") or (arrived is not None and leaf_tensors.batch_part(arrived)):
             return 2
         return 0 if chain is None or chain.end == "collective" else 1 if chain.end in ("leaf", "unseen") else 2

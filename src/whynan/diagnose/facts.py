@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
+from whynan.capture.spikes import Figures
 from whynan.records import Role
 from whynan.support.sites import Site
 from whynan.trace.graph import Op
@@ -14,13 +17,13 @@ ReasonKind = Literal[
     "kernel", "optimizer's kernel", "outside write", "undefined", "collective", "learning rate", "python number",
     "written infinity", "infinity meets", "masked row", "infinite operand", "empty", "never written", "partly written",
     "batch", "file", "input", "state", "checkpoint", "not seen", "compiled only", "does not recur", "lost device",
-    "cast overflow", "fast path", "written state",
+    "cast overflow", "fast path", "written state", "spike",
 ]  # fmt: skip
 SightingKind = Literal[
     "hop", "writes", "holds", "makes", "allocates", "wrote", "reads tensor", "reads file",
     "trains", "loads", "creates", "arrives", "returns field", "returns item", "returns shape", "communication hook",
     "optimizer", "optimizer with rate", "autocast", "framework's autocast", "framework's scaler", "cast", "argument",
-    "keyword", "builds", "restores optimizer", "assigns", "native call", "sets other part",
+    "keyword", "builds", "restores optimizer", "assigns", "native call", "sets other part", "onset",
 ]  # fmt: skip
 NoteKind = Literal[
     "reached model", "made bad", "masked", "compiled only", "does not recur", "memory fault", "waited", "waited in",
@@ -31,8 +34,10 @@ BlindSpotKind = Literal[
     "part out of memory", "part interrupted", "part failed", "fixes failed", "optimizer's kernel", "other rank",
     "python number", "stream", "other batch", "outside torch", "earlier step", "call failed", "call needs ranks",
     "aliased apply", "stale", "severed", "cut short", "lost weights", "unchecked source", "cudnn dropout",
-    "earlier step for rerun", "way from numpy", "untaped",
+    "earlier step for rerun", "way from numpy", "untaped", "previous batch", "spike not replayed",
+    "spike on other rank", "spike across ranks",
 ]  # fmt: skip
+OnsetKind = Literal["rate", "schedule", "lost state", "restored state", "new optimizer", "unfrozen", "second moment"]
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]
 
 
@@ -131,6 +136,62 @@ class Oddity(NamedTuple):
     number: float
     bad: int
     total: int
+
+
+class Outlier(NamedTuple):
+    """A value of the batch, and the largest that healthy samples have there. `field` is empty if it is in none."""
+
+    field: str
+    number: float
+    usual: float
+
+
+class SpikeEvidence(NamedTuple):
+    """The figures of each experiment on a spike. None for one that could not be made."""
+
+    replayed: Figures | None = None
+    previous_batch: Figures | None = None
+    without_culprits: Figures | None = None
+    outlier: Outlier | None = None
+    sample_shares: tuple[tuple[int, float], ...] = ()
+    module_shares: tuple[tuple[str, float], ...] = ()
+
+
+class Moved(NamedTuple):
+    """The largest change that an update made to a parameter, and the largest weight there before."""
+
+    parameter: Tensor
+    position: int
+    group: int
+    name: str
+    change: float
+    weight: float
+    # What the change is judged against.
+    scale: float
+    rate: float | None
+
+
+class Onset(NamedTuple):
+    """The update at which training went wrong, and the line behind what was special about it."""
+
+    kind: OnsetKind
+    step: int
+    site: Site | None
+    rate: float | None = None
+    # The parameters that moved most, on that step or on the first one after it that was measured.
+    moved: tuple[Moved, ...] = ()
+    measured_step: int | None = None
+    rate_site: Site | None = None
+    schedule: Site | None = None
+    is_gradual: bool = False
+    # The parameter, the number and the earlier step that the kind is about.
+    name: str = ""
+    number: float = math.nan
+    then_step: int = 0
+
+    @property
+    def is_after_resume(self) -> bool:
+        return self.kind in ("lost state", "restored state")
 
 
 class RaggedItems(NamedTuple):

@@ -117,11 +117,11 @@ def oddity(diagnosis: Diagnosis, fetched: Refetched | None) -> Oddity | None:
                 first = rows[positions[0]]
                 bad = first[~first.isfinite()]
                 number = float((bad if bad.numel() else first)[0])
-                return Oddity(kind, _field_name(name, fetched), positions[0], number, bad.numel(), first.numel())  # type: ignore[arg-type]
+                return Oddity(kind, field_name(name, fetched), positions[0], number, bad.numel(), first.numel())  # type: ignore[arg-type]
     return None
 
 
-def _field_name(path: str, fetched: Refetched | None) -> str:
+def field_name(path: str, fetched: Refetched | None) -> str:
     """`outline` for `batch[2]`, if that is what the Dataset's `return` calls it."""
     site = None if fetched is None else next(iter(fetched.returns.values()), None)
     returned = None if site is None else source.statements_around(site)[-1:]

@@ -38,7 +38,7 @@ def follow(capture: Capture, blame: Blame) -> Upstream:
     blank = None if suspect is None else leaf_tensors.unwritten_site(capture, suspect)
     return Upstream(
         found,
-        tuple(_with_one_origin_of_zeros(_along(capture, found))),
+        tuple(_with_one_origin_of_zeros(along(capture, found))),
         state=None if suspect is None else capture.names.owner_of(suspect.memory.storage()),
         underflow=flush if is_underflow else None,
         ends_at_trained_weight=leaf is not None and _is_large_trained_weight(capture, leaf),
@@ -81,7 +81,7 @@ def _with_one_origin_of_zeros(sightings: Iterable[Sighting]) -> Iterator[Sightin
         is_settled |= hop is not None and hop.kind == "first all zero" and sighting.site is not None
 
 
-def _along(capture: Capture, found: Trail) -> Iterator[Sighting]:
+def along(capture: Capture, found: Trail) -> Iterator[Sighting]:
     for later, hop in itertools.pairwise((None, *found.hops)):
         assert hop is not None
         if later is not None and hop.is_origin and hop.value.dtype is torch.bool:
@@ -151,12 +151,12 @@ def _of_batch(capture: Capture, leaf: Lead, part: BatchPart) -> Iterator[Sightin
     inner = trail.follow(fetched.trace, entered.field, entered.element, leaf.sought)
     in_collate = tuple(hop for hop in inner.hops if hop.op.index >= fetched.first_collate_op)
     in_item = Trail(inner.hops[len(in_collate) :], inner.leaf)
-    yield from _along(capture, Trail(in_collate))
+    yield from along(capture, Trail(in_collate))
     if entered.position is not None:
         is_only_clue = leaf.sought != "value" and not any(hop.op.where.site for hop in in_item.hops)
         site = fetched.returns.get(entered.position)
         yield Sighting("returns field", site, "origin" if is_only_clue else "passage", part.name)
-    yield from _along(capture, in_item)
+    yield from along(capture, in_item)
 
 
 def through_item(capture: Capture, entered: InDataset, chain: Chain) -> Iterator[Sighting]:

@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 from whynan.backend.random_state import within_reach_of
 from whynan.backend.tensors import is_bad
 from whynan.capture.batches import BatchPart, Fetch
+from whynan.capture.spikes import Figures, Spike
 from whynan.capture.symptoms import FailedFetch
 from whynan.capture.tape import Held
 from whynan.diagnose import batch_fields, collate, leaf_tensors
@@ -184,10 +185,13 @@ class _ItemTest:
             is_ours = isinstance(part, BatchPart) and part.fetch is fetch and part.name in fields
             return fields[part.name].to(tensor.device) if is_ours and isinstance(part, BatchPart) else tensor
 
-        outcome = run_trial(self._diagnosis, Change(on_input=swapped), self._deadline).outcome
-        if outcome == "not tried":
+        trial = run_trial(self._diagnosis, Change(on_input=swapped), self._deadline)
+        if trial.outcome == "not tried":
             raise _Untestable
-        return outcome == "no help"
+        if trial.kind == "still spikes" and isinstance(spike := self._diagnosis.capture.alarm.symptom, Spike):
+            # A batch that is made of a few hard items is outside the healthy range too, but it is no spike.
+            return max(Figures(trial.loss or 0, trial.gradient_norm or 0).over(spike.usual)) > spike.factor
+        return trial.outcome == "no help"
 
 
 def _dataset_argument(fetch: Fetch, is_training: bool) -> _DatasetArgument | None:

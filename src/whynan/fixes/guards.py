@@ -74,6 +74,26 @@ def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
             yield guard if is_replayed else replace(guard, change=None, remark="that line ran before this step")
 
 
+def for_amplifier(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    """Bounds on the operand of a spike's operator, from the mildest on. The first that is enough is reported."""
+    blame, script = diagnosis.blame, script_at(diagnosis.blame.where.site)
+    call = None if script is None else WrittenCalls(diagnosis.trace).at(script)
+    if script is None or call is None or diagnosis.cause != "near-singularity" or not isinstance(blame.reason, Reason):
+        return
+    operand = blame.reason.operands[0]
+    if call.name in ("exp", "expm1"):
+        bounds = [f"max={limit}" for limit in (10, 5, 2, 1) if limit < operand]
+    else:
+        is_positive = blame.guilty is not None and (data := blame.guilty.value.data) is not None and data.min() >= 0
+        is_known = call.name in _POSITIVE or (call.name == "div" and is_positive)
+        bounds = [
+            f"min={size}" for size in ("1e-4", "1e-3", "1e-2", "0.1", "0.5") if is_known and float(size) > operand
+        ]
+    for bound in bounds:
+        rewrite = Rewrite(script, call, int(call.name == "div"), f"{{0}}.clamp({bound})")
+        yield from _if_possible(rewrite, "cures", "bounds the amplification", "clamp")
+
+
 def _is_torch_call(call: WrittenCall) -> bool:
     """And not one of a library's function, whose arguments could be anything."""
     return any(hasattr(owner, call.name) for owner in (torch, torch.Tensor, torch.nn.functional))

@@ -13,7 +13,7 @@ import torch
 
 from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes import bad_items, guards, precision, settings, tensors
+from whynan.fixes import bad_items, guards, precision, settings, tensors, training
 from whynan.fixes.change import Change
 from whynan.fixes.float32_set import Float32Search
 from whynan.fixes.next_births import is_spoiled_by_the_run, next_birth
@@ -59,6 +59,11 @@ class FixSearch:
     def _proposals(self) -> Iterator[Proposal]:
         """In the order in which they are tried, and in which equally good ones rank."""
         diagnosis = self._diagnosis
+        if diagnosis.spike is not None:
+            yield from training.for_updates(diagnosis)
+            yield from guards.for_amplifier(diagnosis)
+            yield from self._without_items()
+            return
         # In half precision these cost the user least, unless a framework's one setting deals with a huge input.
         is_setting_better = diagnosis.autocast_framework is not None and precision.is_input_too_large(diagnosis)
         yield from () if is_setting_better else self._float32_modules()
@@ -66,16 +71,19 @@ class FixSearch:
         yield from () if is_in_data else tensors.for_state(diagnosis)
         yield from settings.for_modules(diagnosis)
         yield from settings.for_optimizer(diagnosis)
+        yield from training.for_updates(diagnosis)
         yield from guards.for_expression(diagnosis)
         yield from guards.for_term(diagnosis)
         yield from precision.wider_dtypes(diagnosis)
         yield from self._float32_modules() if is_setting_better else ()
-        self._progress.begin("searching the dataset for more such items")
-        yield from bad_items.for_samples(
-            diagnosis, min(self._deadline, time.monotonic() + _SEARCH_SHARE * self._seconds)
-        )
+        yield from self._without_items()
         yield from tensors.for_state(diagnosis) if is_in_data else ()
         yield from settings.for_kernel(diagnosis)
+
+    def _without_items(self) -> Iterator[Proposal]:
+        self._progress.begin("searching the dataset for more such items")
+        deadline = min(self._deadline, time.monotonic() + _SEARCH_SHARE * self._seconds)
+        return bad_items.for_samples(self._diagnosis, deadline)
 
     def _rank(self, tried: _Tried) -> tuple[int, ...]:
         proposal, fix = tried
@@ -141,7 +149,7 @@ class FixSearch:
         """If the change only moves the birth, say where to, and see whether a guard there as well is enough."""
         fix, outcome = self._try(proposal)
         change = proposal.change
-        if change is None or outcome is None or outcome.outcome != "no help":
+        if change is None or outcome is None or outcome.outcome != "no help" or self._diagnosis.spike is not None:
             return _Tried(proposal, fix)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
         if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
@@ -214,7 +222,7 @@ class FixSearch:
         elif has_others and self._on_other_samples.works:
             name, reference = "the unfixed run, on the other samples", self._on_other_samples
             outcome = self._trial(dataclasses.replace(change, leave_out=diagnosis.culprits))
-        elif math.isfinite(self._run_loss):
+        elif math.isfinite(self._run_loss) and diagnosis.spike is None:
             name, reference = "the run", TrialResult("works", loss=self._run_loss)
         else:
             return fix

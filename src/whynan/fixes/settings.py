@@ -13,11 +13,9 @@ import torch
 from whynan.backend import optimizers
 from whynan.diagnose import rules
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes import variables
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.rewrites import filled, is_number
-from whynan.fixes.scripts import UserFile, argument, call_at, callee, script_at
+from whynan.fixes.scripts import UserFile, argument, call_at, callee
 from whynan.records import Edit, FixEffect
 from whynan.replay import comm_hooks
 from whynan.support import source
@@ -26,11 +24,6 @@ from whynan.support.sites import Site
 
 # What Transformers' Trainer calls the settings of the optimizer that it builds.
 _TRAINER_NAMES = {"lr": "learning_rate", "eps": "adam_epsilon"}
-# torch's default for Adam and its kin, whose updates have about the size of the rate whatever the gradient.
-_ADAPTIVE_RATE = 1e-3
-# State that was restored more updates ago than this has been averaged away.
-_UPDATES_AFTER_RESUME = 10
-_ON_EARLIER_STEPS = "it has to act on the steps before"
 
 
 def for_modules(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -60,12 +53,12 @@ def _module_setting(diagnosis: Diagnosis, name: str, value: object, effect: FixE
         script, call = built
         names = list(inspect.signature(type(module)).parameters)
         edits = (
-            placed(script, _with_argument(script, call, name, names.index(name), _written(value)))
+            placed(script, _with_argument(script, call, name, names.index(name), written(value)))
             if name in names
             else []
         )
     change = Change(on_modules=lambda: setattr(module, name, value))
-    summary = f"{kind}({name}={_written(value)})"
+    summary = f"{kind}({name}={written(value)})"
     code = f"criterion = torch.nn.{summary}  # with its other arguments" if kind == "CTCLoss" else ""
     return Proposal(summary, change, effect, remark, edits, code=code)
 
@@ -76,8 +69,8 @@ def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
         is_half = diagnosis.half_type is torch.float16
         value, remark = (1e-4, "the optimizer's state is still too coarse in this dtype") if is_half else (1e-8, "")
         summary, edits = (
-            f"eps={_written(value)} in the optimizer",
-            _optimizer_keyword(diagnosis, "eps", _written(value)),
+            f"eps={written(value)} in the optimizer",
+            optimizer_keyword(diagnosis, "eps", written(value)),
         )
         yield _in_every_group(summary, "eps", value, "hides" if is_half else "cures", remark, edits)
     restored = diagnosis.capture.provenance.optimizer_loads.get(alarm.optimizer)
@@ -96,79 +89,9 @@ def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
     if alarm.optimizer is not None and optimizers.non_finite_rate(alarm.optimizer) is not None and rates:
         summary = f"keep the last finite learning rate, {number(rates[-1])}"
         yield _in_every_group(summary, "lr", rates[-1], "hides", "the schedule still gives no number here")
-    if not is_training_at_fault(diagnosis):
-        return
-    if restored is not None and alarm.step - restored.step <= _UPDATES_AFTER_RESUME:
-        remark = f"{_ON_EARLIER_STEPS}; the fault came just after its state was restored"
-        yield Proposal("resume without the optimizer's state", None, remark=remark, edits=afresh, is_at_origin=True)
-    elif isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
-        edits = _optimizer_keyword(diagnosis, "line_search_fn", '"strong_wolfe"')
-        yield Proposal('line_search_fn="strong_wolfe"', None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
-    else:
-        yield from _lower_rates(diagnosis, max(rates, default=None))
 
 
-def is_training_at_fault(diagnosis: Diagnosis) -> bool:
-    """Whether it is the updates so far that led to the overflow."""
-    is_grown = diagnosis.upstream.ends_at_trained_weight or diagnosis.capture.alarm.weights == "moved"
-    return diagnosis.cause == "divergence" or (diagnosis.cause == "overflow" and is_grown)
-
-
-def _lower_rates(diagnosis: Diagnosis, rate: float | None) -> Iterator[Proposal]:
-    is_adaptive = "eps" in getattr(diagnosis.capture.alarm.optimizer, "defaults", ())
-    first = max(10.0, rate / _ADAPTIVE_RATE) if rate is not None and is_adaptive else 10.0
-    for divisor in (first, 10 * first):
-        edits = _rate_divided(diagnosis, divisor)
-        than = "" if rate is None else f" than {number(rate)}"
-        if not edits:
-            clipping = ", or gradient clipping" if diagnosis.capture.provenance.clipping_site is None else ""
-            yield Proposal(f"a lower learning rate{than}{clipping}", None, remark=_ON_EARLIER_STEPS, is_at_origin=True)
-            return
-        old, new = edits[0][1].old, edits[0][1].new
-        summary = f"a lower learning rate: `{new}` for `{old}`" + (", and so on" if edits[1:] else "")
-        yield Proposal(summary, None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
-
-
-def _rate_divided(diagnosis: Diagnosis, divisor: float) -> Placed:
-    edits = []
-    for script, rate in _rates_in_source(diagnosis):
-        value = variables.number_behind(script, rate, _rates_in_use(diagnosis))
-        if value is not None and isinstance(value.value, int | float):
-            edits.append((script, script.replace(value, _written(value.value / divisor))))
-        elif isinstance(rate, ast.BinOp) and isinstance(rate.op, ast.Div) and is_number(rate.right):
-            edits.append((script, script.replace(rate.right, f"{ast.literal_eval(rate.right) * divisor:g}")))
-        else:
-            edits.append((script, script.replace(rate, filled(script, f"{{0}} / {divisor:.3g}", rate))))
-    return edits
-
-
-def _rates_in_use(diagnosis: Diagnosis) -> set[float]:
-    optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
-    tables = [] if optimizer is None else [optimizer.defaults, *optimizer.param_groups]
-    return {table[key] for table in tables for key in ("lr", "max_lr") if isinstance(table.get(key), int | float)}
-
-
-def _rates_in_source(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
-    for script, call, names in _optimizer_calls(diagnosis):
-        groups = (node for node in ast.walk(call) if isinstance(node, ast.Dict))
-        pairs = (pair for group in groups for pair in zip(group.keys, group.values, strict=True))
-        rates = [value for key, value in pairs if getattr(key, "value", None) == "lr"]
-        rates += filter(None, [argument(call, names["lr"], None) if names else argument(call, "lr", 1)])
-        # A cyclic schedule overrides the optimizer's own rate.
-        peaks = list(filter(None, (argument(other, "max_lr") for other in script.calls())))
-        # With `**options`, the rate can only be found by its name.
-        named = (variables.number_behind(script, ast.Name(name), _rates_in_use(diagnosis)) for name in ("max_lr", "lr"))
-        yield from ((script, rate) for rate in peaks or rates or list(filter(None, named))[:1])
-    if diagnosis.capture.counts_passes:
-        # An update written by hand, such as `weight -= rate * weight.grad`.
-        for script in filter(None, [script_at(diagnosis.capture.alarm.site)]):
-            steps = (node.value for node in ast.walk(script.tree) if isinstance(node, ast.AugAssign))
-            for step in steps:
-                if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult) and "grad" in ast.unparse(step.right):
-                    yield script, step.left
-
-
-def _optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call, dict[str, str]]]:
+def optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call, dict[str, str]]]:
     """The calls that set the optimizer up, its constructor first, each with its own names for the settings."""
     optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
     sites = (site for seen in diagnosis.capture.optimizers if seen.optimizer is optimizer for site in seen.group_sites)
@@ -180,8 +103,8 @@ def _optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call,
             yield from ((script, config, _TRAINER_NAMES) for config in configs)
 
 
-def _optimizer_keyword(diagnosis: Diagnosis, name: str, value: str) -> Placed:
-    for script, call, names in _optimizer_calls(diagnosis):
+def optimizer_keyword(diagnosis: Diagnosis, name: str, value: str) -> Placed:
+    for script, call, names in optimizer_calls(diagnosis):
         if callee(call) != "add_param_group":
             return placed(script, _with_argument(script, call, names.get(name, name), None, value))
     return []
@@ -213,7 +136,7 @@ def _in_every_group(
     return Proposal(summary, Change(on_optimizer=apply), effect, remark, edits, code=code)
 
 
-def _written(value: object) -> str:
+def written(value: object) -> str:
     """As people write a small number: 1e-4, and not 0.0001 or 1e-04."""
     if not isinstance(value, float):
         return repr(value)

@@ -13,6 +13,7 @@ from whynan.backend import free_memory, optimizers
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import as_float, has_nan, has_storage, is_bad, read_scalars, squared_norms
 from whynan.capture.alarms import Alarm
+from whynan.capture.spikes import Figures, Spike
 from whynan.capture.symptoms import BadLoss, Crash
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
@@ -28,7 +29,7 @@ _COMPARED_ELEMENTS = 1 << 23
 
 TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
-    "unreached", "out of time", "out of memory", "not alone", "no replay",
+    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes",
 ]  # fmt: skip
 # For each way in which a trial can end: what that means for the fix, and the remark on it.
 _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
@@ -37,6 +38,7 @@ _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
     "bad gradient": ("no help", "the gradients are not finite"),
     "bad update": ("no help", "the update is not finite"),
     "not cured": ("no help", "still not finite"),
+    "still spikes": ("no help", "the step is still far outside the healthy range"),
     "still crashes": ("no help", "it raised {error}"),
     "raised": ("not tried", "it raised {error}"),
     "unfinished": ("not tried", "the step could not be run to its end"),
@@ -118,7 +120,9 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         if result.bad_gradient() is not None:
             return TrialResult("bad gradient", loss)
         gradients = _gradients(result, replayer.pending_scale)
-        norm = _gradient_norm(alarm, replayer.pending_scale)
+        norm = _gradient_norm(result, replayer.pending_scale)
+        if isinstance(symptom, Spike) and not symptom.is_healthy(Figures(loss or 0, norm or 0)):
+            return TrialResult("still spikes", loss, gradient_norm=norm)
         if _needs_update(alarm):
             replayer.update(unfixed.reproducer.with_step_hooks)
         if _has_bad_weights(alarm):
@@ -128,8 +132,8 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         return TrialResult("works", loss, gradients, gradient_norm=norm)
 
 
-def _gradient_norm(alarm: Alarm, scale: float) -> float | None:
-    gradients = [] if alarm.optimizer is None else optimizers.gradients_of(alarm.optimizer)
+def _gradient_norm(result: ReplayResult, scale: float) -> float | None:
+    gradients = list(result.gradients().values())
     return math.sqrt(sum(read_scalars([squared_norms(gradients)])[0])) / scale if gradients else None
 
 

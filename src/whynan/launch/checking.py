@@ -77,6 +77,7 @@ def run_with(patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: f
 
         variables = {**plan.variables(), stand_ins.VARIABLE: json.dumps(copies), loss_log.VARIABLE: str(last_step)}
         settings = config.Settings(out=folder / "incidents", fix_seconds=fix_seconds, tape_all=True)
+        settings = plan.watching_like_the_run(settings)
         launcher.launch(plan.command, settings, variables, plan.folder, afterwards, launcher.Hidden(output, meanwhile))
         if any(settings.out.glob("*/report.json")):
             run.fault = store.read_report(store.locate(None, settings.out))

@@ -61,6 +61,8 @@ class WatchedProcess:
             thorough.arm(
                 self._session.watcher, int(os.environ["WHYNAN_RERUN_FROM"]), "WHYNAN_RERUN_CHECKS" in os.environ
             )
+        if onset := os.environ.get("WHYNAN_RERUN_ONSET"):
+            self._session.watcher.onset_step = int(onset)
         if os.environ.get("WHYNAN_HEADROOM"):
             from whynan.tools.headroom import survey
 
@@ -130,7 +132,9 @@ class WatchedProcess:
     def extras(self, report: Report) -> dict[str, bytes]:
         with contextlib.suppress(OSError, ValueError):
             recorded, last_clean = seeds.all_recorded(self._folder), self._session.watcher.last_clean_step
-            return {reruns.FILE: reruns.describe(self._folder, recorded, report, last_clean)}
+            return {
+                reruns.FILE: reruns.describe(self._folder, recorded, report, last_clean, self._session.watcher.settings)
+            }
         return {}
 
     def stop(self, report: Report, folder: Path | None) -> None:

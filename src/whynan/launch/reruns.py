@@ -11,6 +11,7 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from whynan.config import Settings
 from whynan.errors import UsageError
 from whynan.incident import files
 from whynan.launch import marks
@@ -29,6 +30,8 @@ class Plan(NamedTuple):
     folder: str
     hash_seed: str
     from_step: int
+    # None if the run was not watched for spikes.
+    spike_factor: float | None
     file: str
 
     @property
@@ -38,6 +41,10 @@ class Plan(NamedTuple):
     @property
     def shown_command(self) -> str:
         return printable(shlex.join(self.command), 1000)
+
+    def watching_like_the_run(self, settings: Settings) -> Settings:
+        factor = self.spike_factor
+        return settings._replace(spikes=factor is not None, spike_factor=factor or settings.spike_factor)
 
     def variables(self) -> dict[str, str]:
         """The environment in which each process starts from its recorded random state."""
@@ -72,7 +79,9 @@ def own_plan_of(folder: Path) -> Plan | None:
         return None
 
 
-def describe(run_folder: str, starts: dict[str, object], report: Report, last_clean_step: int | None) -> bytes:
+def describe(
+    run_folder: str, starts: dict[str, object], report: Report, last_clean_step: int | None, settings: Settings
+) -> bytes:
     """The contents of rerun.json. `starts` holds each process's random state at start-up."""
     launch = json.loads(Path(run_folder, marks.LAUNCH).read_text(encoding="utf-8"))
     if last_clean_step is not None:
@@ -80,6 +89,7 @@ def describe(run_folder: str, starts: dict[str, object], report: Report, last_cl
     else:
         from_step = report.step - (_UNSEEN_STEPS if report.cause in ("unknown", "bad-state", "bad-input") else 1)
     plan = {**launch, "from_step": max(0, from_step), "starts": starts}
+    plan["spike_factor"] = settings.spike_factor if settings.spikes else None
     return json.dumps({**plan, "signature": _signature(plan, create=True)}).encode()
 
 

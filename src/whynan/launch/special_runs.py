@@ -22,13 +22,18 @@ _DEMO_SCRIPT = Path(__file__).parents[1] / "tools" / "demo" / "train.py"
 def rerun(folder: Path, from_step: int | None, out: str | None, is_trusted: bool) -> int:
     """Run an incident's command from the same random state, watched in full around the failing step."""
     report, plan = store.read_report(folder), reruns.plan_of(folder, is_trusted)
+    # The NaN is only the end of a divergence, so the rerun stops and diagnoses where that began.
+    onset = report.onset.step if report.onset is not None and report.spike is None and from_step is None else None
     from_step = plan.from_step if from_step is None else from_step
+    from_step = from_step if onset is None else min(from_step, onset)
     say(f"running {plan.shown_command} again, side effects and all, and watching in full from step {from_step}.")
     variables = {**plan.variables(), "WHYNAN_RERUN_FROM": str(from_step)}
+    if onset is not None:
+        variables["WHYNAN_RERUN_ONSET"] = str(onset)
     if report.symptom.kind == "device":
         variables["WHYNAN_RERUN_CHECKS"] = "1"
     settings = config.load(out=out or folder.parent, on_fault="stop", light=False)
-    return launcher.launch(plan.command, settings, variables, plan.folder, _after_rerun)
+    return launcher.launch(plan.command, plan.watching_like_the_run(settings), variables, plan.folder, _after_rerun)
 
 
 def _after_rerun(scratch: str, status: int) -> int:

@@ -88,22 +88,28 @@ def replay(
     device: torch.device | None = None,
     dtype: torch.dtype | None = None,
     memory_limit: int = memory.LIMIT_BYTES,
+    is_spike: bool = False,
 ) -> Outcome:
     """Run the parts, widest first, until one reproduces. A narrower one tells a faulty operator from its operands."""
     runs = []
     for scope, trace in stored.parts.items():
-        runs.append(_run(scope, trace, device, dtype, memory_limit))
+        runs.append(_run(scope, trace, device, dtype, memory_limit, is_spike))
         if runs[-1].reproduced:
             break
     deciding = next((run for run in runs if run.stopped_at is None), None)
     notes = (*stored.left_out, *(f"Part of the tape was not run: {reason}." for reason in stored.unavailable))
     if deciding is None:
         return Outcome(False, None, tuple(runs), notes)
-    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, deciding.birth is not None)
+    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, is_spike or deciding.birth is not None)
 
 
 def _run(
-    scope: Scope, recorded: StoredTrace, device: torch.device | None, dtype: torch.dtype | None, limit: int
+    scope: Scope,
+    recorded: StoredTrace,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    limit: int,
+    is_spike: bool,
 ) -> Run:
     trace = retarget.on_device(recorded, device)
     if dtype is not None:
@@ -133,6 +139,8 @@ def _run(
                 break
 
     came_back = all(target in seen and not math.isfinite(seen[target].value) for target in targets)
+    if is_spike:
+        came_back = trace.symptom in seen and _is_as_large(seen[trace.symptom].value, recorded)
     return Run(
         scope=scope,
         reproduced=came_back and stopped_at is None,
@@ -144,6 +152,14 @@ def _run(
         stopped_at=stopped_at,
         notes=tuple(_caveats(recorded, trace, asked_for_device=device is not None)),
     )
+
+
+def _is_as_large(value: float, recorded: StoredTrace) -> bool:
+    """A spike's symptom is the largest element of one of the last operator's results."""
+    op = recorded.ops[recorded.symptom.after] if recorded.symptom.after >= 0 else None
+    pairs = () if op is None else zip(op.outputs, op.summaries, strict=True)
+    sizes = [max(-s.low, s.high) for view, s in pairs if s and view.storage == recorded.symptom.view.storage]
+    return bool(sizes) and abs(value) >= sizes[0] / 2
 
 
 def _caveats(recorded: StoredTrace, trace: StoredTrace, *, asked_for_device: bool) -> list[str]:

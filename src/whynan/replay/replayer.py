@@ -133,7 +133,13 @@ class Replayer:
 
     def _play_entry(self, tape: Tape, number: int, entry: Entry) -> None:
         undo_mode, result = self._undo_mode, self.result
-        args, kwargs = thaw((entry.args, entry.kwargs or {}), lambda slot: self._slots.tensor(tape, slot))
+        only_reads = entry.kind in (calls.PURE, calls.MODULE, calls.CALL)
+
+        def operand(slot: Slot) -> Tensor:
+            tensor = self._slots.tensor(tape, slot)
+            return self._variation.operand(tensor) if only_reads else tensor
+
+        args, kwargs = thaw((entry.args, entry.kwargs or {}), operand)
         if entry.kind == calls.READOUT:
             undo_mode.note_readout(args[0])
             if number in tape.readings and args[0].numel() == 1:

@@ -16,6 +16,7 @@ from whynan.backend.tensors import as_float, non_finite, same_bits
 from whynan.capture import calls
 from whynan.capture.alarms import Alarm
 from whynan.capture.capture import Capture
+from whynan.capture.spikes import Spike
 from whynan.capture.symptoms import BadGradient, BadLoss, Crash, EndlessSkips
 from whynan.capture.tape import Entry
 from whynan.records import Exactness
@@ -26,7 +27,7 @@ from whynan.replay.tracer import Tracer
 from whynan.replay.undo_mode import NeedsOtherRanks
 from whynan.replay.variation import Variation
 from whynan.support.sites import Site
-from whynan.trace.elements import worst_element
+from whynan.trace.elements import largest_element, worst_element
 from whynan.trace.graph import Element, Op, Trace, Value
 
 FULL_BUDGET = 512 << 20
@@ -139,6 +140,8 @@ class Reproducer:
             return crashes.shown_to_cause(trace, symptom.error)
         if isinstance(symptom, Crash):
             return crashes.named_by_message(trace)
+        if isinstance(symptom, Spike):
+            return None if value is None or data is None else (value, largest_element(data))
         element = None if data is None else worst_element(data, symptom.bad_elements(data))
         if value is not None and element is not None:
             return value, element

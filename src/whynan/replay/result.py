@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan.backend.optimizers import parameters_of
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import same_bits
 from whynan.backend.torch_compat import version_of
@@ -39,6 +40,11 @@ class ReplayResult:
 
     def bad_gradient(self) -> Tensor | None:
         return self.sandbox.bad_gradient(self.optimizer)
+
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """By parameter: the optimizer's, if there is one."""
+        weights = self.sandbox.parameters if self.optimizer is None else parameters_of(self.optimizer)
+        return {weight: weight.grad for weight in weights if weight.is_leaf and weight.grad is not None}
 
 
 class Slots:

@@ -48,6 +48,10 @@ class Variation:
         """For each result of an entry."""
         return tensor
 
+    def operand(self, tensor: Tensor) -> Tensor:
+        """For each tensor that an entry reads, unless the entry may write to it."""
+        return tensor
+
     def held(self, tensor: Tensor, held: Held) -> Tensor:
         """For each tensor from outside the tape."""
         return tensor

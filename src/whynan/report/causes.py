@@ -280,6 +280,57 @@ _TABLE = (
         ),
     ),
     Cause(
+        name="outlier-sample",
+        title="Outlying sample",
+        meaning="The loss or the gradient norm jumped but stayed finite, because one sample is far from the usual.",
+        origins=(
+            "One record has another unit or bit depth, or a placeholder such as -9999.",
+            "A document is one token repeated, or is not text at all.",
+        ),
+        cures=(
+            Cure(
+                "Mend or filter such items where they are read. `whynan scan` looks for others that are out of range."
+            ),
+            Cure("Use a loss that grows slowly with the error.", "loss = F.huber_loss(prediction, target)"),
+            Cure("Run with `--spikes --on-fault skip`, which drops those updates and lists their items."),
+        ),
+    ),
+    Cause(
+        name="near-singularity",
+        title="Near a singularity",
+        meaning=(
+            "The loss or the gradient norm jumped but stayed finite. The data is ordinary, but an operator came "
+            "close to a point where it or its derivative is infinite, and amplified it."
+        ),
+        origins=(
+            "A deviation, a norm or a probability that is divided by is tiny for one sample.",
+            "A vector of zeros, such as a new embedding row, passes through a normalisation.",
+        ),
+        cures=(
+            Cure(
+                "Bound the divisor at a size that matters for the data. A tiny epsilon only prevents NaN.",
+                "scaled = (x - x.mean()) / x.std().clamp(min=0.1)",
+            ),
+            Cure("Leave out the places where the quantity has no meaning, such as the direction of a zero vector."),
+        ),
+    ),
+    Cause(
+        name="bad-update",
+        title="Damaging update",
+        meaning="The loss jumped but stayed finite, because an update damaged the weights. Any batch would show it.",
+        origins=(
+            "The schedule raised the learning rate on a model that had converged.",
+            "A resume loaded the weights but not the optimizer's state.",
+            "Adam's second moment decayed while a parameter got no gradient.",
+            "A layer was unfrozen at the full learning rate.",
+        ),
+        cures=(
+            Cure("Go back to a checkpoint from before the update. Skipping later steps does not undo it."),
+            Cure("Save and load the state of the optimizer and of the scheduler with the weights."),
+            Cure("Warm the learning rate up after any restart, and for any layer that joins the training."),
+        ),
+    ),
+    Cause(
         name="kernel",
         title="Faulty kernel",
         meaning=(

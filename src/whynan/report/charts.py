@@ -71,18 +71,19 @@ def scale_for(values: Sequence[float]) -> Scale:
     return Scale("signed log scale", signed_log, low, high, [low, high, *inner])
 
 
-def curve(points: Sequence[Point], scale: Scale, steps: tuple[int, int], fault_step: int, label: str) -> Markup:
-    """One series over the range `steps`, with a cross for each value that is not finite and a line at the fault."""
+def curve(points: Sequence[Point], scale: Scale, steps: tuple[int, int], marks: dict[str, int], label: str) -> Markup:
+    """One series over the range `steps`, with a cross for each value that is not finite and a line at each mark."""
     first, last = steps
 
     def across(step: int) -> float:
         return _LEFT + (_RIGHT - _LEFT) * ((step - first) / (last - first) if last > first else 0.5)
 
-    fault_at = across(fault_step)
+    fault_at, marked = across(next(iter(marks.values()))), sorted(marks.items(), key=lambda mark: mark[1])
+    words = ", ".join(f"{name} at step {step}" for name, step in marked)
     parts = [
         *_axis(scale),
-        _tag("line", class_="fault", x1=_at(fault_at), x2=_at(fault_at), y1=16, y2=_BOTTOM + 6),
-        _tag("text", f"fault at step {fault_step}", class_="alarm", x=_at(fault_at), y=11, **_anchor(fault_at)),
+        *(_tag("line", class_="fault", x1=_at(across(n)), x2=_at(across(n)), y1=16, y2=_BOTTOM + 6) for _, n in marked),
+        _tag("text", words, class_="alarm", x=_at(fault_at), y=11, **_anchor(fault_at)),
         *_line([(across(step), scale.height(value) if math.isfinite(value) else None) for step, value in points]),
         *_crosses([(across(step), value) for step, value in points if not math.isfinite(value)]),
     ]
@@ -101,6 +102,12 @@ def peak_bar(peak: Peak) -> Markup:
     parts.append(_tag("rect", class_="bar over" if peak.overflowed else "bar", y=4, height=12, width=_at(end)))
     parts.append(_tag("line", class_="limit", x1=_at(_LIMIT_AT), x2=_at(_LIMIT_AT), y1=0, y2=20))
     return _tag("svg", Markup().join(parts), class_="peak", height=20, aria_hidden="true")
+
+
+def share_bar(share: float) -> Markup:
+    track = _tag("rect", class_="track", y=4, height=12, width="100%")
+    bar = _tag("rect", class_="bar", y=4, height=12, width=_at(100 * min(share, 1.0) if share > 0 else 0.0))
+    return _tag("svg", track + bar, class_="peak", height=20, aria_hidden="true")
 
 
 def heat_map(grid: Grid, label: str, lengths: tuple[int, ...]) -> Markup:

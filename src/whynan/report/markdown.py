@@ -36,6 +36,8 @@ def _blocks(report: Report) -> Iterator[str]:
     yield _bullets(_facts(report))
     environment = [f"{key}: {value}" for key, value in report.environment.items()]
     bodies: dict[outline.Section, str] = {
+        "onset": _bullets(map(_prose, report.onset.findings)) if report.onset else "",
+        "experiments": _bullets(map(_prose, report.spike.experiments)) if report.spike else "",
         "notes": _bullets(map(_prose, report.notes)),
         "trail": _bullets(map(_stop, report.trail)),
         "spread": _bullets(map(_stop, report.spread)),

@@ -11,9 +11,13 @@ from whynan.support.excerpts import printable
 from whynan.support.numbers import number, plural
 from whynan.support.sites import TORCH_LIBRARIES
 
-Section = Literal["notes", "trail", "spread", "changes", "batch", "kernel", "fixes", "unseen", "environment"]
+Section = Literal[
+    "onset", "experiments", "notes", "trail", "spread", "changes", "batch", "kernel", "fixes", "unseen", "environment"
+]
 
 TITLES: dict[Section, str] = {
+    "onset": "Where it began",
+    "experiments": "The batch or the weights",
     "notes": "Notes",
     "trail": "Where the value came from",
     "spread": "Where it went",
@@ -26,11 +30,12 @@ TITLES: dict[Section, str] = {
 }
 SCREEN_TITLES: dict[Section, str] = TITLES | {"trail": "Where it came from", "unseen": "Could not see"}
 # Markdown has every section, in the order of `TITLES`. On the screen fixes come after these: they take time to try.
-SCREEN_ORDER: tuple[Section, ...] = ("trail", "spread", "kernel", "changes", "batch", "unseen")
+SCREEN_ORDER: tuple[Section, ...] = ("experiments", "trail", "spread", "kernel", "changes", "batch", "unseen")
 # The page's sections in order, by the name of their template: the title, and the word in the navigation bar.
 PAGE_SECTIONS = {
     "path": ("The path of the value", "Path"),
     "fixes": (TITLES["fixes"], "Fixes"),
+    "shares": ("Shares of the spike", "Shares"),
     "kernel": ("Maths or kernel", "Kernel"),
     "batch": (TITLES["batch"], "Batch"),
     "pattern": ("The bad elements", "Bad elements"),
@@ -58,7 +63,7 @@ _WEIGHTS = {
     "restored": "The weights had changed and were put back.",
     "overwritten": "Weights were overwritten.",
     "non-finite": "Some parameters or buffers are not finite.",
-    "diverged": "The weights are finite, but they are what led to this overflow.",
+    "diverged": "The weights are finite, but training has spoiled them.",
 }
 _EFFECTS = {"cures": "cures the fault", "hides": "hides the cause"}
 _LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS, _LISTED_PLACES = 6, 2, 100, 3
@@ -73,12 +78,16 @@ def headline(report: Report) -> str:
         return f"{when} could not make a batch: {report.summary}"
     if report.symptom.kind == "device":
         return f"{when} died of {report.summary}"
+    if report.value == "spike":
+        return f"{when} spiked: {report.summary}"
     words = (when, f"went {report.value}", _PHASES.get(report.phase, ""))
     return " ".join(filter(None, words)) + (f": {report.summary}" if report.summary else "")
 
 
 def _when(report: Report) -> str:
     count = report.step if report.iteration is None else report.iteration
+    if report.value == "spike":
+        return f"step {count if report.onset is None else symptom_step(report)}"
     if report.stage == "inference":
         return "inference" if report.iteration is None else f"batch {count} of inference"
     if report.stage == "evaluation":

@@ -56,8 +56,9 @@ def render(report: Report, previews: Sequence[Preview] = ()) -> str:
         fixes=fixes,
         best_fix=fixes[0] if fixes and fixes[0].verified and not fixes[0].is_harmful else None,
         history=history,
+        mark=next(iter(_marks(report).items())),
         series=series,
-        curves=[_curve(history, key, title, report.step) for key, title in series.items()],
+        curves=[_curve(history, key, title, _marks(report)) for key, title in series.items()],
         maps=_maps(report.pattern) if report.pattern else [],
         peaks=_split_peaks(report.peaks),
         style=Markup(style),
@@ -76,6 +77,7 @@ def _sections(report: Report, has_previews: bool, has_curves: bool) -> dict[str,
         "path": report.trail or report.spread,
         "batch": has_previews or (batch and (batch.fields or batch.size is not None)),
         "pattern": pattern and math.prod(pattern.shape) > 1,
+        "shares": report.spike and (report.spike.sample_shares or report.spike.module_shares),
         "history": has_curves,
         "cause": report.cause in CAUSES,
     }
@@ -96,7 +98,13 @@ def _share_of_limit(peak: Peak) -> float:
     return peak.largest / peak.limit if peak.limit > 0 else math.nan
 
 
-def _curve(history: Sequence[Reading], key: str, title: str, fault_step: int) -> _Figure:
+def _marks(report: Report) -> dict[str, int]:
+    """The steps that the curves point out, the fault's first."""
+    marks = {"fault": report.step} if report.spike is None else {"spike": report.symptom.step}
+    return marks if report.onset is None else marks | {"onset": report.onset.step}
+
+
+def _curve(history: Sequence[Reading], key: str, title: str, marks: dict[str, int]) -> _Figure:
     points = [(reading.step, getattr(reading, key)) for reading in history if getattr(reading, key) is not None]
     finite = [value for _, value in points if math.isfinite(value)]
     scale = charts.scale_for(finite)
@@ -106,9 +114,10 @@ def _curve(history: Sequence[Reading], key: str, title: str, fault_step: int) ->
     else:
         words = f"from {first} to {last}"
     caption = ", ".join(filter(None, (words, scale.name)))
-    steps = min(history[0].step, fault_step), max(history[-1].step, fault_step)
-    label = f"{title} over steps {points[0][0]} to {points[-1][0]}: {caption}. The fault is at step {fault_step}."
-    return _Figure(title, caption, charts.curve(points, scale, steps, fault_step, label))
+    steps = min(history[0].step, *marks.values()), max(history[-1].step, *marks.values())
+    marked = " ".join(f"The {name} is at step {step}." for name, step in marks.items())
+    label = f"{title} over steps {points[0][0]} to {points[-1][0]}: {caption}. {marked}"
+    return _Figure(title, caption, charts.curve(points, scale, steps, marks, label))
 
 
 def _maps(pattern: Pattern) -> list[_Figure]:
@@ -154,6 +163,8 @@ def _environment() -> jinja2.Environment:
         is_expression=outline.is_expression,
         shown_place=outline.shown_place,
         peak_bar=charts.peak_bar,
+        share_bar=charts.share_bar,
+        share_percent=lambda share: f"{max(0.0, share):.0%}",
         share_of_limit=_share_of_limit,
         product=math.prod,
     )

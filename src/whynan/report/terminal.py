@@ -42,12 +42,17 @@ class Screen:
         report = self.report
         yield Text.assemble(("whynan: ", "bold"), (clean(outline.headline(report)), "bold red"))
         yield BLANK
+        onset = self._paragraphs(*report.onset.findings) if report.onset is not None else []
+        if onset and report.spike is None:
+            yield from (Text(outline.TITLES["onset"], "bold"), *onset, BLANK, Text("Where it ended", "bold"))
         yield from self._birth()
+        yield from onset if report.spike is not None else ()
         yield from self._paragraphs(" ".join(filter(None, (report.detail, outline.samples(report)))))
         yield from self._paragraphs(*outline.sample_contents(report), *self._notes())
         if report.pattern is not None and (self.full or report.cause == "kernel"):
             yield from (Text("    " + line) for line in pattern_map.draw(report.pattern, ascii_only=True))
         bodies: dict[outline.Section, Iterable[Text]] = {
+            "experiments": self._paragraphs(*report.spike.experiments) if report.spike is not None else (),
             "trail": self._stops(self._trail()),
             "spread": self._stops(report.spread) if self.full else (),
             "kernel": self._paragraphs(*_kernel_lines(report.kernel)) if report.kernel and self.full else (),
@@ -129,6 +134,8 @@ class Screen:
         trail, birth = self.report.trail, self.report.birth
         if self.full:
             return trail
+        if self.report.cause == "bad-update":
+            return ()  # The onset has named these lines.
         # A line that only hands the value on, with no operator of its own, is left to `--full`.
         telling = [s for s in trail if s.role != "passage" or (s.op and _line_of(s) != _line_of(birth))]
         # Past the last origin the lines only show a healthy value on its way.

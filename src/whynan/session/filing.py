@@ -50,7 +50,7 @@ class Filing:
                 from whynan import portable
                 from whynan.portable import flattening
 
-                birth = diagnosis.blame.birth if diagnosis.blame.arrived is None else None
+                birth = diagnosis.blame.birth if diagnosis.blame.arrived is None and diagnosis.spike is None else None
                 stored = flattening.flatten(diagnosis.trace, symptom, birth and birth.point, diagnosis.capture.names)
                 self._attempt(lambda folder: portable.write(folder, stored))
         except Exception as error:

@@ -17,7 +17,7 @@ from whynan.support.excerpts import describe_error
 from whynan.watcher.state import Watcher
 
 
-def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None) -> str:
+def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None, is_spoiled: bool) -> str:
     """Returns a sentence on what was saved, or why not."""
     if isinstance(alarm.symptom, LostDevice):
         return "No state was saved: the device can no longer be read."
@@ -45,4 +45,5 @@ def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None) -> st
             torch.save(state, file)
     except (OSError, RuntimeError) as error:
         return f"could not save the state: {describe_error(error)}"
-    return f"The last good state is in {path}, under the keys {', '.join(state)}."
+    which = "present state, whose weights are spoiled," if is_spoiled else "last good state"
+    return f"The {which} is in {path}, under the keys {', '.join(state)}."

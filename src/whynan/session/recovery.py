@@ -27,7 +27,7 @@ def weights_after(alarm: Alarm, will_restore: bool) -> WeightsState:
     return "unknown" if alarm.weights == "moved" else "overwritten"
 
 
-def described_weights(alarm: Alarm, will_restore: bool, cause: str, is_weight_guilty: bool) -> WeightsState:
+def described_weights(alarm: Alarm, will_restore: bool, is_spoiled: bool) -> WeightsState:
     """For the report. "Intact" invites the user to save them, so it also means that they are finite and in range."""
     state = weights_after(alarm, will_restore)
     if alarm.weights != "intact" or state == "unknown":
@@ -41,7 +41,7 @@ def described_weights(alarm: Alarm, will_restore: bool, cause: str, is_weight_gu
     )
     if any(map(is_bad, readable)):
         return "non-finite"
-    return "diverged" if cause == "divergence" or (cause == "overflow" and is_weight_guilty) else state
+    return "diverged" if is_spoiled else state
 
 
 def _is_hand_update_undoable(alarm: Alarm) -> bool:

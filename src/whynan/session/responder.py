@@ -19,6 +19,7 @@ from whynan.backend import free_memory, torch_compat
 from whynan.backend.tensors import is_bad
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.context import autocast_as
+from whynan.capture.spikes import Spike
 from whynan.capture.symptoms import BadOutput, EndlessSkips, FailedTest
 from whynan.describe.symptoms import bare_report
 from whynan.diagnose.diagnosis import Diagnosis
@@ -205,7 +206,11 @@ class Responder:
         alarm, report, diagnosis, repeats = response.alarm, response.report, response.diagnosis, self.repeats
         environment = report.environment | ({"ranks": str(meeting.size)} if meeting.size > 1 else {})
         is_weight_guilty = diagnosis is not None and diagnosis.upstream.ends_at_trained_weight
-        weights = recovery.described_weights(alarm, response.policy != "continue", report.cause, is_weight_guilty)
+        is_spoiled = report.onset is not None or report.cause == "divergence"
+        is_spoiled |= report.cause == "overflow" and is_weight_guilty
+        weights = recovery.described_weights(alarm, response.policy != "continue", is_spoiled)
+        if isinstance(alarm.symptom, Spike) and is_spoiled:
+            alarm.symptom.expect_more()
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):
             weights = "non-finite"
@@ -249,7 +254,7 @@ class Responder:
                 from whynan.session.last_state import save_last_state
 
                 with self._neutral():
-                    say(save_last_state(self._watcher, alarm, response.folder))
+                    say(save_last_state(self._watcher, alarm, response.folder, response.report.weights == "diverged"))
         finally:
             meeting.part(response.folder)
             if response.refusal and meeting.is_writer:

@@ -17,6 +17,10 @@ def number(value: float) -> str:
     return f"{value:.9g}" if text.lstrip("-") == "1" and abs(value) != 1 else text
 
 
+def roughly(value: float) -> str:
+    return number(float(f"{value:.2g}"))
+
+
 def places(count: int, total: int) -> str:
     return "" if total == 1 else f" in {count:,} of {total:,} places"
 

@@ -104,6 +104,16 @@ def site_of(neighbour: Site, node: ast.expr) -> Site | None:
     return next(((neighbour[0], 2 * index) for index in found), None)
 
 
+def site_in_file(neighbour: Site, node: ast.expr) -> Site | None:
+    """The site of an expression anywhere in the file of `neighbour`, in a code object that was compiled to find it."""
+    waiting = [compile(file_text(neighbour), neighbour[0].co_filename, "exec")]
+    for code in waiting:
+        if (site := site_of((code, 0), node)) is not None:
+            return site
+        waiting += [constant for constant in code.co_consts if isinstance(constant, type(code))]
+    return None
+
+
 def outermost_call(site: Site) -> Site:
     """The call that the one at `site` is an argument of, if there is one."""
     inner, statements = node_at(site), statements_around(site)[-1:]

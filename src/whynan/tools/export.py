@@ -43,7 +43,7 @@ def export_incident(folder: Path, destination: Path, *, with_tensors: bool) -> l
         remarks.append("The incident is unfinished, so only its report was packed.")
     elif with_tensors:
         copied = _files_that_fit(folder, remarks)
-        generated |= _script(folder, remarks)
+        generated |= _script(folder, remarks) if report.spike is None else {}
 
     try:
         destination.mkdir(parents=True, exist_ok=True)

@@ -57,6 +57,7 @@ def replay_incident(
         device=None if device is None else _device(device),
         dtype=None if dtype is None else codec.DTYPES[dtype],
         memory_limit=memory.LIMIT_BYTES if max_gib is None else int(max_gib * GIB),
+        is_spike=report.spike is not None,
     )
     # After the replay, since a card is described only once it is in use.
     differences = environment.differences(report.environment, environment.collect()) if report.environment else None

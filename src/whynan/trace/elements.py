@@ -37,6 +37,10 @@ def _first_of(mask: Tensor) -> Element | None:
     return unravel(int(mask.reshape(-1).to(torch.uint8).argmax()), tuple(mask.shape)) if mask.any() else None
 
 
+def largest_element(data: Tensor) -> Element:
+    return unravel(int(comparable(data).abs().argmax()), tuple(data.shape))
+
+
 def worst_element(data: Tensor, among: Tensor | None = None) -> Element | None:
     """A NaN if there is one, else an infinity."""
     numbers = comparable(data)

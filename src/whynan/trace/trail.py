@@ -29,13 +29,14 @@ _HUGE_CONSTANT = 1e12
 _INDEX_PARAMETERS = {"index", "indices", "target", "targets", "offsets", "input_lengths", "target_lengths"}
 _SELECTIONS = ("index", "index_select", "masked_select")
 _INVERTING = ("reciprocal", "rsqrt")
+_CANCELLING = ("std", "var", "sub", "rsub", "add", "sum", "mean")
 _SATURATING = ("sigmoid", "tanh", "exp", "erf")
 
 # What about a value is to be explained.
 Sought = Literal["zero", "negative", "large", "small", "value", "shape", "bad"]
 HopKind = Literal[
     "unwritten", "is", "reaches", "makes", "saturates", "turns negative", "flushed", "constant flushed",
-    "filled with zeros", "becomes zero", "first all zero", "stays zero", "selects", "has shape",
+    "filled with zeros", "becomes zero", "first all zero", "stays zero", "selects", "has shape", "cancels",
 ]  # fmt: skip
 
 
@@ -123,7 +124,9 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: Sought
                     break
             probe = Probe(point)
             choice = None if op.traits.is_empty or op.traits.is_collective else choose(probe, sought)
-            is_passed_on = None if choice is None else choice[2] == sought
+            if sought == "small" and choice is not None and _is_cancelled(probe, choice):
+                choice = choice[0], choice[1], "value"
+            is_passed_on = None if choice is None else choice[2] == sought or (sought, choice[2]) == ("small", "zero")
             if op.traits.is_empty:
                 hops.append(Hop(op, point.value, point.element, sought, "unwritten", is_origin=True))
             elif sought == "zero":
@@ -145,6 +148,12 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: Sought
     return None
 
 
+def _is_cancelled(probe: Probe, choice: tuple[Operand, int, Sought]) -> bool:
+    """Whether the result is small because ordinary operands nearly cancel."""
+    smallest = abs(float(choice[0].numbers.reshape(-1)[choice[1]]))
+    return probe.op.name in _CANCELLING and smallest > _JUMP * abs(probe.result)
+
+
 def _writer(trace: Trace, value: Value, element: Element, sought: Sought) -> Point | None:
     """For a tensor that is zero throughout, the latest write tells more than the blank that it was written on."""
     point = trace.writer_of(value, element)
@@ -158,7 +167,9 @@ def _writer(trace: Trace, value: Value, element: Element, sought: Sought) -> Poi
 def choose(probe: Probe, sought: Sought) -> tuple[Operand, int, Sought] | None:
     """The input element that best accounts for the output, and what is to be sought of it."""
     op = probe.op
-    operands = [o for o in probe.operands if o.data.numel() and o.parameter not in _INDEX_PARAMETERS]
+    operands = [
+        o for o in probe.operands if o.data.numel() and (o.value.is_inexact or o.parameter not in _INDEX_PARAMETERS)
+    ]
     if op.name in ("copy", "fill", "zero") or op.name.endswith("_like") or op.name.startswith("new_"):
         operands = operands[1:]
     if sought == "zero":
@@ -257,6 +268,8 @@ def _number_hop(probe: Probe, point: Point, sought: Sought, is_passed_on: bool |
     may_saturate = abs(result) == 1 and op.name in _SATURATING and point.value.is_inexact
     if may_saturate and probe.run(wide=True) not in (None, result):
         return hop._replace(kind="saturates", is_origin=True)
+    if sought == "small" and is_passed_on is False and op.name in _CANCELLING and abs(result) > 0:
+        return hop._replace(kind="cancels", is_origin=True)
     if sought == "large" and is_passed_on is None:
         return hop._replace(kind="makes", is_origin=True)
     return hop._replace(kind="turns negative", is_origin=True) if sought == "negative" and not is_passed_on else hop

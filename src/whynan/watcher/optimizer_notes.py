@@ -12,6 +12,8 @@ from whynan.backend import torch_compat
 from whynan.backend.optimizers import WIDE_TYPES, parameters_of
 from whynan.backend.tensors import are_small_and_alike, is_host
 from whynan.capture.alarms import Alarm
+from whynan.capture.capture import SeenOptimizer
+from whynan.capture.moves import Moves
 from whynan.support.sites import Site
 
 _SNAPSHOT_BYTES = 8 << 20
@@ -50,6 +52,11 @@ class OptimizerNotes:
         self.last_skip: Alarm | None = None
         # A step that spoiled this optimizer's gradients, kept because another optimizer stepped first.
         self.spoiled_in: Alarm | None = None
+        self.moves = Moves()
+
+    def as_seen(self, optimizer: Any) -> SeenOptimizer:
+        sites, moves = tuple(self.group_sites), self.moves.in_order()
+        return SeenOptimizer(optimizer, self.serial, self.steps, self.thread, sites, self.earlier_steps, moves)
 
     def review(self, optimizer: Any) -> None:
         parameters = [p for p in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(p)]

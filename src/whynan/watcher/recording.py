@@ -39,6 +39,8 @@ class Recording:
     def __init__(self) -> None:
         # From this step on, everything is copied and checked, whatever it costs.
         self.thorough_from = sys.maxsize
+        # In the rerun of a divergence: the step at which it began.
+        self.onset_step: int | None = None
         self.updates = 0
         self.passes = 0
         self.hand_updates = 0

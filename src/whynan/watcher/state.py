@@ -9,7 +9,7 @@ from typing import Any
 from whynan.backend import device_asserts, free_memory, torch_compat
 from whynan.backend.torch_compat import function_mode_count
 from whynan.capture.alarms import Alarm, Answer
-from whynan.capture.capture import Capture, SeenOptimizer
+from whynan.capture.capture import Capture
 from whynan.capture.symptoms import LostDevice
 from whynan.capture.tape import Tape
 from whynan.config import Settings
@@ -72,7 +72,11 @@ class Watcher(Stretches):
     @property
     def is_demanding(self) -> bool:
         """Whether an update needs more than a look at its own loss and gradients."""
-        return self.updates >= self.thorough_from or self.settings.drops_updates
+        return self.updates >= self.thorough_from or self.settings.drops_updates or self.settings.spikes
+
+    @property
+    def looks_for_spikes(self) -> bool:
+        return self.settings.spikes or self.onset_step is not None
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
@@ -160,10 +164,7 @@ class Watcher(Stretches):
             has_tape=not self.settings.light,
             provenance=self.provenance,
             history=self.history,
-            optimizers=tuple(
-                SeenOptimizer(optimizer, notes.serial, notes.steps, notes.thread, tuple(notes.group_sites))
-                for optimizer, notes in self.optimizers.items()
-            ),
+            optimizers=tuple(notes.as_seen(optimizer) for optimizer, notes in self.optimizers.items()),
             clock=self.clock(alarm),
             has_trained=bool(self.passes or len(self.optimizers)),
             is_rerun=self.is_rerun,

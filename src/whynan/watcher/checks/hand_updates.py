@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from weakref import ref
 
 from torch import Tensor
@@ -95,11 +96,16 @@ class HandUpdates:
         losses, values = readings or self._read()
         total = sum(losses) if losses else None
         watcher.history.updates.append((watcher.step - watcher.counts_passes, total, sum(values), None, None, 0))
-        alarm = loss_alarm(watcher, losses, step=watcher.step - watcher.counts_passes)
+        step, answer = watcher.step - watcher.counts_passes, Answer.HARMLESS
+        alarm = loss_alarm(watcher, losses, step=step)
+        if watcher.looks_for_spikes and all_finite(losses + values):
+            paired = [(slot, loss) for (slot, _), loss in zip(watcher.losses, losses, strict=True)]
+            alarm = self._updates.spikes.judge(None, step, paired, math.sqrt(sum(values)), may_doubt=True)
         self.is_wary, self.returned, watcher.losses = not all_finite(values), [], []
         if alarm is not None:
-            self.is_wary = False
-            self.is_skipping = watcher.respond(alarm) is Answer.SKIP
+            self.is_wary, answer = False, watcher.respond(alarm)
+            self.is_skipping = answer is Answer.SKIP
+        self._updates.spikes.conclude(answer)
 
     def check(self, parameter: Tensor, slot: Slot | None = None) -> None:
         """Called after a write while wary, or with the slot of a new tensor that replaces a parameter."""

@@ -22,6 +22,7 @@ from whynan.backend.tensors import (
     storage_of,
 )
 from whynan.capture.alarms import Alarm, Answer
+from whynan.capture.history import PastUpdate
 from whynan.capture.symptoms import BadGradient, BadLoss, EndlessSkips, PeerFault
 from whynan.capture.tape import Tape
 from whynan.support.messages import say
@@ -29,6 +30,7 @@ from whynan.support.sites import calling_site
 from whynan.support.source import place_of
 from whynan.watcher.checks import update_results
 from whynan.watcher.checks.side_checks import SideChecks
+from whynan.watcher.checks.spikes import Spikes
 from whynan.watcher.checks.update import Update
 from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.state import Watcher
@@ -44,6 +46,7 @@ class Updates:
         self.watcher = watcher
         self.notes = watcher.optimizers
         self.side = SideChecks(watcher)
+        self.spikes = Spikes(watcher)
         # Only under `--light`. If an optimizer's update needs no check, this counts it and returns True.
         self.waves_through: Callable[[Any], bool] | None = None
         # DeepSpeed's engine, while it makes an update of one step for each parameter group.
@@ -97,7 +100,13 @@ class Updates:
             alarm = self._alarm_for(update, losses, scales)
         elif notes.skips:
             notes.forget_skips()
-        answer = self._answer(update, alarm, [] if alarm is not None else self.side.alarms(side))
+        side_alarms = [] if alarm is not None else self.side.alarms(side)
+        # A line search tries steps that are too long on purpose.
+        is_plain = math.isfinite(squared_norm + sum(losses)) and update.closure_calls <= 1
+        if watcher.looks_for_spikes and is_plain and not side_alarms:
+            alarm = self._spike(update, losses)
+        answer = self._answer(update, alarm, side_alarms)
+        self.spikes.conclude(answer)
         update.is_skipped = answer is Answer.SKIP
         self.side.commit(retake=update.is_skipped)
         if answer is Answer.HARMLESS and not notes.skips:
@@ -106,6 +115,26 @@ class Updates:
             self._keep_step_for(others, update)
         notes.spoiled_in = None
         watcher.losses = []
+        if is_plain and not update.is_skipped and update.engine is None:
+            self._measure_if_due(update, notes.needs_review, watcher.looks_for_spikes or watcher.is_thorough)
+
+    def _spike(self, update: Update, losses: list[float]) -> Alarm | None:
+        watcher, past = self.watcher, PastUpdate._make(self.watcher.history.updates[-1])
+        # An engine's gradients may be scaled, or one rank's part of them.
+        is_whole = update.engine is None and math.isfinite(past.squared_gradient_norm)
+        norm = math.sqrt(past.squared_gradient_norm) if is_whole else 0.0
+        is_agreed = update.notes.is_sharded or update.engine is not None
+        is_agreed |= watcher.settings.drops_updates and bool(watcher.roots.replicated)
+        alarm = self.spikes.judge(update.optimizer, watcher.step, _paired(watcher, losses), norm, not is_agreed)
+        replayed = update.optimizer if update.engine is None else None
+        return alarm and dataclasses.replace(alarm, optimizer=replayed, scale=past.loss_scale)
+
+    def _measure_if_due(self, update: Update, is_new: bool, is_wanted: bool) -> None:
+        """Without `is_wanted`, only an update at which a divergence may begin is measured."""
+        notes, (step, _, squared_norm, rate, _, _) = update.notes, self.watcher.history.updates[-1]
+        is_notable = notes.moves.is_notable(notes.steps, squared_norm, rate) or is_new
+        if (is_notable or is_wanted) and not (notes.is_sharded or self.watcher.settings.light):
+            notes.moves.begin(update.optimizer, step, notes.steps, is_notable)
 
     def _read(self, update: Update, others: list[Any]) -> list[list[float]]:
         """The losses, the squared norms of its gradients, the side checks, the loss scale, the others' norms, and the
@@ -157,6 +186,7 @@ class Updates:
         """A short cut for float32 on the CPU, where the general route would cost more than the check itself."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
         has_more = watcher.roots.active or watcher.tape.written or self.side.suspect or notes.skips
+        has_more = has_more or watcher.onset_step is not None
         if has_more or update.scaler or not notes.is_on_host or len(self.notes) > 1 or watcher.is_demanding:
             return False
         measure = small_squared_norm if notes.is_small_and_plain else squared_norms
@@ -174,6 +204,7 @@ class Updates:
             squared_norm = unclipped * unclipped
         watcher.history.updates.append((watcher.updates, loss, squared_norm, rate, None, notes.serial))
         watcher.losses = []
+        self._measure_if_due(update, False, False)
         return True
 
     def _other_optimizers(self, optimizer: Any) -> list[Any]:
@@ -270,6 +301,8 @@ class Updates:
     def finish(self, update: Update) -> None:
         if (update.check_afterwards or update.doubt is not None) and not update.is_skipped:
             update_results.check(self.side, update)
+        if update.notes.moves.pending is not None:
+            update.notes.moves.finish(update.optimizer, not update.is_skipped)
         if update.engine is None:
             self.count(update)
 
@@ -296,6 +329,8 @@ class Updates:
         watcher = self.watcher
         watcher.losses, watcher.cleared_losses, watcher.failed_test = [], [], None
         update.notes.forget_skips()
+        update.notes.moves.pending = None
+        self.spikes.conclude(Answer.SKIP)
         self.side.commit(retake=True)
         watcher.start_new_tape()
 

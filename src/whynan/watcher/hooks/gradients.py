@@ -17,7 +17,7 @@ from whynan.backend import torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
 from whynan.backend.structures import tensors_in
-from whynan.backend.tensors import pending_scalar
+from whynan.backend.tensors import pending_scalar, squared_norms
 from whynan.capture import calls
 from whynan.watcher import threads
 from whynan.watcher.hooks.recorder import Recorder
@@ -78,8 +78,17 @@ class GradientHooks:
     def _clip(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The parameters are no inputs to copy or to number.
         parameters = self.watcher.tape.hold_weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
+        if original.__name__ == "clip_grad_value_":
+            self._note_norm_of([weight.grad for weight in parameters() if weight.grad is not None])
         function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
         return self._noting_norm(self.recorder.record(calls.GRADIENTS, function, args[1:], kwargs, sys._getframe(1)))
+
+    def _note_norm_of(self, gradients: list[Tensor]) -> None:
+        """For a clip that does not return the norm."""
+        with torch_compat.without_function_modes():
+            squares = squared_norms(gradients)
+            if len(squares) == 1 and len(self.watcher.norms_before_clipping) < 2:
+                self.watcher.norms_before_clipping.append(squares[0] ** 0.5)
 
     def _measure(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._noting_norm(self.recorder.record(calls.GRADIENTS, original, args, kwargs, sys._getframe(1)))

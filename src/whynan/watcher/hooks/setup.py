@@ -61,6 +61,7 @@ class SetupHooks:
         patches.on_undo(registration.register_module_module_registration_hook(self._module_assigned).remove)
         noting(torch, "autocast_increment_nesting", self._entered_autocast)
         noting(torch.amp.GradScaler, "__init__", self._built_scaler)
+        noting(torch.optim.lr_scheduler.LRScheduler, "__init__", self._built_scheduler)
         paused(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
         paused(Module, torch_compat.MODULE_CAST, self._cast)
@@ -106,6 +107,9 @@ class SetupHooks:
 
     def _built_scaler(self, args: Any, kwargs: Any, _: Any) -> None:
         self.provenance.scaler_site = calling_site()
+
+    def _built_scheduler(self, args: Any, kwargs: Any, _: Any) -> None:
+        self.provenance.schedulers.set(args[0].optimizer, building_site(args[0]))
 
     def _hooked(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         given = dict(zip(("module", "state", "hook"), args, strict=False)) | kwargs
@@ -189,6 +193,8 @@ class SetupHooks:
             # A target network that is loaded on every step was judged the first time.
             if notes.loaded is None or any(map(self.provenance.file_of, state.values())):
                 notes.loaded = self._describe_load(list(state.items()))
+            self.provenance.last_load_step = self.watcher.step
+            self.provenance.has_loaded_file |= notes.loaded.file is not None
             self.watcher.roots.forget_buffers_of(module)
             # What was taped so far ran on other weights. In mid-step the tape has to go on all the same.
             tape = self.watcher.tape

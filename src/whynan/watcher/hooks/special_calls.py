@@ -196,6 +196,8 @@ class SpecialCalls:
         elif holder is not None and holder.live:
             # The flag has to be what it is now, whatever it was at the start of the step.
             tape.skip_last()
+            if name.startswith("requires_grad") and not target.requires_grad:
+                watcher.provenance.unfreezing = Write(self.recorder.site, watcher.step)
         elif name.startswith("requires_grad") and holder is not None and holder.node is None:
             if not isinstance(holder.source, BatchPart):
                 # It is a weight from here on, and is held as one at its next use.

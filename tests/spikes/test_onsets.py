@@ -1,0 +1,95 @@
+"""A NaN that ends a divergence is reported by where that began, with no option."""
+
+import pytest
+import torch
+from harness import diagnose, diagnose_script, reports_in, run_whynan
+from spiking import script_with
+
+from scripts import screen_of
+
+GRADUAL = """
+net = nn.Linear(6, 1)
+opt = torch.optim.SGD(net.parameters(), 1.3)
+steps = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 1.0 if step >= 30 else 0.1)  # HERE
+for step in range(300):
+    fit(*draw(256))
+    steps.step()
+"""
+AT_ONCE = """
+net = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 1))
+opt = torch.optim.SGD(net.parameters(), 1e3)  # HERE
+for step in range(20):
+    fit(*draw())
+"""
+
+
+def test_growth_is_reported_from_its_first_step_with_the_line_of_the_rate(tmp_path):
+    report = diagnose_script(script_with(tmp_path, GRADUAL))
+    onset, screen = report.onset, screen_of(report)
+    assert (report.cause, report.weights, onset.reason, onset.learning_rate) == (
+        "divergence",
+        "diverged",
+        "schedule",
+        1.3,
+    )
+    assert 30 <= onset.step <= 32 < report.step and "# HERE" in onset.place.source
+    assert f"training diverged from step {onset.step}, when the learning rate rose to 1.3" in screen
+    assert (
+        screen.index("Where it began") < screen.index("Where it ended") and "finite, but training has spoiled" in screen
+    )
+    assert {move.parameter for move in onset.moves} == {"weight", "bias"}
+
+
+def test_one_oversized_update_is_reported_with_its_move(tmp_path):
+    report = diagnose_script(script_with(tmp_path, AT_ONCE), fix_seconds=30)
+    assert report.summary == "the update at step 0 was too large, at a learning rate of 1,000"
+    assert report.onset.moves[0].change > 100 * report.onset.moves[0].weight and "# HERE" in report.onset.place.source
+    patches = [fix.summary.split()[0] for fix in report.fixes if fix.edits and fix.outcome == "not tried"]
+    assert patches == ["a", "a", "warm", "clip"]
+
+
+def test_a_fault_of_the_data_has_no_onset(tmp_path):
+    body = """
+        opt = torch.optim.SGD(net.parameters(), 1e-2)
+        for step in range(9):
+            x, y = draw()
+            fit(x / (step < 8), y)
+    """
+    report = diagnose_script(script_with(tmp_path, body))
+    assert (report.cause, report.onset, report.weights) == ("zero-division", None, "intact")
+
+
+@pytest.mark.parametrize(("body", "steps"), [(GRADUAL, range(30, 36)), (AT_ONCE, [0])])
+def test_a_rerun_stops_at_the_onset_and_diagnoses_that(tmp_path, body, steps):
+    assert run_whynan("--fix-seconds", "0", script_with(tmp_path, body), cwd=tmp_path).returncode == 3
+    assert run_whynan("rerun", "--out", "again", cwd=tmp_path).returncode == 3
+    (report,) = reports_in(tmp_path / "again")
+    assert report["cause"] == "bad-update" and report["step"] in steps and "# HERE" in report["birth"]["source"]
+
+
+def clip_with_accelerate(weights):
+    from accelerate import Accelerator
+
+    Accelerator(cpu=True).clip_grad_norm_(weights, 0.01)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda weights: torch.nn.utils.clip_grad_norm_(weights, 0.01),
+        lambda weights: torch.nn.utils.clip_grad_value_(weights, 0.01),
+        clip_with_accelerate,
+    ],
+)
+def test_the_history_has_the_norm_before_clipping(clip):
+    weight = torch.nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def train():
+        for divisor in (0.5, 0.25, 0.0):
+            optimizer.zero_grad()
+            (weight / divisor).sum().backward()
+            clip([weight])
+            optimizer.step()
+
+    assert [reading.grad_norm for reading in diagnose(train).history[:2]] == pytest.approx([4.0, 8.0])
