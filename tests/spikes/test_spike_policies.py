@@ -84,8 +84,9 @@ def test_without_the_option_or_below_the_threshold_nothing_is_reported(tmp_path,
 
 
 def test_a_lower_threshold_finds_a_smaller_jump(tmp_path):
-    body = BAD_ITEM.replace("1000 if", "12 if").replace("1e-2", "1e-5")
-    assert spike_in(tmp_path, body, spike_factor=3).spike.factor == 3
+    body = BAD_ITEM.replace("1000 if", "6 if").replace("1e-2", "1e-5").replace("700, 1100", "1100")
+    report = spike_in(tmp_path, body, spike_factor=3, fix_seconds=60)
+    assert (report.spike.factor, report.fixes[0].summary) == (3, "leave out item 1100")
     with whynan.watch(spikes=True, incident=False):
         weights_after(script_with(tmp_path, body))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -170,8 +171,20 @@ class _ItemTest:
         self._diagnosis, self._fetch, self._deadline = diagnosis, fetch, deadline
         self._bad_part = None if arrived is None else leaf_tensors.batch_part(arrived)
 
+    @functools.cached_property
+    def _healthy_items(self) -> list[Any]:
+        """For a spike: the other items of its batch."""
+        diagnosis, culprits = self._diagnosis, self._diagnosis.culprits
+        if diagnosis.spike is None or culprits is None or (again := batch_fields.fetched_again(diagnosis)) is None:
+            return []
+        return [item for position, item in enumerate(again[1].items) if position not in culprits.positions]
+
     def fails(self, items: list[Any]) -> bool:
         fetch = self._fetch
+        if self._healthy_items:
+            # A batch full of one hard item may spike, where that item among ordinary ones does not.
+            distinct = {id(item): item for item in items}.values()
+            items = list(itertools.islice(itertools.chain(distinct, itertools.cycle(self._healthy_items)), len(items)))
         if fetch is None or (fields := refetch.collated(fetch, items)) is None:
             raise _Untestable
         if self._bad_part is not None and self._bad_part.name in fields:
@@ -189,7 +202,6 @@ class _ItemTest:
         if trial.outcome == "not tried":
             raise _Untestable
         if trial.kind == "still spikes" and isinstance(spike := self._diagnosis.capture.alarm.symptom, Spike):
-            # A batch that is made of a few hard items is outside the healthy range too, but it is no spike.
             return max(Figures(trial.loss or 0, trial.gradient_norm or 0).over(spike.usual)) > spike.factor
         return trial.outcome == "no help"
 

@@ -291,7 +291,7 @@ _TABLE = (
             Cure(
                 "Mend or filter such items where they are read. `whynan scan` looks for others that are out of range."
             ),
-            Cure("Use a loss that grows slowly with the error.", "loss = F.huber_loss(prediction, target)"),
+            Cure("Use a loss that grows slowly with the error, such as `F.huber_loss`."),
             Cure("Run with `--spikes --on-fault skip`, which drops those updates and lists their items."),
         ),
     ),
@@ -308,8 +308,7 @@ _TABLE = (
         ),
         cures=(
             Cure(
-                "Bound the divisor at a size that matters for the data. A tiny epsilon only prevents NaN.",
-                "scaled = (x - x.mean()) / x.std().clamp(min=0.1)",
+                "Bound the divisor at a size that matters for the data, with `clamp`. A tiny epsilon only prevents NaN."
             ),
             Cure("Leave out the places where the quantity has no meaning, such as the direction of a zero vector."),
         ),

@@ -28,6 +28,8 @@ from whynan.trace.trail import Hop, Trail
 
 _MODULES_KEPT = 200
 _WORSE = 1.1
+# However low the threshold, a value has to be this many times the healthy ones to be far from them.
+_FAR = 4.0
 
 
 def diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
@@ -41,6 +43,10 @@ def diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
     found = _by_experiment(experiments.before_clipping(capture), spike)
     if spike.is_early and not (found.onset is not None and found.onset.is_after_resume):
         return None
+    if spike.is_slight:
+        # A batch may double a steady loss now and then. A sound update never does.
+        is_clear = max(spike.figures.over(spike.usual)) > 2 * spike.factor and found.cause != "unknown"
+        return found if is_clear or found.cause == "bad-update" else None
     is_abnormal = found.cause == "bad-update" or (found.spike is not None and found.spike.outlier is not None)
     return found if is_abnormal or not alarm.tentative else None
 
@@ -95,7 +101,7 @@ def _in_batch(found: Diagnosis, spike: Spike, replayed: Figures, before: Capture
         healthy = departure.healthy_ranges(capture, without[0])
     else:
         healthy = Healthy({}, {}) if before is None else departure.healthy_ranges(before, None)
-    left = departure.find(trace, trail, healthy, spike.margin)
+    left = departure.find(trace, trail, healthy, max(spike.margin, _FAR))
     evidence = found.spike._replace(without_culprits=without and without[1], sample_shares=shares)
     unseen = (BlindSpot("previous batch"),) if before is None else ()
     found = replace(found, culprits=guilty, spike=evidence, blind_spots=unseen)
@@ -130,7 +136,7 @@ def _outlier(
 ) -> Diagnosis:
     assert found.spike is not None
     capture = found.capture
-    outlier, way = _field_out_of_range(found, trail, healthy, spike.margin, fetched) or (None, None)
+    outlier, way = _field_out_of_range(found, trail, healthy, max(spike.margin, _FAR), fetched) or (None, None)
     if way is None and left is not None and _is_untrained(found, left.hop):
         # It was too large before any weight had a part in it, as a target that the script computes may be.
         has_arrived = left.position == len(trail.hops) - 1

@@ -21,6 +21,8 @@ WINDOW, LEAST_HISTORY = 32, 20
 _SINGLE_SAMPLES = 4
 # A figure up to this many times an earlier one is at a level that the run has had before.
 _FAMILIAR = 3.0
+# A figure is steady if its largest is at most this many times its median. The threshold is then divided by this.
+_STEADY, _STEADY_DISCOUNT = 2.0, 10.0
 # In a rerun, the growth from the onset of a divergence at which it is diagnosed.
 _ONSET_FACTOR = 10.0
 # A spike may take this many updates to reach its height.
@@ -50,6 +52,12 @@ class _Track:
 def _is_rising(figures: Figures, latest_first: list[Figures]) -> bool:
     """Whether this update tops the last few in both figures, so that those may be the start of the same spike."""
     return all(abs(mine) >= theirs for mine, theirs in zip(figures, Figures.largest(latest_first), strict=True))
+
+
+def _tops_a_steady_run(figures: Figures, window: list[Figures], peak: Figures, factor: float) -> bool:
+    """A language model's loss is steady and has little room above it, so even a wrecked one rises only a few times."""
+    rises = zip(figures.over(peak), zip(*window, strict=True), strict=True)
+    return any(rise > factor and max(sizes) <= _STEADY * statistics.median(sizes) for rise, sizes in rises)
 
 
 class _Judged(NamedTuple):
@@ -117,14 +125,16 @@ class Spikes:
         if not (is_at_onset or watcher.settings.spikes):
             return None
         # The mean of a short batch is rougher.
-        allowance = max(scope, usual_size / size if size else 1)
-        factor = _ONSET_FACTOR if is_at_onset else watcher.settings.spike_factor * allowance
+        shortness = max(1, usual_size / size if size else 1)
+        factor = _ONSET_FACTOR if is_at_onset else watcher.settings.spike_factor * max(scope, shortness)
         if len(window) >= LEAST_HISTORY + _RISE_UPDATES and _is_rising(figures, window[:_RISE_UPDATES]):
             window = window[_RISE_UPDATES:]
         usual = Figures.largest(window := window[: WINDOW * scope])
         ratios = figures.over(usual)
-        if max(ratios) <= factor:
-            return None
+        if is_slight := max(ratios) <= factor:
+            factor = max(_STEADY, watcher.settings.spike_factor / _STEADY_DISCOUNT) * shortness
+            if is_early or is_at_onset or not _tops_a_steady_run(figures, window, track.peak, factor):
+                return None
         is_familiar = max(figures.over(track.peak)) <= _FAMILIAR and not is_at_onset
         if is_familiar and track.wary_for:
             return None
@@ -137,9 +147,10 @@ class Spikes:
             window=len(window),
             previous=track.previous,
             is_early=is_early,
+            is_slight=is_slight,
             expect_more=track.expect_more,
         )
-        return watcher.alarm(spike, step=step, losses=losses, tentative=is_familiar or is_early)
+        return watcher.alarm(spike, step=step, losses=losses, tentative=is_familiar or is_early or is_slight)
 
     def _new_track(self, optimizer: Any, first: Figures) -> _Track:
         """A resume goes on where a model of the same shape left off. A fresh one, as for a new fold, starts higher."""
