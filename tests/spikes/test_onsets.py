@@ -64,7 +64,9 @@ def test_a_rerun_stops_at_the_onset_and_diagnoses_that(tmp_path, body, steps):
     assert run_whynan("--fix-seconds", "0", script_with(tmp_path, body), cwd=tmp_path).returncode == 3
     assert run_whynan("rerun", "--out", "again", cwd=tmp_path).returncode == 3
     (report,) = reports_in(tmp_path / "again")
-    assert report["cause"] == "bad-update" and report["step"] in steps and "# HERE" in report["birth"]["source"]
+    assert (
+        report["cause"] == "bad-update" and report["step"] in steps and "# HERE" in report["onset"]["place"]["source"]
+    )
 
 
 def clip_with_accelerate(weights):

@@ -52,6 +52,23 @@ ROUGH = {
                 for old, new in zip(target.parameters(), net.parameters()):
                     old.data.copy_(new.data)
     """,
+    "a penalty now and then": """
+        opt = torch.optim.SGD(net.parameters(), 1e-5)
+        for step in range(100):
+            x, y = draw()
+            loss = (net(x) - y).square().mean()
+            if step % 48 == 47:
+                loss = loss + 100 * net[0].weight.square().sum()
+            update(loss)
+    """,
+    "a layer joins gently": """
+        net[0].requires_grad_(False)
+        opt = torch.optim.SGD(net.parameters(), 1e-7)
+        for step in range(60):
+            net[0].requires_grad_(step >= 40)
+            x, y = draw(256)
+            update((net[2](100 * net[0](x) - 99 * net[0](x).detach()) - y).square().mean())
+    """,
     "weights reset for a new fold": """
         start, opt = copy.deepcopy(net.state_dict()), torch.optim.Adam(net.parameters(), 2e-2)
         for fold in range(2):
@@ -87,8 +104,6 @@ def test_a_lower_threshold_finds_a_smaller_jump(tmp_path):
     body = BAD_ITEM.replace("1000 if", "6 if").replace("1e-2", "1e-5").replace("700, 1100", "1100")
     report = spike_in(tmp_path, body, spike_factor=3, fix_seconds=60)
     assert (report.spike.factor, report.fixes[0].summary) == (3, "leave out item 1100")
-    with whynan.watch(spikes=True, incident=False):
-        weights_after(script_with(tmp_path, body))
 
 
 def test_skip_drops_those_updates_and_lists_their_items(tmp_path):

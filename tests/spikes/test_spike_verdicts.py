@@ -69,6 +69,20 @@ def test_a_bad_update_is_named_with_its_reason_and_its_line(tmp_path, reason):
     assert "The weights are to blame" in report.spike.experiments[0]
 
 
+def test_of_two_optimizers_the_one_that_did_the_damage_is_blamed_and_patched(tmp_path):
+    body = """
+        opt = torch.optim.SGD(net[0].parameters(), 1e-2)
+        rare = torch.optim.SGD(net[2].parameters(), 5.0)
+        for step in range(50):
+            fit(*draw(64))
+            if step == 40:
+                rare.step()  # HERE
+    """
+    report = spike_in(tmp_path, body, fix_seconds=10)
+    assert (report.cause, report.iteration, report.onset.iteration) == ("bad-update", 40, 40)
+    assert "# HERE" in report.birth.source and report.fixes[0].summary == "a lower learning rate: `0.5` for `5.0`"
+
+
 def test_a_spike_that_takes_a_few_updates_to_rise_is_found(tmp_path):
     body = """
         net = nn.Linear(6, 1)

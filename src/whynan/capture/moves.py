@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from whynan.backend import optimizers, torch_compat
 from whynan.backend.tensors import has_storage
+from whynan.support.sites import Site, calling_site
 
 SAMPLED_ELEMENTS = 256
 # An update is notable when the squared gradient norm, or the rate, has grown by this factor.
@@ -25,6 +26,7 @@ class Move(NamedTuple):
     step: int
     # The optimizer's updates before it.
     number: int
+    site: Site | None
     rates: tuple[float | None, ...]
     # The places, among the optimizer's parameters, of those that had a gradient.
     positions: tuple[int, ...]
@@ -60,7 +62,10 @@ class Moves:
         if positions:
             rates = tuple(optimizers.rate_of(group) for group in optimizer.param_groups)
             before = torch.cat([_sample(parameters[at]) for at in positions])
-            self.pending = Move(step, number, rates, positions, before), self._notable if is_notable else self._latest
+            self.pending = (
+                Move(step, number, calling_site(), rates, positions, before),
+                self._notable if is_notable else self._latest,
+            )
 
     def finish(self, optimizer: Any, was_made: bool) -> None:
         pending, self.pending = self.pending, None

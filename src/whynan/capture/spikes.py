@@ -51,7 +51,7 @@ class Spike(Symptom):
     previous: PastStep | None
     # It came too early in the run to stand out by itself, so it counts only if a resume is to blame.
     is_early: bool = False
-    # It met only the lower threshold for a steady run, so it counts only if its cause is found.
+    # It met only the threshold for a steady run, or the step has a new term. So it counts only if its cause is found.
     is_slight: bool = False
     # Tells the watcher that the weights are to blame, so that the spikes which follow belong to this one.
     expect_more: Callable[[], None]

@@ -53,7 +53,7 @@ def circumstance(onset: Onset) -> str:
 
 
 def summary(onset: Onset, clock: Clock) -> str:
-    step = clock.iteration_at(onset.step)
+    step = clock.iteration_at(onset.counted_as)
     lead = f"training diverged from step {step}" if onset.is_gradual else f"the update at step {step} was too large"
     return lead + circumstance(onset)
 
@@ -70,7 +70,7 @@ def record(onset: Onset | None, clock: Clock) -> OnsetRecord | None:
         return None
     return OnsetRecord(
         step=onset.step,
-        iteration=clock.iteration_at(onset.step),
+        iteration=clock.iteration_at(onset.counted_as),
         reason=onset.kind,
         learning_rate=onset.rate,
         place=place_of(onset.site),
@@ -80,7 +80,7 @@ def record(onset: Onset | None, clock: Clock) -> OnsetRecord | None:
 
 
 def _findings(onset: Onset, clock: Clock) -> Iterator[str]:
-    step = clock.iteration_at(onset.step)
+    step = clock.iteration_at(onset.counted_as)
     yield f"The loss began to grow after step {step}." if onset.is_gradual else ""
     if onset.rate is not None:
         place = place_of(onset.rate_site)
@@ -98,7 +98,11 @@ def _findings(onset: Onset, clock: Clock) -> Iterator[str]:
         yield "How far the parameters moved was not measured."
         return
     measured = clock.iteration_at(onset.measured_step)
-    update = "That update" if measured == step else f"The first update measured after that, at step {measured},"
+    update = (
+        "That update"
+        if onset.measured_step == onset.step
+        else f"The first update measured after that, at step {measured},"
+    )
     yield f"{update} moved {'; '.join(map(_move, onset.moved))}."
 
 

@@ -20,7 +20,7 @@ def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
     evidence, clock = diagnosis.spike, diagnosis.capture.clock
     assert evidence is not None
     if diagnosis.onset is not None:
-        step = clock.iteration_at(diagnosis.onset.step)
+        step = clock.iteration_at(diagnosis.onset.counted_as)
         return f"the update at step {step} damaged the weights{onsets.circumstance(diagnosis.onset)}", ""
     if diagnosis.cause == "near-singularity":
         return _near_singularity(diagnosis)

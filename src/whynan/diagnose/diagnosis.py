@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -148,6 +148,12 @@ class Diagnosis:
         """Whether this process can run the step again by itself, and see the fault."""
         again = self.reproduction
         return again is not None and again.symptom is not None and not again.reproducer.is_together
+
+    @property
+    def optimizer(self) -> Any:
+        """The one whose update is to blame, or else the one whose update was due."""
+        blamed = None if self.onset is None else self.onset.optimizer
+        return blamed or self.capture.alarm.updater or self.capture.alarm.optimizer
 
     @property
     def state(self) -> Owned | None:

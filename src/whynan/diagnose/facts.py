@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -183,6 +183,11 @@ class Onset(NamedTuple):
     measured_step: int | None = None
     rate_site: Site | None = None
     schedule: Site | None = None
+    optimizer: Any = None
+    # The line that made the update, if it was measured.
+    update_site: Site | None = None
+    # The first of the updates that applied the same backward pass, which the user counts as one.
+    counted_as: int = 0
     is_gradual: bool = False
     # The parameter, the number and the earlier step that the kind is about.
     name: str = ""

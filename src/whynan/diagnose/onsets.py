@@ -101,7 +101,8 @@ def _last_adam_step(optimizer: Any, group: int, parameter: Tensor) -> float:
 
 def _onset(capture: Capture, seen: SeenOptimizer | None, step: int, move: Move | None) -> Onset:
     if seen is None:
-        return Onset("rate", step, capture.alarm.site)
+        return Onset("rate", step, capture.alarm.site, counted_as=step)
+    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
     updates = [past for past in map(PastUpdate._make, capture.history.updates) if past.optimizer_serial == seen.serial]
     earlier, later = [past for past in updates if past.step <= step], [past for past in updates if past.step > step]
     moved = [] if move is None else _moved(capture, seen, move)
@@ -114,6 +115,9 @@ def _onset(capture: Capture, seen: SeenOptimizer | None, step: int, move: Move |
         moved[0].rate if move is not None and move.step == step else rate,
         tuple(moved[:_LISTED]),
         None if move is None else move.step,
+        optimizer=seen.optimizer,
+        update_site=None if move is None else move.site,
+        counted_as=max((other for other in with_loss if other <= step), default=step),
         schedule=capture.provenance.schedulers.get(seen.optimizer),
     )
     plain = plain._replace(rate_site=plain.site)

@@ -26,6 +26,8 @@ def stage_of(diagnosis: Diagnosis) -> Stage:
 def iteration_of(diagnosis: Diagnosis) -> int | None:
     """None for inference where nothing says what a batch is."""
     capture, where = diagnosis.capture, diagnosis.blame.where
+    if diagnosis.cause == "bad-update" and diagnosis.onset is not None:
+        return capture.clock.iteration_at(diagnosis.onset.counted_as)
     if stage_of(diagnosis) != "inference":
         return capture.clock.iteration_at(where.step)
     if (fetch := batch_fields.at_birth(diagnosis)[0]) is not None:

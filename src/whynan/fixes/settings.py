@@ -93,7 +93,7 @@ def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
 
 def optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call, dict[str, str]]]:
     """The calls that set the optimizer up, its constructor first, each with its own names for the settings."""
-    optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
+    optimizer = diagnosis.optimizer
     sites = (site for seen in diagnosis.capture.optimizers if seen.optimizer is optimizer for site in seen.group_sites)
     for script, call in filter(None, map(call_at, dict.fromkeys(sites))):
         if callee(call) in (type(optimizer).__name__, "add_param_group"):

@@ -29,7 +29,7 @@ def for_updates(diagnosis: Diagnosis) -> Iterator[Proposal]:
     is_grown = diagnosis.upstream.ends_at_trained_weight or alarm.weights == "moved"
     if not (onset is not None or diagnosis.cause == "divergence" or (diagnosis.cause == "overflow" and is_grown)):
         return
-    restored, kind = diagnosis.capture.provenance.optimizer_loads.get(alarm.optimizer), onset and onset.kind
+    restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     if restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES):
         remark = "the fault came just after its state was restored"
         yield _untried("resume without the optimizer's state", without_statement(restored.site), remark)
@@ -40,13 +40,14 @@ def for_updates(diagnosis: Diagnosis) -> Iterator[Proposal]:
         return
     if kind == "lost state":
         yield _untried("load the optimizer's state with the weights", _state_loaded(diagnosis))
-    if kind == "second moment" and getattr(alarm.optimizer, "defaults", {}).get("amsgrad") is False:
+    if kind == "second moment" and getattr(diagnosis.optimizer, "defaults", {}).get("amsgrad") is False:
         edits = optimizer_keyword(diagnosis, "amsgrad", "True")
         yield _untried("amsgrad=True in the optimizer", edits, "the second moment then never decays")
     is_cold_start = kind in ("lost state", "new optimizer")
     yield from _warm_up(diagnosis) if is_cold_start else ()
     rates = [r.learning_rate for r in diagnosis.details.readings if r.learning_rate and math.isfinite(r.learning_rate)]
-    yield from _lower_rates(diagnosis, max(rates, default=None))
+    is_other = onset is not None and diagnosis.optimizer is not alarm.updater
+    yield from _lower_rates(diagnosis, onset.rate if onset is not None and is_other else max(rates, default=None))
     yield from () if is_cold_start else _warm_up(diagnosis)
     if diagnosis.capture.provenance.clipping_site is None:
         yield _untried("clip the gradients to a norm of 1", _clipped(diagnosis))
@@ -60,7 +61,8 @@ def _untried(summary: str, edits: Placed, remark: str = "") -> Proposal:
 def _step_statement(diagnosis: Diagnosis) -> tuple[UserFile, ast.stmt, str] | None:
     """The script's own `optimizer.step()`, with its name for the optimizer."""
     alarm = diagnosis.capture.alarm
-    found = call_at(alarm.site) if alarm.optimizer is not None and alarm.scale is None else None
+    site = (diagnosis.onset and diagnosis.onset.update_site) or alarm.site
+    found = call_at(site) if alarm.optimizer is not None and alarm.scale is None else None
     if found is None or callee(found[1]) != "step" or not isinstance(found[1].func, ast.Attribute) or found[1].args:
         return None
     script, statement = found[0], source.statements_around(found[0].site)[-1]
@@ -78,14 +80,14 @@ def _clipped(diagnosis: Diagnosis) -> Placed:
 def _warm_up(diagnosis: Diagnosis) -> Iterator[Proposal]:
     """It helps at the start of an optimizer's work only, and it would fight with a schedule of the script's own."""
     capture, summary = diagnosis.capture, f"warm the learning rate up over {_WARM_UP_STEPS} steps"
-    if not any(s.optimizer is capture.alarm.optimizer and s.steps < _WARM_UP_STEPS for s in capture.optimizers):
+    if not any(s.optimizer is diagnosis.optimizer and s.steps < _WARM_UP_STEPS for s in capture.optimizers):
         return
     step = _step_statement(diagnosis)
     for script, call, names in optimizer_calls(diagnosis):
         built = source.statements_around(script.site)[-1]
         if names and not any(keyword.arg and "warmup" in keyword.arg for keyword in call.keywords):
             yield _untried(summary, optimizer_keyword(diagnosis, "warmup_steps", str(_WARM_UP_STEPS)))
-        elif step is not None and capture.provenance.schedulers.get(capture.alarm.optimizer) is None:
+        elif step is not None and capture.provenance.schedulers.get(diagnosis.optimizer) is None:
             is_at_hand = step[0].site[0] is script.site[0] or script.site[0].co_name == "<module>"
             is_free = "warm_up" not in script.text and script.name == step[0].name
             if is_at_hand and is_free and isinstance(built, ast.Assign) and script.text_of(built.targets[0]) == step[2]:
@@ -112,7 +114,7 @@ def _state_loaded(diagnosis: Diagnosis) -> Placed:
 
 
 def _lower_rates(diagnosis: Diagnosis, rate: float | None) -> Iterator[Proposal]:
-    is_adaptive = "eps" in getattr(diagnosis.capture.alarm.optimizer, "defaults", ())
+    is_adaptive = "eps" in getattr(diagnosis.optimizer, "defaults", ())
     first = max(10.0, rate / _ADAPTIVE_RATE) if rate is not None and is_adaptive else 10.0
     for divisor in (first, 10 * first):
         edits = _rate_divided(diagnosis, divisor)
@@ -139,7 +141,7 @@ def _rate_divided(diagnosis: Diagnosis, divisor: float) -> Placed:
 
 
 def _rates_in_use(diagnosis: Diagnosis) -> set[float]:
-    optimizer = diagnosis.capture.alarm.updater or diagnosis.capture.alarm.optimizer
+    optimizer = diagnosis.optimizer
     tables = [] if optimizer is None else [optimizer.defaults, *optimizer.param_groups]
     return {table[key] for table in tables for key in ("lr", "max_lr") if isinstance(table.get(key), int | float)}
 

@@ -65,7 +65,8 @@ def _by_experiment(capture: Capture, spike: Spike) -> Diagnosis:
     evidence = SpikeEvidence(own.figures, again and again.figures, module_shares=_module_shares(capture, own))
     if again is not None and spike.previous is not None and not spike.is_healthy(again.figures):
         onset = onsets.since(capture, spike.previous.step)
-        blame = Blame(at_line(onset.site, "optimizer", onset.step), "bad-update", Reason("spike"))
+        site = onset.update_site if onset.kind == "rate" and onset.update_site is not None else onset.site
+        blame = Blame(at_line(site, "optimizer", onset.step), "bad-update", Reason("spike"))
         return _with_details(Diagnosis(capture, blame, blame.cause, reproduction, spike=evidence, onset=onset), None)
     if again is not None and reproduction.is_local_to_rank:
         # One rank's gradient is rougher than the mean over all ranks, so trials are held to its own.

@@ -8,11 +8,14 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from whynan.backend.optimizers import parameters_of
+from whynan.backend.optimizers import gradients_of, parameters_of
 from whynan.backend.structures import Slot
+from whynan.capture import calls
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.batches import BatchPart
 from whynan.capture.spikes import Figures, PastStep, Spike
+from whynan.capture.tape import Entry, Tape
+from whynan.support.sites import Site
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.state import Watcher
 
@@ -39,6 +42,7 @@ class _Track:
         self.peak = Figures()
         self.previous: PastStep | None = None
         self.has_written = False
+        self.most_trained = 0
         # For how many more updates a spike is an aftermath, or has to be above all that the run has had.
         self.quiet_for = self.wary_for = 0
 
@@ -58,6 +62,13 @@ def _tops_a_steady_run(figures: Figures, window: list[Figures], peak: Figures, f
     """A language model's loss is steady and has little room above it, so even a wrecked one rises only a few times."""
     rises = zip(figures.over(peak), zip(*window, strict=True), strict=True)
     return any(rise > factor and max(sizes) <= _STEADY * statistics.median(sizes) for rise, sizes in rises)
+
+
+def _lines(tape: Tape) -> set[Site | None]:
+    """Those that computed something between the first call of a model and the last backward pass."""
+    entries = list(map(Entry._make, tape.entries[min(tape.training_calls, default=0) :]))
+    end = max((at for at, entry in enumerate(entries) if entry.kind == calls.BACKWARD), default=0)
+    return {entry.site for entry in entries[:end] if entry.kind in (calls.PURE, calls.MODULE) and entry.context.grad}
 
 
 class _Judged(NamedTuple):
@@ -86,7 +97,11 @@ class Spikes:
         is_first = track is None
         track = self._new_track(optimizer, figures) if track is None else track
         self._notice_other_writers(track)
-        alarm = None if is_first or track.quiet_for else self._alarm(track, step, losses, figures, size)
+        # The norm of more parameters than before is no measure of anything.
+        trained = 0 if optimizer is None else len(gradients_of(optimizer))
+        compared = figures._replace(norm=0.0) if trained > track.most_trained else figures
+        track.most_trained = max(track.most_trained, trained)
+        alarm = None if is_first or track.quiet_for else self._alarm(track, step, losses, compared, size)
         if alarm is not None and alarm.tentative and not may_doubt:
             alarm = None
         update = PastStep(step, [*watcher.earlier[-1:], watcher.tape], losses, figures)
@@ -138,6 +153,9 @@ class Spikes:
         is_familiar = max(figures.over(track.peak)) <= _FAMILIAR and not is_at_onset
         if is_familiar and track.wary_for:
             return None
+        # A term that joins the loss, such as a penalty on every nth step, may well raise it.
+        has_new_term = track.previous is not None and not _lines(watcher.tape) <= _lines(track.previous.tapes[-1])
+        is_slight |= has_new_term and not is_at_onset
         is_in_loss = ratios.loss**2 > factor
         spike = Spike(
             slot=max(losses, key=lambda pair: abs(pair[1]))[0] if is_in_loss else None,
