@@ -1,6 +1,7 @@
 """Grade the shared cases with the shared grader, running each case once for all the bars that it has to clear.
 
-The grader's own command line has one bar for each run, and a run for each would take longer than CI may.
+Every case is graded. The checks that start it several more times (its fixed twin, its patch, its replay, a run on the
+stand-in for CUDA) would take longer than CI may, so they are made on a fixed sample. `--all` makes them on every case.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +30,17 @@ LEAST_HEALED = 0.8
 LEFT_OUT = "lbfgs-no-line-search"
 
 
+SAMPLED_EVERY = 6
+# Each of these needs a patch of its own kind.
+ALWAYS_SAMPLED = (
+    "gp-log-of-determinant",
+    "qat-pruned-two-scales",
+    "first-update-too-large",
+    "divergence-already-clipped",
+    "warmup-peak-too-high",
+)
+
+
 class Suite(NamedTuple):
     """Folders of cases, the share in which every detail must be right, and what else is asked of them."""
 
@@ -43,6 +56,7 @@ ON_CPU = (
     Suite(("cases/frameworks", "cases/field"), 0.9, ("twins", "heals")),
     Suite(("cases/core", "cases/healthy"), 0.95, ("twins", "heals", "replay", "fixes")),
     Suite(("cases/data",), 0.88, ("twins", "heals", "replay")),
+    Suite(("cases/spikes",), 0.9, ("twins", "replay")),
     Suite(("cases/kernel",), 1.0, ("twins",)),
 )
 ON_DEVICE = (Suite(("cases/core", "cases/healthy"), 0.95),)
@@ -63,40 +77,58 @@ def remember_plain_runs() -> None:
     caselib.run = remembered
 
 
-def mistakes_in(case: caselib.Case, suite: Suite) -> list[str]:
-    options = argparse.Namespace(basic=False, **{name: name in suite.asks for name in ("heals", "replay", "fixes")})
+def mistakes_in(case: caselib.Case, asks: tuple[str, ...]) -> list[str]:
+    options = argparse.Namespace(basic=False, **{name: name in asks for name in ("heals", "replay", "fixes")})
+    started = time.monotonic()
     if case.missing():
         wrong = [f"needs {', '.join(case.missing())}"]
     else:
         wrong = grade.grade_fault(case, options) if case.faulty else []
-        wrong += grade.grade_healthy(case) if not case.faulty or "twins" in suite.asks else []
-    print(f"{'miss' if wrong else 'ok  '} {case.name} {'; '.join(wrong)}", flush=True)
+        # A healthy run has to stay quiet even when it is watched for spikes.
+        case.truth.setdefault("launch", {}).update({} if case.faulty else {"flags": ["--spikes"]})
+        wrong += grade.grade_healthy(case) if not case.faulty or "twins" in asks else []
+    print(
+        f"{'miss' if wrong else 'ok  '} {time.monotonic() - started:3.0f} s {case.name} {'; '.join(wrong)}", flush=True
+    )
     return wrong
 
 
+def jobs_of(suite: Suite, on_device: bool, with_all: bool) -> Iterator[tuple[caselib.Case, Suite, tuple[str, ...]]]:
+    cases = caselib.load([SHARED / folder for folder in suite.folders], on_device)
+    for number, case in enumerate(case for case in cases if case.name != LEFT_OUT):
+        is_sampled = with_all or not number % SAMPLED_EVERY or (case.name in ALWAYS_SAMPLED and not on_device)
+        if is_sampled or not on_device:
+            yield case, suite, suite.asks if is_sampled else tuple(ask for ask in suite.asks if ask == "fixes")
+
+
 def main() -> int:
-    on_device = sys.argv[1:] == ["--on-device"]
-    if on_device:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--on-device", action="store_true")
+    parser.add_argument("--all", action="store_true")
+    options = parser.parse_args()
+    if options.on_device:
         os.environ.update(PYTHONPATH=str(caselib.stand_in()), STANDIN_HOST_RNG="1", STANDIN_DEVICES="1")
     remember_plain_runs()
-    suites = ON_DEVICE if on_device else ON_CPU
-    loaded = ((suite, caselib.load([SHARED / folder for folder in suite.folders], on_device)) for suite in suites)
-    jobs = [(case, suite) for suite, cases in loaded for case in cases if case.name != LEFT_OUT]
+    suites = ON_DEVICE if options.on_device else ON_CPU
+    jobs = [job for suite in suites for job in jobs_of(suite, options.on_device, options.all)]
     with ThreadPoolExecutor(2) as pool:
-        results = list(zip(jobs, pool.map(lambda job: mistakes_in(*job), jobs), strict=True))
+        results = list(zip(jobs, pool.map(lambda job: mistakes_in(job[0], job[2]), jobs), strict=True))
     failures = [
         f"{case.name}: {text}"
-        for (case, _), wrong in results
+        for (case, _, _), wrong in results
         for text in wrong
         if not text.startswith((*DETAILS, NO_PATCH))
     ]
-    bars = [(f"details of {' and '.join(each.folders)}", [each], DETAILS, each.least_detailed) for each in suites]
-    bars.append(("healed", [each for each in suites if "heals" in each.asks], (NO_PATCH,), LEAST_HEALED))
+    faults = [(suite, asks, wrong) for (case, suite, asks), wrong in results if case.faulty]
+    bars = [
+        (f"details of {' and '.join(s.folders)}", [w for own, _, w in faults if own is s], DETAILS, s.least_detailed)
+        for s in suites
+    ]
+    bars.append(("healed", [wrong for _, asks, wrong in faults if "heals" in asks], (NO_PATCH,), LEAST_HEALED))
     for name, members, starts, least in bars:
-        faults = [wrong for (case, suite), wrong in results if case.faulty and suite in members]
-        passed = sum(not any(text.startswith(starts) for text in wrong) for wrong in faults)
-        print(f"{name}: {passed} of {len(faults)}")
-        failures += [f"{name}: fewer than {least:.0%}"] if passed < least * len(faults) else []
+        passed = sum(not any(text.startswith(starts) for text in wrong) for wrong in members)
+        print(f"{name}: {passed} of {len(members)}")
+        failures += [f"{name}: fewer than {least:.0%}"] if passed < least * len(members) else []
     print("\n".join(f"FAIL {failure}" for failure in failures))
     return bool(failures)
 

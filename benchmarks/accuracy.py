@@ -62,8 +62,6 @@ def obstacle(truth: dict[str, Any]) -> str | None:
 
 
 def measure(options: Options) -> Result:
-    if not options.cases:
-        return Result("Not measured: it needs --cases FOLDER.")
     paths = sorted({path for folder in options.cases for path in folder.rglob("truth.json")})
     truths = {path.parent: json.loads(path.read_text()) for path in paths}
     left_out = {folder: why for folder, truth in truths.items() if (why := obstacle(truth))}

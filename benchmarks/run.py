@@ -41,7 +41,12 @@ def parse_arguments() -> argparse.Namespace:
         "--only", nargs="+", action="extend", choices=SECTIONS, metavar="SECTION", help=", ".join(SECTIONS)
     )
     parser.add_argument(
-        "--cases", nargs="+", action="extend", type=Path, metavar="FOLDER", help="the cases that `accuracy` scores"
+        "--cases",
+        nargs="+",
+        action="extend",
+        type=Path,
+        metavar="FOLDER",
+        help="what `accuracy` scores (default: tests/cases/plain)",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="only `overhead` runs on cuda")
     parser.add_argument(
@@ -59,8 +64,7 @@ def parse_arguments() -> argparse.Namespace:
         arguments.only = ["overhead"]
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if "accuracy" in (arguments.only or ()) and not arguments.cases:
-        parser.error("accuracy needs --cases FOLDER")
+    arguments.cases = arguments.cases or [Path(__file__).parents[1] / "tests" / "cases" / "plain"]
     for folder in arguments.cases or ():
         if not any(folder.rglob("truth.json")):
             parser.error(f"there is no truth.json under {folder}")

@@ -65,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_light: bool = True) -> No
     parser.add_argument("--on-fault", choices=POLICIES, help="what to do at a fault (default: stop)")
     if with_light:
         parser.add_argument("--light", action=Switch, help="keep no tape; leave the diagnosis to `rerun`")
-    parser.add_argument("--tape-all", action=Switch, help="also tape dear stretches that no gradient flows through")
+    parser.add_argument("--tape-all", action=Switch, help="also tape costly code that no gradient flows through")
     parser.add_argument("--spikes", action=Switch, help="treat a finite jump of the loss or gradient norm as a fault")
     parser.add_argument("--spike-factor", metavar="X", help="a spike is X times the recent largest (default: 20)")
     parser.add_argument("--fix-seconds", metavar="S", help="time for trying fixes; 0 tries none (default: 90)")

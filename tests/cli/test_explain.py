@@ -167,7 +167,7 @@ def test_cures_name_only_commands_that_exist():
 
 def test_without_an_argument_it_lists_every_cause(capsys):
     assert main(["explain"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:14]] == list(CAUSES)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[: len(CAUSES)]] == list(CAUSES)
 
 
 @pytest.mark.parametrize("asked", [["zero-division"], ["Zero_Division"], ["zero", "division"]])

@@ -1,4 +1,3 @@
-import argparse
 import io
 import json
 import os
@@ -145,12 +144,11 @@ def test_never_runs_pickled_code(inspect, tmp_path, suffix):
     path, payload = tmp_path / f"trap{suffix}", MakesAFolder(tmp_path / "ran")
     {".pt": torch.save, ".npy": lambda a, p: np.save(p, a), ".npz": lambda a, p: np.savez(p, a)}[suffix](payload, path)
     status, text = inspect(path)
-    assert status == 2 and "pickled Python objects" in text
+    assert status == 2 and ("no tensors" if suffix == ".pt" else "pickled Python objects") in text
     assert not (tmp_path / "ran").exists()
 
 
 def test_says_why_a_torch_file_is_refused(inspect, tmp_path):
-    assert "argparse.Namespace" in inspect(save(tmp_path / "a.pt", {"args": argparse.Namespace()}))[1]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(str(tmp_path / "b.pt"))
@@ -161,7 +159,7 @@ def test_says_why_a_torch_file_is_refused(inspect, tmp_path):
     ("name", "contents", "reason"),
     [
         ("a.npy", None, "does not exist"),
-        ("a.csv", b"1,2", "does not end in one of .npy"),
+        ("a.xlsx", b"1,2", "does not end in one of .npy"),
         ("a.pt", b"", "is empty"),
         ("a.npz", b"<html>", "cannot be read as .npz"),
         ("a.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

@@ -82,14 +82,14 @@ def test_a_script_named_like_a_loaded_module_does_not_displace_it(scan, tmp_path
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("scanned_script.py", "say which dataset to scan"),
+        ("broken.py", "failed with ZeroDivisionError: division by zero (broken.py:2) before it built a DataLoader"),
         ("scanned_script.py:missing", "has no attribute missing"),
         ("scanned_script:argparse", "is of type module"),
         ("absent.py:data", "absent.py does not exist"),
         ("absent:data", "No module named 'absent'"),
         ("broken.py:data", "ZeroDivisionError: division by zero (broken.py:2)"),
         ("absent", "absent does not exist"),
-        (".", "holds no .npy"),
+        (".", "holds no file that can be scanned. 2 files left out: 2 .py"),
     ],
 )
 def test_a_bad_source_is_a_usage_error(scan, tmp_path, source, reason):

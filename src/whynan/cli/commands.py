@@ -16,7 +16,7 @@ from pathlib import Path
 from whynan import config
 from whynan.cli import output
 from whynan.errors import UsageError
-from whynan.launch import launcher
+from whynan.launch import interpreter, launcher
 from whynan.support.excerpts import printable
 from whynan.support.messages import say
 from whynan.support.printout import Printout
@@ -139,8 +139,9 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="a folder of tensor files, or a Dataset, DataLoader or factory as module:attribute or file.py:attribute",
+        help="a training script, a file, a folder, or a Dataset or DataLoader as module:attribute or file.py:attribute",
     )
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="a script's own arguments")
     parser.add_argument(
         "--workers", type=int, metavar="N", help="worker processes; 0 loads in this one (default: one a core, up to 8)"
     )
@@ -173,12 +174,28 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = vars(parser.parse_args(words))
+    source, arguments = options["source"], options["arguments"]
+    if arguments and not source.endswith(".py"):
+        # Only a script has arguments of its own. After any other source they are whynan's options.
+        options = vars(parser.parse_args([*words[: -len(arguments) - 1], *arguments, source]))
+        if options["arguments"]:
+            raise UsageError("scan one source at a time")
     as_json, lists_all = options.pop("json"), options.pop("all")
+    del options["source"], options["arguments"]
     # What the user's module prints must not end up in the report.
     with redirect_stdout(sys.stderr):
-        result = pipeline.scan(**options)
-    text = result.text(None) if lists_all else result.text()
-    return output.finish(Printout([text], dataclasses.asdict(result), result.is_clean), as_json)
+        if source.endswith(".py"):
+            from whynan.tools.scanner.scripts import scan_script
+
+            if interpreter.is_installed_apart():
+                raise UsageError("a script is scanned inside its own environment: python -m pip install whynan")
+            results = scan_script(source, arguments, lambda split: pipeline.scan(split, **options))
+            document = {"splits": list(map(dataclasses.asdict, results))}
+        else:
+            results = [pipeline.scan(source, **options)]
+            document = dataclasses.asdict(results[0])
+    text = "\n\n".join(result.text(None) if lists_all else result.text() for result in results)
+    return output.finish(Printout([text], document, all(result.is_clean for result in results)), as_json)
 
 
 def inspect(parser: ArgumentParser, words: list[str]) -> int:
@@ -190,7 +207,9 @@ def inspect(parser: ArgumentParser, words: list[str]) -> int:
         except ValueError:
             raise argparse.ArgumentTypeError("give a whole number or `none`") from None
 
-    parser.add_argument("file", type=Path, metavar="FILE", help="a .npy, .npz, .safetensors or .pt file")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="a checkpoint or its folder, an array, an image or a table"
+    )
     parser.add_argument("--key", metavar="GLOB", help="look only at tensors with a matching name, such as 'encoder.*'")
     parser.add_argument(
         "--batch-axis",
@@ -257,7 +276,7 @@ def _parse_with_script(parser: ArgumentParser, words: list[str]) -> tuple[argpar
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
     options = parser.parse_args(words)
     if options.module:
-        return options, [sys.executable, "-m", *options.module, *options.script]
+        return options, [interpreter.for_scripts(), "-m", *options.module, *options.script]
     if not (arguments := _after_separator(options.script)):
         raise UsageError("name a script, as in: whynan train.py. `whynan --help` lists the commands.")
     path = arguments[0]
@@ -265,7 +284,7 @@ def _parse_with_script(parser: ArgumentParser, words: list[str]) -> tuple[argpar
         is_word = os.sep not in path and "." not in path
         hint = f" For another program: whynan run -- {path} ..." if is_word else ""
         raise UsageError(f"there is no script{' or command' if is_word else ''} {path}.{hint}")
-    return options, [sys.executable, *arguments]
+    return options, [interpreter.for_scripts(), *arguments]
 
 
 def _after_separator(words: list[str]) -> list[str]:

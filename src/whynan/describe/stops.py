@@ -22,9 +22,9 @@ SIGHTINGS: dict[SightingKind, str] = {
     "onset": "{name}",
     "writes": "writes {number}",
     "holds": "holds {number}",
-    "makes": "the tensor comes from this call; it now {is_so}",
+    "makes": "made the tensor; at the fault it {is_so}",
     "allocates": "allocates it",
-    "wrote": "wrote to {tensor}{when}; it now {is_so}",
+    "wrote": "wrote to {tensor}{when}; at the fault it {is_so}",
     "reads tensor": "reads it from `{file}`",
     "reads file": "reads `{file}`",
     "trains": "this optimizer trains {tensor}, which {is_so}",
@@ -36,7 +36,7 @@ SIGHTINGS: dict[SightingKind, str] = {
     "keyword": "sets `{name}`, which {reader} depends on",
     "loads": "loads `{name}`{from_file}; it {is_so}",
     "creates": "creates `{name}`",
-    "arrives": "arrives so in `{name}`",
+    "arrives": "the value is already like this in `{name}`",
     "returns field": "returns the item behind `{name}`",
     "returns item": "returns the item",
     "returns shape": "returns {shape} for item {name}",
@@ -53,7 +53,7 @@ HOPS: dict[HopKind, str] = {
     "unwritten": "memory that was never written",
     "is": "is {number}",
     "reaches": "reaches {number}",
-    "makes": "makes {number}",
+    "makes": "gives {number}",
     "cancels": "is only {number}, from far larger values",
     "saturates": "rounds to {number} in {dtype}",
     "turns negative": "turns negative: {number}",
@@ -151,7 +151,7 @@ def _hop(hop: Hop) -> str:
     is_all = hop.zeros == value.numel > 1
     plain = "becomes 0" if hop.kind == "becomes zero" else "made as zeros"
     if value.dtype is torch.bool:
-        plain = "is false everywhere" if is_all else "is false"
+        plain = "the mask is empty: it is false everywhere" if is_all else "the mask is false here"
     text = fill(
         HOPS[hop.kind],
         hop,

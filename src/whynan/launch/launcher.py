@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from typing import IO, NamedTuple
 
 from whynan import config
-from whynan.errors import FAULT_STATUS, UsageError
-from whynan.launch import marks
+from whynan.errors import FAULT_STATUS, USAGE_STATUS, UsageError
+from whynan.launch import interpreter, marks
 from whynan.launch.signals import forwarded_to
 from whynan.support.messages import say
 
@@ -38,6 +38,7 @@ def launch(
     hidden: Hidden | None = None,
 ) -> int:
     """Run `command` watched, in `folder`. `afterwards` sees the run's scratch folder, and may change the status."""
+    interpreter.refuse_if_unreachable(command)
     try:
         scratch_folder = tempfile.TemporaryDirectory(prefix="whynan-", ignore_cleanup_errors=True)
     except OSError as error:
@@ -53,10 +54,12 @@ def launch(
             status = FAULT_STATUS
             if hidden is None and (last_word := marks.last_word(scratch, command_id)):
                 say(last_word)
+        elif marks.is_left(scratch, marks.REFUSED):
+            status = USAGE_STATUS
         elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
             say(
                 "nothing was watched: no process of this command imported torch where whynan could see it. "
-                "whynan gets in through PYTHONPATH, which `python -I`, `-E` and `-S` ignore, and a wrapper may reset."
+                "If a wrapper replaces PYTHONPATH, keep its old value, or install whynan into the script's environment."
             )
         if afterwards is not None:
             status = afterwards(scratch, status)
@@ -71,6 +74,7 @@ def _environment(scratch: str, start_folder: str, variables: dict[str, str]) -> 
         # Still random, but known, so that a rerun iterates over sets in the same order. 0 would turn it off.
         environment["PYTHONHASHSEED"] = str(int.from_bytes(os.urandom(4)) or 1)
     search_path = os.pathsep.join(filter(None, (_SITE_FOLDER, environment.get("PYTHONPATH"))))
+    environment["WHYNAN_HOME"] = sys.prefix
     return environment | {"PYTHONPATH": search_path, "WHYNAN_RUN": scratch, "WHYNAN_START_FOLDER": start_folder}
 
 

@@ -6,6 +6,8 @@ import contextlib
 import os
 
 WATCHED, FAULT = "watched", "fault"
+# Left by sitecustomize, in a Python that cannot be watched.
+REFUSED = "refused"
 # A process died of a `Fault`. That is the end of the run only if the command fails too.
 UNCAUGHT = "uncaught"
 # Holds the id of the process that printed the report (0 if it was one of several ranks), and a line that points to it.

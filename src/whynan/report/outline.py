@@ -157,7 +157,20 @@ def sample_contents(report: Report) -> list[str]:
         parts += [f"read from {', '.join(map(_quoted, sample.files))}"] if sample.files else []
         which = f"Sample {sample.position}" if sample.dataset_index is None else f"Item {sample.dataset_index}"
         lines += [f"{which}: {'; '.join(parts)}."] if parts else []
-    return lines
+    return lines + _how_to_find_others(report)
+
+
+def _how_to_find_others(report: Report) -> list[str]:
+    batch = report.batch
+    has_loader = report.cause == "ragged-batch" or (batch is not None and batch.loader is not None)
+    if not has_loader or report.cause == "kernel" or all(sample.dataset_index is None for sample in report.samples):
+        return []
+    if report.cause in ("bad-input", "ragged-batch") or (batch is not None and batch.oddity):
+        return ["To find other items like this, run `whynan scan` with your script and its arguments."]
+    if report.stage != "training":
+        return []
+    flags = "--on-fault skip" if report.spike is None else "--spikes --on-fault skip"
+    return [f"To find other items that fail, run with `{flags}`, which lists them at the end."]
 
 
 def _quoted(text: str) -> str:

@@ -43,7 +43,7 @@ def attribute(capture: Capture, spike: Spike, replayed: Figures, trace: Trace, t
     batches = list(_batches(axes, trace, trail))
     for batch, sizes in batches:
         if batch.size > 1:
-            found = _Trials(capture, spike, replayed, batch, sizes).run(deadline)
+            found = _LeavingOut(capture, spike, replayed, batch, sizes).run(deadline)
             best = found if found.culprits is not None or not best.shares else best
         elif len(batches) == 1 or sizes.any():
             best = Attribution(Culprits(batch, [0]))
@@ -81,7 +81,7 @@ def _contrast(sizes: Sizes) -> float:
     return float(sizes.max() / low) if (low := numpy.quantile(sizes, 0.25, method="lower")) > 0 else 0.0
 
 
-class _Trials:
+class _LeavingOut:
     def __init__(self, capture: Capture, spike: Spike, replayed: Figures, batch: MicroBatch, sizes: Sizes) -> None:
         self._capture, self._spike, self._batch, self._sizes = capture, spike, batch, sizes
         self._whole = abs(spike.figure_in(replayed))

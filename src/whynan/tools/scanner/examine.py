@@ -13,8 +13,8 @@ from itertools import count
 import numpy as np
 
 from whynan.arrays.pattern import describe
-from whynan.arrays.tensor_files import UnreadableFile
 from whynan.arrays.tensor_values import Keys, Leaf, Measures, measure, non_finite_mask
+from whynan.arrays.unreadable import UnreadableFile
 from whynan.tools.scanner.sources import Items, Source
 from whynan.tools.scanner.user_code import error_words
 

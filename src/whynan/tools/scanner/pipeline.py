@@ -12,7 +12,7 @@ from whynan.tools.scanner import rules
 from whynan.tools.scanner.examine import examine_in_order, examine_stream
 from whynan.tools.scanner.progress import progress_bar
 from whynan.tools.scanner.results import ScanResult
-from whynan.tools.scanner.sources import Files, Items, open_source
+from whynan.tools.scanner.sources import Items, open_source
 from whynan.tools.scanner.tallies import ScanTallies
 from whynan.tools.scanner.workers import default_workers, examine_in_workers
 
@@ -34,7 +34,7 @@ def scan(
     """Load every item of `source` once and list those that could harm training.
 
     `source` is a Dataset, a DataLoader, a function that returns one, the text `module:attribute` or
-    `file.py:attribute`, or a folder of tensor files. `workers=0` loads in this process, where `timeout`, the
+    `file.py:attribute`, or a file or folder. `workers=0` loads in this process, where `timeout`, the
     seconds allowed for one item, does not apply. `ignore` holds kinds of finding and names of fields.
     Raises `UsageError` for a source that cannot be scanned.
     """
@@ -44,7 +44,7 @@ def scan(
     if not timeout > 0:
         raise UsageError(f"timeout must be more than 0, not {timeout}")
     opened = open_source(source)
-    notes = list(opened.notes) if isinstance(opened, Files) else []
+    notes = list[str]()
     workers = default_workers() if workers is None else workers
     length = opened.length if opened.length is None or limit is None else min(opened.length, limit)
     if length is None:
@@ -74,5 +74,5 @@ def scan(
         scanned=totals.scanned,
         total=totals.scanned if reached_end else opened.length,
         findings=tuple(findings),
-        notes=tuple(notes),
+        notes=(*opened.notes, *notes),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -11,15 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from whynan.arrays.tensor_files import READABLE_SUFFIXES, SAMPLE_SUFFIXES, read_tensors
+from whynan.arrays import checkpoints, tables
+from whynan.arrays.tensor_files import read_tensors, reading, suffix_of
 from whynan.arrays.tensor_values import Leaf, arrays_in
+from whynan.arrays.unreadable import missing_extra
 from whynan.errors import UsageError
 from whynan.support.excerpts import printable
+from whynan.support.numbers import plural
 from whynan.tools.scanner.results import Index
 from whynan.tools.scanner.user_code import as_usage_error, import_attribute
 
 # Fewer files than this with one pattern of name are too few to compare with each other.
 _SMALLEST_FAMILY = 4
+# In a folder, a .bin may as well hold raw tokens, and an index only repeats the shards beside it.
+_ONLY_IF_NAMED = (".bin", checkpoints.INDEX_SUFFIX)
+_KINDS_NAMED = 8
 _EXPECTED = "a Dataset, a DataLoader, a function that returns one, or a folder"
 
 
@@ -33,6 +40,7 @@ class Items:
     # A loader's own collate function, and whether the loader stacks items with the default one instead.
     collate: Callable[[list[Any]], Any] | None = None
     is_stacked: bool = False
+    notes: tuple[str, ...] = ()
 
     def index(self, position: int) -> Index:
         return position
@@ -55,7 +63,7 @@ class Items:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Files:
-    """A folder in which each tensor file is one item. Only files of one family are compared with each other."""
+    """A folder in which each readable file is one item. Only files of one family are compared with each other."""
 
     name: str
     folder: Path
@@ -77,6 +85,14 @@ class Files:
         return read_tensors(self.folder / self.paths[position])
 
 
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    columns: dict[str, Any]
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        return {name: column[position] for name, column in self.columns.items()}
+
+
 Source = Items | Files
 
 
@@ -86,15 +102,29 @@ def open_source(source: object) -> Source:
     text = os.fsdecode(source)
     if os.path.isdir(text):
         return _open_folder(Path(text))
-    if os.path.isfile(text) and text.lower().endswith(READABLE_SUFFIXES):
+    if os.path.isfile(text) and suffix_of(text) in tables.TABLE_SUFFIXES:
+        return _open_table(Path(text))
+    if os.path.isfile(text) and suffix_of(text):
         path = Path(text)
         return Files(name=text, folder=path.parent, paths=[path.name], families=[path.name])
     if re.fullmatch(r".+:\w+(\.\w+)*", text):
         return _open_object(import_attribute(text), text)
     if text.endswith(".py"):
         raise UsageError(f"say which dataset to scan, as in {printable(text)}:dataset")
-    problem = "is not a tensor file" if os.path.exists(text) else "does not exist"
+    problem = "is not of a kind that whynan reads" if os.path.exists(text) else "does not exist"
     raise UsageError(f"{printable(text)} {problem}; give a folder, `module:attribute` or `file.py:attribute`")
+
+
+def _open_table(path: Path) -> Items:
+    with reading(path):
+        numbers, others = tables.columns_of(path)
+    plain = [name for name, reason in others.items() if reason == tables.NO_NUMBERS]
+    notes = tuple(f"The column {name} was left out: it {why}." for name, why in others.items() if name not in plain)
+    notes += (f"These columns hold no numbers and were left out: {', '.join(plain)}.",) if plain else ()
+    if not numbers:
+        raise UsageError(" ".join((f"{printable(path)} has no column of numbers.", *map(printable, notes[:1]))))
+    length = max(map(len, numbers.values()), default=0)
+    return Items(name=str(path), dataset=_Rows(numbers), length=length, notes=notes)
 
 
 def _open_object(value: Any, name: str) -> Source:
@@ -135,23 +165,45 @@ def _has_items(value: object) -> bool:
 def _open_folder(folder: Path) -> Files:
     paths: list[str] = []
     refused: list[OSError] = []
-    visited = set()
+    visited, left_out, hidden = set(), Counter[str](), 0
+    needs = functools.cache(missing_extra)
     for parent, children, names in os.walk(folder, onerror=refused.append, followlinks=True):
         # Datasets are often put together from links, and a link can point back up.
         if (real := os.path.realpath(parent)) in visited:
             children.clear()
             continue
         visited.add(real)
+        hidden += sum(child.startswith(".") for child in children)
         children[:] = sorted(child for child in children if not child.startswith("."))
         inside = Path(parent).relative_to(folder)
-        wanted = (name for name in names if name.lower().endswith(SAMPLE_SUFFIXES) and not name.startswith("."))
-        paths += ((inside / name).as_posix() for name in wanted)
-    notes = (f"{len(refused):,} folders could not be listed, such as: {refused[0]}",) if refused else ()
+        for name in names:
+            if kind := _why_left_out(name, needs):
+                left_out[kind] += 1
+            else:
+                paths.append((inside / name).as_posix())
+    notes = [f"{len(refused):,} folders could not be listed, such as: {refused[0]}"] if refused else []
+    kinds = [f"{count:,} {kind}" for kind, count in left_out.most_common(_KINDS_NAMED)]
+    kinds += ["and other kinds"] * (len(left_out) > _KINDS_NAMED)
+    notes += [f"{plural(left_out.total(), 'file')} left out: {'; '.join(kinds)}."] if left_out else []
+    notes += [f"{plural(hidden, 'hidden folder')} left out."] if hidden else []
     if not paths:
-        reason = f" ({printable(notes[0])})" if notes else ""
-        raise UsageError(f"{printable(folder)} holds no {', '.join(SAMPLE_SUFFIXES)} files{reason}")
+        raise UsageError(" ".join((f"{printable(folder)} holds no file that can be scanned.", *map(printable, notes))))
     paths.sort()
-    return Files(name=str(folder), folder=folder, paths=paths, families=_families(paths), notes=notes)
+    return Files(name=str(folder), folder=folder, paths=paths, families=_families(paths), notes=tuple(notes))
+
+
+def _why_left_out(name: str, needs: Callable[[str], str]) -> str:
+    """The kind of file that it is counted as. Empty for one that is read."""
+    suffix = suffix_of(name)
+    if name.startswith(".") and name != checkpoints.DISTRIBUTED_METADATA:
+        return "hidden"
+    if name.endswith(".distcp"):
+        return ".distcp (read through their .metadata)"
+    if suffix is None:
+        return os.path.splitext(name)[1].lower() or "without a suffix"
+    if suffix in _ONLY_IF_NAMED:
+        return f"{suffix} (read only if you name the file)"
+    return f"{suffix} (to read them: {needs(suffix)})" if needs(suffix) else ""
 
 
 def _families(paths: list[str]) -> list[str]:
