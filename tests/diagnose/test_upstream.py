@@ -64,7 +64,9 @@ def test_finds_the_numpy_line_in_the_dataset_with_the_same_augmentation(workers)
     random.seed(1)
     numpy.random.seed(1)
     torch.manual_seed(1)
-    report = diagnose(fit(nn.Linear(4, 1), lambda: DataLoader(Crops(), 4, num_workers=workers)))
+    # A `watch` block reaches forked workers only.
+    options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    report = diagnose(fit(nn.Linear(4, 1), lambda: DataLoader(Crops(), 4, **options)))
     assert (report.phase, report.cause, report.birth.expression) == ("data", "zero-division", "crop / crop.max()")
     assert len(report.samples) == 1
     assert report.samples[0].dataset_index == 4 * report.step + report.samples[0].position

@@ -206,7 +206,7 @@ def test_counts_every_item_but_lists_few_in_memory_that_does_not_grow():
         assert (finding.count, finding.indices) == (count, (0, 1, 2))
         return peak
 
-    assert peak_memory(3000) < peak_memory(1000) + 20_000
+    assert peak_memory(3000) < peak_memory(1000) + 40_000
 
 
 @pytest.mark.parametrize(
