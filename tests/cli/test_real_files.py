@@ -72,7 +72,7 @@ def test_a_sharded_checkpoint_is_read_by_its_index_or_its_folder(whynan):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_distributed_checkpoint_is_read_by_its_folder(whynan):
-    torch.distributed.checkpoint.save({"model": {"w": BAD}, "step": 3}, checkpoint_id="saved", no_dist=True)
+    torch.distributed.checkpoint.save({"model": {"w": BAD}, "step": 3}, checkpoint_id="saved")
     assert bad_tensors(whynan, "saved") == {"model.w": 1}
     assert whynan("scan", "--workers=0", "saved")[0] == 1
 
