@@ -20,6 +20,7 @@ WATCHED = (sys.executable, "-m", "whynan")
 # glibc otherwise returns a step's memory to the system at moments that differ from one process to the next, and the
 # page faults that follow cost more than the difference being measured.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+_FAULT_NOTICE = "whynan: a fault at step"
 
 
 class WorkerFailed(Exception):
@@ -79,7 +80,7 @@ def started(
             process.communicate()
         # A watcher that has stepped aside costs nothing, and must not pass for a cheap one.
         for line in Path(log.name).read_text(errors="replace").splitlines():
-            if line.startswith("whynan:"):
+            if line.startswith("whynan:") and not line.startswith(_FAULT_NOTICE):
                 raise WorkerFailed(f"{arguments!r} was not watched to the end: {line}")
 
 
