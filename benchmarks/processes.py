@@ -80,7 +80,9 @@ def started(
             process.communicate()
         # A watcher that has stepped aside costs nothing, and must not pass for a cheap one.
         for line in Path(log.name).read_text(errors="replace").splitlines():
-            if line.startswith("whynan:") and not line.startswith(_FAULT_NOTICE):
+            if line.startswith(_FAULT_NOTICE):
+                break
+            if line.startswith("whynan:"):
                 raise WorkerFailed(f"{arguments!r} was not watched to the end: {line}")
 
 
