@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import runpy
 import sys
 import tomllib
 from dataclasses import dataclass
@@ -47,9 +48,9 @@ class Card:
 
     @property
     def heading(self) -> str:
-        project = _project()
         versions = f"torch {importlib.metadata.version('torch')}, Python {platform.python_version()}"
-        versions += f", whynan {project['version']}"
+        # From the source, since a machine without a network may not have whynan installed.
+        versions += f", whynan {runpy.run_path(str(ROOT / 'src/whynan/__init__.py'))['__version__']}"
         if self.is_stand_in:
             return f"The stand-in for CUDA, NOT A GPU: its times mean nothing. {versions}"
         return f"{self.name}, CUDA {self.cuda}, {versions}"

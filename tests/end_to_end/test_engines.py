@@ -2,6 +2,7 @@
 
 import importlib.util
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -57,27 +58,17 @@ SCRIPT = """
 """
 
 
-def run(folder, stage, dtype, bad_steps, *options, python_flags=()):
+def run(folder, stage, dtype, bad_steps, *options, is_watched=True):
     write_script(folder, SCRIPT)
     (folder / "store").unlink(missing_ok=True)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    done = run_whynan(
-        "run",
-        "--fix-seconds",
-        "5",
-        *options,
-        "--",
-        sys.executable,
-        *python_flags,
-        "train.py",
-        stage,
-        dtype,
-        bad_steps,
-        port,
-        cwd=folder,
-    )
+    command = [sys.executable, "train.py", *map(str, (stage, dtype, bad_steps, port))]
+    if is_watched:
+        done = run_whynan("run", "--fix-seconds", "5", *options, "--", *command, cwd=folder)
+    else:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, check=False)
     assert "stopped watching" not in done.stderr
     return done, sorted(line for line in done.stdout.splitlines() if line.startswith("result"))
 
@@ -97,8 +88,7 @@ def test_zero_names_the_rank_the_line_and_the_sample(stage, dtype, tmp_path):
 def test_a_healthy_zero_run_is_left_alone(stage, dtype, tmp_path):
     done, results = run(tmp_path, stage, dtype, [])
     assert (done.returncode, "whynan" in done.stderr, len(results)) == (0, False, 2), done.stderr
-    # With -E the watcher is never loaded.
-    assert run(tmp_path, stage, dtype, [], python_flags=["-E"])[1] == results
+    assert run(tmp_path, stage, dtype, [], is_watched=False)[1] == results
 
 
 @needs_deepspeed
@@ -106,7 +96,7 @@ def test_a_healthy_zero_run_is_left_alone(stage, dtype, tmp_path):
 def test_a_zero_run_goes_on_after_its_diagnosis_as_it_would_have(stage, tmp_path):
     done, results = run(tmp_path, stage, "fp16", [5], "--on-fault", "skip")
     assert (done.returncode, len(reports_in(tmp_path)), len(results)) == (0, 1, 2), done.stderr
-    assert run(tmp_path, stage, "fp16", [5], python_flags=["-E"])[1] == results
+    assert run(tmp_path, stage, "fp16", [5], is_watched=False)[1] == results
 
 
 @pytest.mark.filterwarnings("ignore")
