@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.utils.rnn import pad_sequence
 
-from whynan.backend import optimizers, torch_compat
+from whynan.backend import optimizers
 from whynan.backend.tensors import has_storage
 from whynan.support.sites import Site, calling_site
 
@@ -58,10 +59,11 @@ class Moves:
     def begin(self, optimizer: Any, step: int, number: int, is_notable: bool) -> None:
         parameters = optimizers.parameters_of(optimizer)
         stepped = [at for at, parameter in enumerate(parameters) if _can_sample(parameter)]
-        positions = tuple(at for at in stepped if parameters[at].device == parameters[stepped[0]].device)
+        device = parameters[stepped[0]].device if stepped else None
+        positions = tuple(at for at in stepped if parameters[at].device == device)
         if positions:
             rates = tuple(optimizers.rate_of(group) for group in optimizer.param_groups)
-            before = torch.cat([_sample(parameters[at]) for at in positions])
+            before = _samples([parameters[at] for at in positions])
             self.pending = (
                 Move(step, number, calling_site(), rates, positions, before),
                 self._notable if is_notable else self._latest,
@@ -72,11 +74,10 @@ class Moves:
         if pending is None or not was_made:
             return
         (move, shelf), parameters = pending, optimizers.parameters_of(optimizer)
-        samples = [_sample(parameters[at]) for at in move.positions if at < len(parameters)]
-        lengths, before = list(map(len, samples)), move.sizes.float()
-        if sum(lengths) == len(before):
-            parts = [*(torch.cat(samples).float() - before).split(lengths), *before.split(lengths)]
-            shelf.append(move._replace(sizes=torch.stack(torch_compat.foreach_norm(parts, torch.inf)).view(2, -1)))
+        before = move.sizes
+        after = _samples([parameters[at] for at in move.positions]) if move.positions[-1] < len(parameters) else None
+        if after is not None and after.shape == before.shape:
+            shelf.append(move._replace(sizes=torch.stack([after - before, before]).abs().amax(2)))
 
 
 def _can_sample(parameter: Tensor) -> bool:
@@ -84,8 +85,18 @@ def _can_sample(parameter: Tensor) -> bool:
     return is_plain and parameter.grad is not None and has_storage(parameter) and parameter.numel() > 0
 
 
+def _samples(parameters: list[Tensor]) -> Tensor:
+    """A row for each, padded with zeros. With `--spikes` this runs twice in every update, so it makes few calls."""
+    with torch.no_grad():
+        return pad_sequence([_sample(parameter) for parameter in parameters], batch_first=True)
+
+
 def _sample(parameter: Tensor) -> Tensor:
-    # In the order of memory, so that no layout needs a copy.
-    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+    count = parameter.numel()
     # Odd, so that it does not follow the columns of a matrix.
-    return parameter.detach().permute(order).reshape(-1)[:: parameter.numel() // SAMPLED_ELEMENTS | 1]
+    gap = count // SAMPLED_ELEMENTS | 1
+    if not parameter.is_contiguous():
+        # In the order of memory, so that channels-last needs no copy.
+        parameter = parameter.permute(sorted(range(parameter.dim()), key=parameter.stride, reverse=True)).contiguous()
+    sample = parameter.as_strided((-(-count // gap),), (gap,))
+    return sample if sample.dtype is torch.float32 else sample.float()
