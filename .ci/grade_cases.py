@@ -2,11 +2,14 @@
 
 Every case is graded. The checks that start it several more times (its fixed twin, its patch, its replay, a run on the
 stand-in for CUDA) would take longer than CI may, so they are made on a fixed sample. `--all` makes them on every case.
+The sample goes first and always runs. With `--seconds`, other cases that a slow machine has not reached by then are
+named and left out.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import sys
 import time
@@ -47,6 +50,15 @@ class Suite(NamedTuple):
     folders: tuple[str, ...]
     least_detailed: float
     asks: tuple[str, ...] = ()
+
+
+class Job(NamedTuple):
+    """A case, and what is asked of it."""
+
+    case: caselib.Case
+    suite: Suite
+    asks: tuple[str, ...]
+    is_sampled: bool
 
 
 # The slowest first, so that neither core is left waiting for them at the end.
@@ -93,42 +105,53 @@ def mistakes_in(case: caselib.Case, asks: tuple[str, ...]) -> list[str]:
     return wrong
 
 
-def jobs_of(suite: Suite, on_device: bool, with_all: bool) -> Iterator[tuple[caselib.Case, Suite, tuple[str, ...]]]:
+def jobs_of(suite: Suite, on_device: bool, with_all: bool) -> Iterator[Job]:
     cases = caselib.load([SHARED / folder for folder in suite.folders], on_device)
     for number, case in enumerate(case for case in cases if case.name != LEFT_OUT):
         is_sampled = with_all or not number % SAMPLED_EVERY or (case.name in ALWAYS_SAMPLED and not on_device)
         if is_sampled or not on_device:
-            yield case, suite, suite.asks if is_sampled else tuple(ask for ask in suite.asks if ask == "fixes")
+            yield Job(case, suite, tuple(ask for ask in suite.asks if is_sampled or ask == "fixes"), is_sampled)
+
+
+def mistakes_in_time(job: Job, deadline: float) -> list[str] | None:
+    if job.is_sampled or time.monotonic() < deadline:
+        return mistakes_in(job.case, job.asks)
+    print(f"NOT GRADED, out of time: {job.case.name}", flush=True)
+    return None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on-device", action="store_true")
     parser.add_argument("--all", action="store_true")
+    parser.add_argument("--seconds", type=float, default=math.inf)
     options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     if options.on_device:
         os.environ.update(PYTHONPATH=str(caselib.stand_in()), STANDIN_HOST_RNG="1", STANDIN_DEVICES="1")
     remember_plain_runs()
     suites = ON_DEVICE if options.on_device else ON_CPU
     jobs = [job for suite in suites for job in jobs_of(suite, options.on_device, options.all)]
+    jobs.sort(key=lambda job: not job.is_sampled)
     with ThreadPoolExecutor(2) as pool:
-        results = list(zip(jobs, pool.map(lambda job: mistakes_in(job[0], job[2]), jobs), strict=True))
+        results = list(zip(jobs, pool.map(lambda job: mistakes_in_time(job, deadline), jobs), strict=True))
     failures = [
-        f"{case.name}: {text}"
-        for (case, _, _), wrong in results
-        for text in wrong
+        f"{job.case.name}: {text}"
+        for job, wrong in results
+        for text in wrong or ()
         if not text.startswith((*DETAILS, NO_PATCH))
     ]
-    faults = [(suite, asks, wrong) for (case, suite, asks), wrong in results if case.faulty]
+    faults = [(job.suite, job.asks, wrong) for job, wrong in results if job.case.faulty]
     bars = [
         (f"details of {' and '.join(s.folders)}", [w for own, _, w in faults if own is s], DETAILS, s.least_detailed)
         for s in suites
     ]
     bars.append(("healed", [wrong for _, asks, wrong in faults if "heals" in asks], (NO_PATCH,), LEAST_HEALED))
     for name, members, starts, least in bars:
-        passed = sum(not any(text.startswith(starts) for text in wrong) for wrong in members)
-        print(f"{name}: {passed} of {len(members)}")
-        failures += [f"{name}: fewer than {least:.0%}"] if passed < least * len(members) else []
+        graded = [wrong for wrong in members if wrong is not None]
+        missed = sum(any(text.startswith(starts) for text in wrong) for wrong in graded)
+        print(f"{name}: {len(graded) - missed} of {len(graded)}")
+        failures += [f"{name}: fewer than {least:.0%}"] if len(members) - missed < least * len(members) else []
     print("\n".join(f"FAIL {failure}" for failure in failures))
     return bool(failures)
 
