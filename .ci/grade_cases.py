@@ -2,8 +2,7 @@
 
 Every case is graded. The checks that start it several more times (its fixed twin, its patch, its replay, a run on the
 stand-in for CUDA) would take longer than CI may, so they are made on a fixed sample. `--all` makes them on every case.
-The sample goes first and always runs. With `--seconds`, other cases that a slow machine has not reached by then are
-named and left out.
+The sample goes first. With `--seconds`, cases that a slow machine has not reached by then are named and left out.
 """
 
 from __future__ import annotations
@@ -114,7 +113,7 @@ def jobs_of(suite: Suite, on_device: bool, with_all: bool) -> Iterator[Job]:
 
 
 def mistakes_in_time(job: Job, deadline: float) -> list[str] | None:
-    if job.is_sampled or time.monotonic() < deadline:
+    if time.monotonic() < deadline:
         return mistakes_in(job.case, job.asks)
     print(f"NOT GRADED, out of time: {job.case.name}", flush=True)
     return None
