@@ -36,12 +36,16 @@ def diagnose_script(path, **options):
     return diagnose(lambda: runpy.run_path(str(path), run_name="__main__"), **options)
 
 
-def run_whynan(*arguments, cwd, stdin="", variables=None, timeout=240):
-    command = [sys.executable, "-m", "whynan", *map(str, arguments)]
-    environment = {**os.environ, **ENVIRONMENT, "COLUMNS": "120", **(variables or {})}
+def run_python(*arguments, cwd, stdin="", variables=None, timeout=240):
+    command = [sys.executable, *map(str, arguments)]
+    environment = {**os.environ, **ENVIRONMENT, **(variables or {})}
     return subprocess.run(
         command, cwd=cwd, env=environment, input=stdin, text=True, capture_output=True, timeout=timeout, check=False
     )
+
+
+def run_whynan(*arguments, variables=None, **options):
+    return run_python("-m", "whynan", *arguments, variables={"COLUMNS": "120", **(variables or {})}, **options)
 
 
 def reports_in(folder):

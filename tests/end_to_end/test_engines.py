@@ -2,12 +2,11 @@
 
 import importlib.util
 import socket
-import subprocess
 import sys
 
 import pytest
 import torch
-from harness import diagnose, reports_in, run_whynan, write_script
+from harness import diagnose, reports_in, run_python, run_whynan, write_script
 
 needs_deepspeed = pytest.mark.skipif(
     importlib.util.find_spec("deepspeed") is None or sys.platform != "linux", reason="needs DeepSpeed, on Linux"
@@ -64,11 +63,11 @@ def run(folder, stage, dtype, bad_steps, *options, is_watched=True):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "train.py", *map(str, (stage, dtype, bad_steps, port))]
+    script = "train.py", stage, dtype, bad_steps, port
     if is_watched:
-        done = run_whynan("run", "--fix-seconds", "5", *options, "--", *command, cwd=folder)
+        done = run_whynan("run", "--fix-seconds", "5", *options, "--", sys.executable, *script, cwd=folder)
     else:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, check=False)
+        done = run_python(*script, cwd=folder)
     assert "stopped watching" not in done.stderr
     return done, sorted(line for line in done.stdout.splitlines() if line.startswith("result"))
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ENVIRONMENT, run_whynan, write_script
+from harness import run_python, run_whynan, write_script
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and process groups")
 NOTHING_WATCHED = "whynan: nothing was watched"
@@ -15,12 +15,6 @@ NOTHING_WATCHED = "whynan: nothing was watched"
 KNOWN_LIMIT = pytest.mark.xfail(
     strict=True, reason="outside modules, Python takes the watcher for the source of a warning"
 )
-
-
-def run_python(*arguments, cwd, stdin="", variables=None):
-    environment = {**os.environ, **ENVIRONMENT, **(variables or {})}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=environment, input=stdin, text=True, capture_output=True, timeout=240)
 
 
 def seen(result):
