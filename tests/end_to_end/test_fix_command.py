@@ -167,3 +167,25 @@ def test_skip_lists_the_items_that_it_skipped(tmp_path):
     done = run_whynan("--on-fault", "skip", "--fix-seconds", 0, write_script(tmp_path, body), cwd=tmp_path)
     assert "Updates were skipped for dataset items 3, 14." in done.stderr
     assert reports_in(tmp_path)[0]["skipped_items"] == [3, 14]
+
+
+def test_a_check_first_finds_a_birth_that_lay_before_the_tapes(tmp_path):
+    source = """
+        import torch
+        model = torch.nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        memory = []
+        for step in range(16):
+            x = torch.rand(3) * (step != 4)
+            memory.append(x / x.norm())
+            optimizer.zero_grad()
+            model(memory[max(step - 8, 0)]).square().mean().backward()
+            optimizer.step()
+    """
+    write_script(tmp_path, source)
+    assert run_whynan("train.py", cwd=tmp_path).returncode == 3
+    plain = run_whynan("fix", cwd=tmp_path)
+    assert plain.returncode == 1 and plain.stderr.rstrip().endswith("whynan fix --check")
+    done = run_whynan("fix", "--check", cwd=tmp_path)
+    assert "side effects" in done.stderr.splitlines()[0]
+    assert done.returncode == 0 and "+    memory.append(x / (x.norm() + 1e-6))" in done.stdout

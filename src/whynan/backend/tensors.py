@@ -253,6 +253,12 @@ def storage_of(tensor: Tensor | None) -> object:
     return local.untyped_storage() if local is not None and has_storage(local) else None
 
 
+def place_in_memory(tensor: Tensor) -> tuple[object, ...]:
+    """The id of its storage, and then its geometry there. Aliases have the same."""
+    local = torch_compat.local_part(tensor)
+    return torch_compat.storage_id(local), local.storage_offset(), local.shape, local.stride()
+
+
 def is_backed(tensor: Tensor) -> bool:
     """False once FSDP has freed the memory under a tensor, when touching it would crash."""
     return tensor.layout is not torch.strided or tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0

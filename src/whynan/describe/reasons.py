@@ -12,7 +12,7 @@ from whynan.diagnose import expressions
 from whynan.diagnose.diagnosis import Blame, Diagnosis
 from whynan.diagnose.facts import RaggedItems, Reason, ReasonKind
 from whynan.records import KernelEvidence
-from whynan.support.numbers import dtype_name, number, places
+from whynan.support.numbers import dtype_name, number, places, plural
 
 _UNWRITTEN, _FROM_OUTSIDE = "memory that was never written", "a write from outside torch"
 _STATE = "{subject} holds {held} before it is used."
@@ -118,7 +118,7 @@ def _worded(reason: Reason, blame: Blame) -> tuple[str, str]:
         "subject": f"`{state}`" if state else "A parameter that no module owns",
         "key": re.sub(r'^\["([^"]*)"\]$', r"\1", reason.key) if reason.kind == "checkpoint" else reason.key,
         "source": fill("`{file}`", reason) if reason.file else "the state that was loaded here",
-        "other_keys": f" So are {reason.other_bad_keys} more of its keys." if reason.other_bad_keys else "",
+        "other_keys": f" So it is under {plural(reason.other_bad_keys, 'more key')}." if reason.other_bad_keys else "",
         "survivor": survivor if reason.bad else "The birth was not found.",
         "kernel": "" if blame.kernel is None else kernel_detail(blame.kernel, _operand_names(blame)),
     }

@@ -127,7 +127,7 @@ def _stop(sighting: Sighting, names: Names, is_inner: bool) -> Stop:
     module, library = (None, None) if op is None else (names.of(op.where.module), op.where.library_line)
     if op is not None and op.where.phase == "backward":
         seen = f"in its backward pass, a value {_as_predicate(seen)}"
-    elif op is not None and is_inner and sighting.hop is not None:
+    elif op is not None and is_inner and sighting.hop is not None and op.name != "lift_fresh":
         seen += f", at `{op.name}` inside it"
     # One call of a library's model is many places, which only their modules tell apart.
     seen += f", in `{module}`" if module and op is not None and op.where.library is not None else ""

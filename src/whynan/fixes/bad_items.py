@@ -107,9 +107,19 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
     place = None if fetch is None else _dataset_argument(fetch, stage_of(diagnosis) == "training")
     if fetch is not None and place is not None and is_by_index and has_items and not fetch.loader.is_gone:
         known = {fetch.indices[record.position] for record in records}
-        proposal = _with_all_items(proposal, fetch, place, known, _search(fetch, fails, deadline))
+        findings = _search(fetch, fails, deadline)
+        proposal = _with_all_items(proposal, fetch, place, known, findings)
+        if proposal.edits and not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
+            proposal = replace(proposal, change=None, remark=f"they are in several micro-batches; {proposal.remark}")
     if proposal.edits or culprits is None or not culprits.are_all or culprits.batch.size == 1:
         yield proposal
+
+
+def _in_other_batches(diagnosis: Diagnosis, fetch: Fetch) -> Iterator[int]:
+    """The items of the step's other micro-batches. A trial can cut only one."""
+    for part in (held.source for held in diagnosis.capture.alarm.tape.held.values()):
+        if isinstance(part, BatchPart) and part.fetch.notes is fetch.notes and part.fetch is not fetch:
+            yield from part.fetch.indices
 
 
 def _with_all_items(
@@ -195,7 +205,8 @@ class _ItemTest:
 
         def swapped(tensor: Tensor, held: Held) -> Tensor:
             part = held.source
-            is_ours = isinstance(part, BatchPart) and part.fetch is fetch and part.name in fields
+            # Every micro-batch of the step, since another may have a bad item of its own.
+            is_ours = isinstance(part, BatchPart) and part.fetch.notes is fetch.notes and part.name in fields
             return fields[part.name].to(tensor.device) if is_ours and isinstance(part, BatchPart) else tensor
 
         trial = run_trial(self._diagnosis, Change(on_input=swapped), self._deadline)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from whynan.backend import torch_compat
 from whynan.backend.patches import Patches
 from whynan.backend.structures import tensors_in
+from whynan.backend.tensors import has_storage, place_in_memory, write_quietly
 from whynan.capture import calls
 from whynan.capture.tape import Held
 from whynan.diagnose.diagnosis import Culprits
@@ -49,6 +50,8 @@ class Change(Variation):
     undo_mode: UndoMode | None = None
     _prepared_for: UndoMode | None = None
     _cut: WeakIdMap[bool] = field(default_factory=WeakIdMap)
+    # By their place in memory: buffers, which are kept so that no other tensor gets that place, and their conversions.
+    _buffers: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def loss_scale(self, recorded: float) -> float:
         return self.scale
@@ -59,8 +62,7 @@ class Change(Variation):
             for parameter in sandbox.parameters:
                 if parameter.dtype == old:
                     sandbox.cast(parameter, new)
-            for table in map(torch_compat.buffer_table, sandbox.modules):
-                table.update({name: self.converted(buffer) for name, buffer in table.items() if buffer is not None})
+            sandbox.cast_buffers(self._converted_buffer)
         if self.on_modules is not None:
             self.on_modules()
 
@@ -81,12 +83,23 @@ class Change(Variation):
         is_from_loader = self.leave_out is not None and self.leave_out[0].seed.from_loader
         return self.converted(tensor) if is_from_loader else self._without_samples(self.converted(tensor), args)
 
+    def input(self, tensor: Tensor, held: Held) -> Tensor:
+        return tensor if self.on_input is None else self.on_input(tensor, held)
+
     def held(self, tensor: Tensor, held: Held) -> Tensor:
-        if self.on_input is not None:
-            tensor = self.on_input(tensor, held)
         seed = None if self.leave_out is None else self.leave_out[0].seed
         is_other_batch = seed is not None and seed.from_loader and getattr(held.source, "fetch", None) is not seed.group
-        return self.converted(tensor) if is_other_batch else self._without_samples(self.converted(tensor), ())
+        buffer = self._buffers.get(place_in_memory(tensor)) if self._buffers and has_storage(tensor) else None
+        tensor = self.converted(tensor) if buffer is None else buffer[1]
+        return tensor if is_other_batch else self._without_samples(tensor, ())
+
+    def _converted_buffer(self, buffer: Tensor) -> Tensor:
+        """One tensor on every tape and for every alias, so that a module sees what the script writes to its buffer."""
+        if (fresh := self.converted(buffer)) is buffer or not has_storage(buffer):
+            return fresh
+        converted = self._buffers.setdefault(place_in_memory(buffer), (buffer, fresh))[1]
+        write_quietly(converted, fresh)
+        return converted
 
     def converted(self, tensor: Tensor) -> Tensor:
         if self.precision is None or tensor.dtype != self.precision[0]:

@@ -42,6 +42,7 @@ _IN_NUMPY = {
     "exp": (0, ("numpy.minimum({0}, 20)",)),
 }
 _AS_CONSTANT = "it turns this term into a constant, from which nothing is learnt"
+_EARLIER = "that line ran before this step"
 _AS_SKIPPING = "the whole loss is 0 on such a step; `--on-fault skip` drops those steps and lists their items"
 
 
@@ -71,7 +72,7 @@ def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
     elif blame.birth is not None and diagnosis.cause != "divergence" and _is_torch_call(call):
         is_replayed = blame.trace is diagnosis.trace
         for guard in _Guards(diagnosis, script, call).all():
-            yield guard if is_replayed else replace(guard, change=None, remark="that line ran before this step")
+            yield guard if is_replayed else replace(guard, change=None, remark=_EARLIER, is_at_origin=True)
 
 
 def for_amplifier(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -218,7 +219,10 @@ class _Guards:
                 name == "div" and diagnosis.blame.guilty is not None and not diagnosis.blame.guilty.value.is_inexact
             )
             ones = "{0}.masked_fill({0} == 0, 1)" if is_zero else "{0}.masked_fill({0} <= 0, 1)"
-            guards += [("{0}.clamp(min=1)" if is_count else ones, "")] if is_zero or name != "div" else []
+            if is_zero or name != "div":
+                # No trial will show whether an epsilon does harm in a line that ran before this step.
+                is_first = name == "div" and diagnosis.blame.arrived is not None
+                guards.insert(0 if is_first else len(guards), ("{0}.clamp(min=1)" if is_count else ones, ""))
         for template, family in guards:
             for guard in self._wrap(guarded, template, effect, remark, family):
                 yield replace(guard, effect="hides", remark=_AS_CONSTANT, is_patch=False) if is_constant else guard

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from whynan.backend import free_memory
 from whynan.capture.symptoms import BadGradient, BadLoss
-from whynan.diagnose import births, explaining
+from whynan.diagnose import births, explaining, leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.trials import TrialResult
@@ -41,8 +41,11 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
 
 
 def is_spoiled_by_the_run(diagnosis: Diagnosis, later: Diagnosis) -> bool:
-    """Whether the trial failed on a bad value that the run had left where no replay can undo it, as in a cache."""
-    arrived = later.blame.arrived
-    if arrived is None or diagnosis.blame.arrived is not None or diagnosis.reproduction is None:
-        return False
-    return diagnosis.reproduction.exactness == "inexact" and arrived.memory.held is None
+    """Whether the trial failed on a bad value that the run had made earlier, and that the fix may have prevented."""
+    first, arrived = diagnosis.blame, later.blame.arrived
+    if arrived is None:
+        return later.chain is not None and later.chain.end == "unseen"
+    is_same = first.arrived is not None and first.arrived.memory.storage() is arrived.memory.storage()
+    # For a value that was never made by torch, or that came with a batch, the trial has seen all that there is to see.
+    is_from_outside = is_same or leaf_tensors.batch_part(arrived) is not None
+    return later.blame.birth is not None or not is_from_outside

@@ -40,7 +40,7 @@ def wider_dtypes(diagnosis: Diagnosis) -> Iterator[Proposal]:
     can_be_tried = not diagnosis.capture.alarm.is_sharded
     if narrow is None:
         # An experiment, and no patch: it tells a lack of range from a true singularity.
-        if can_be_tried and blame.birth.point.value.dtype is torch.float32:
+        if can_be_tried and blame.arrived is None and blame.birth.point.value.dtype is torch.float32:
             yield Proposal(
                 "float64",
                 Change(precision=(torch.float32, torch.float64)),

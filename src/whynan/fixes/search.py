@@ -52,6 +52,13 @@ class FixSearch:
             key = proposal.family or position
             if key not in best or not _is_sound(best[key].fix):
                 tried = self._with_further_guards(proposal)
+                if (
+                    proposal.change
+                    and proposal.change.leave_out
+                    and tried.fix.outcome == "not tried"
+                    and not proposal.edits
+                ):
+                    continue  # Neither a result nor a patch.
                 if key not in best or _tier(tried.fix) < _tier(best[key].fix):
                     best[key] = tried
         return tuple(dict.fromkeys(tried.fix for tried in sorted(best.values(), key=self._rank)))
@@ -153,19 +160,16 @@ class FixSearch:
             return _Tried(proposal, fix)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
         if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
-            remark = "the step reads a cache or other state in which the run had already left bad values"
+            remark = "the step also reads bad values that the run had made earlier"
             return _Tried(proposal, dataclasses.replace(proposal.untried(), remark=remark, code=""))
         guarded = [self._diagnosis.blame.where.site, *(rewrite.script.site for rewrite in change.rewrites)]
-        if (
-            later is None
-            or later.chain is None
-            or later.blame.birth is None
-            or later.blame.where.site in (None, *guarded)
-        ):
+        if later is None or later.chain is None or later.blame.where.site in (None, *guarded):
             return _Tried(proposal, fix)
-        if any(
-            link.point.op.where.site == guarded[0] and not link.point.op.where.node for link in later.chain.links[-2:]
-        ):
+        if later.blame.birth is None and later.blame.arrived is None:
+            return _Tried(proposal, fix)
+        nearest = [link.point.op.where for link in later.chain.links[-2:]]
+        is_born_twice = None not in (self._diagnosis.blame.birth, later.blame.birth)
+        if is_born_twice and any(where.site == guarded[0] and not where.node for where in nearest):
             return _Tried(proposal, fix)
         for further in guards.for_expression(later) if change.rewrites and guards_left > 1 else ():
             is_fit = further.change is not None and guards.agrees_with(proposal, further)

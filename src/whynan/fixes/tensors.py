@@ -10,48 +10,60 @@ import torch
 from torch import Tensor
 
 from whynan.backend.module_names import Owned
-from whynan.backend.tensors import write_quietly
+from whynan.backend.tensors import storage_of, write_quietly
 from whynan.capture.batches import BatchPart
+from whynan.capture.tape import Held
 from whynan.diagnose import leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.fixes import variables
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.scripts import call_at, callee, script_at
+from whynan.fixes.scripts import argument, call_at, callee, script_at
 from whynan.replay.undo_mode import UndoMode
 from whynan.support import source
 from whynan.support.sites import Site
+from whynan.trace.graph import Value
 
-_CLEANED = "nan_to_num(0, 0, 0)"
+_CLEANED, _CLEAN = "nan_to_num(0, 0, 0)", "nan_to_num_(0, 0, 0)"
 # Calls that give a tensor, whatever they are given.
 _MAKERS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor")
 
 
 def for_state(diagnosis: Diagnosis) -> Iterator[Proposal]:
     owned, cause, arrived = diagnosis.state or _zero_weight(diagnosis), diagnosis.cause, diagnosis.blame.arrived
-    if owned is not None and cause in ("bad-state", "uninitialized"):
+    if owned is not None and cause == "uninitialized" and (edits := _built_in_memory(diagnosis, owned)):
+        remark = "it acts on set-up, and costs the time and memory of initialising every weight"
+        yield Proposal("build the model in memory, and not on `meta`", None, "cures", remark, edits, is_at_origin=True)
+    elif owned is not None and cause in ("bad-state", "uninitialized"):
         name, fill = diagnosis.capture.names.of_owned(owned), _fill_for(owned.attribute)
-        change = _on_tensor(owned, lambda tensor: tensor.nan_to_num(fill, fill, fill))
         edits = _cleaned_after_load(diagnosis, owned)
-        summary, code = (
-            f"{fill:g} for the bad values in `{name}`",
-            _code_for(diagnosis, owned, f"nan_to_num_{(fill,) * 3}"),
-        )
+        others = _bad_in_same_load(diagnosis, owned) if edits else []
+        change = _on_tensors([owned, *others], lambda each: each.tensor.nan_to_num(*[_fill_for(each.attribute)] * 3))
+        summary = f"{fill:g} for the bad values in `{name}`" + (f", and likewise in {len(others)} more" * bool(others))
+        code = _code_for(diagnosis, owned, f"nan_to_num_{(fill,) * 3}")
         yield Proposal(summary, change, "hides", "the lost values stay lost", edits, code=code)
     elif owned is not None and owned.is_parameter and diagnosis.blame.sought == "zero" and not owned.tensor.any():
-        change = _on_tensor(owned, lambda tensor: torch.randn_like(tensor) * 0.02)
+        change = _on_tensors([owned], lambda each: torch.randn_like(each.tensor) * 0.02)
         write = diagnosis.capture.provenance.writes.get(owned.tensor.untyped_storage())
         summary = f"start `{diagnosis.capture.names.of_owned(owned)}` small and random, and not at zero"
         code = _code_for(diagnosis, owned, "normal_(std=0.02)")
         yield Proposal(summary, change, "cures", "", _random_for_zeros(write and write.site), code=code)
     elif arrived is not None and arrived.memory.held is not None and cause != "bad-state":
         bad, part = arrived.memory.held[0], leaf_tensors.batch_part(arrived)
-        change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if held is bad else tensor)
-        edits = (
-            _cleaned_at(leaf_tensors.made_at(diagnosis.capture, arrived)) if part is None else _cleaned_in_loop(part)
-        )
+        change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if _are_alike(held, bad) else tensor)
+        edits = _cleaned_where_made(diagnosis, arrived) if part is None else _cleaned_in_loop(part)
         summary = f"zeros for the bad values in {'the input' if part is None else f'`{part.name}`'}"
         code = f"{'x' if part is None else part.name}.nan_to_num_(0, 0, 0)"
         yield Proposal(summary, change, "hides", "the model takes those zeros for data", edits, code=code)
+
+
+def _are_alike(held: Held, bad: Held) -> bool:
+    """Whether the edit that cleans one cleans the other: the same memory, field of a loader, or line of origin."""
+    if isinstance(held.source, BatchPart) and isinstance(bad.source, BatchPart):
+        return held.source.fetch.notes is bad.source.fetch.notes and held.source.name == bad.source.name
+    if storage_of(held.fetch()) is storage_of(bad.fetch()):
+        return True
+    return held.source == bad.source and (bad.source is not None or held.first_use == bad.first_use)
 
 
 def _code_for(diagnosis: Diagnosis, owned: Owned, method: str) -> str:
@@ -70,12 +82,39 @@ def _zero_weight(diagnosis: Diagnosis) -> Owned | None:
     return next((owned for owned in owners if owned and owned.is_parameter), None)
 
 
-def _on_tensor(owned: Owned, values: Callable[[Tensor], Tensor]) -> Change:
+def _on_tensors(tensors: list[Owned], values: Callable[[Owned], Tensor]) -> Change:
     def apply(undo_mode: UndoMode) -> None:
-        undo_mode.save(owned.tensor)
-        write_quietly(owned.tensor, values(owned.tensor.detach()))
+        for owned in tensors:
+            undo_mode.save(owned.tensor)
+            write_quietly(owned.tensor, values(owned).detach())
 
     return Change(before_modules=apply)
+
+
+def _built_in_memory(diagnosis: Diagnosis, owned: Owned) -> Placed:
+    """`to` in place of `to_empty`, so that the tensors keep what their constructors put in them."""
+    notes = diagnosis.capture.provenance.modules.get(diagnosis.capture.names.outermost(owned.module))
+    emptied, built = call_at(diagnosis.blame.where.site), call_at(None if notes is None else notes.built)
+    if emptied is None or built is None or callee(emptied[1]) != "to_empty" or argument(emptied[1], "recurse"):
+        return []
+    blocks = (block for block in source.statements_around(built[0].site) if isinstance(block, ast.With))
+    nodes = (node for top in (built[1], *(item for block in blocks for item in block.items)) for node in ast.walk(top))
+    devices = [node for node in nodes if isinstance(node, ast.Constant) and node.value == "meta"]
+    if not devices or not isinstance(emptied[1].func, ast.Attribute):
+        return []
+    on_cpu = (built[0].replace(node, built[0].text_of(node).replace("meta", "cpu")) for node in devices)
+    return [*placed(built[0], *on_cpu), *placed(emptied[0], emptied[0].rename(emptied[1].func, "to"))]
+
+
+def _bad_in_same_load(diagnosis: Diagnosis, owned: Owned) -> list[Owned]:
+    capture = diagnosis.capture
+    load, _ = leaf_tensors.load_of(capture, owned) or (None, "")
+    root = capture.names.outermost(owned.module)
+    others = (capture.names.owner_of(storage_of(tensor)) for tensor in (*root.parameters(), *root.buffers()))
+    loads = (
+        (other, leaf_tensors.load_of(capture, other)) for other in others if other and other.tensor is not owned.tensor
+    )
+    return [other for other, found in loads if found and found[0] is load and found[1] in found[0].bad_keys]
 
 
 def _cleaned_after_load(diagnosis: Diagnosis, owned: Owned) -> Placed:
@@ -102,11 +141,30 @@ def _random_for_zeros(site: Site | None) -> Placed:
     return placed(script, script.replace(call, script.with_keywords(call, {"std": "0.02"}, [(call.func, renamed)])))
 
 
-def _cleaned_at(site: Site | None) -> Placed:
+def _cleaned_where_made(diagnosis: Diagnosis, arrived: Value) -> Placed:
+    """After the last write to it in set-up, or else at the call that made it."""
+    write = diagnosis.capture.provenance.writes.get(arrived.memory.storage())
+    if write is not None:
+        script = None if write.step else script_at(write.site)
+        target = None if script is None else source.node_at(script.site)
+        if script is None or not isinstance(target, ast.Subscript) or not isinstance(target.value, ast.Name):
+            return []
+        return placed(script, script.after(source.statements_around(script.site)[-1], f"{target.value.id}.{_CLEAN}"))
+    site = leaf_tensors.made_at(diagnosis.capture, arrived) or _assigned_at(arrived)
     if (found := call_at(site)) is None or callee(found[1]) not in _MAKERS:
         return []
     script, call = found
     return placed(script, script.replace(call, f"{script.text_of(call)}.{_CLEANED}"))
+
+
+def _assigned_at(arrived: Value) -> Site | None:
+    """For a tensor that batches are cut from by hand. No tape sees `from_numpy`, but the source shows it."""
+    script = script_at(arrived.memory.held and arrived.memory.held[0].first_use)
+    use = None if script is None else source.node_at(script.site)
+    if script is None or not isinstance(use, ast.Subscript):
+        return None
+    value = variables.sole_value(script, use.value)
+    return source.site_in_file(script.site, value) if isinstance(value, ast.Call) else None
 
 
 def _cleaned_in_loop(part: BatchPart) -> Placed:
@@ -125,4 +183,4 @@ def _cleaned_in_loop(part: BatchPart) -> Placed:
         target, path = target.elts[int(index[1])], path[index.end() :]
     if not isinstance(target, ast.Name) or "zip" in wrappers:
         return []
-    return placed(script, script.before(loop.body[0], f"{target.id}{path}.{_CLEANED.replace('(', '_(')}"))
+    return placed(script, script.before(loop.body[0], f"{target.id}{path}.{_CLEAN}"))

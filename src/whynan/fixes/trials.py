@@ -99,6 +99,7 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         unfixed.reproducer.poisons_empty,
         undo_mode,
     )
+    change.remade = unfixed.remade
     replayer = Replayer(unfixed.reproducer.capture, undo_mode, change)
     losses = [slot for slot, _ in alarm.losses if slot is not None]
     needed = losses if symptom.slot is None else [*losses, symptom.slot]

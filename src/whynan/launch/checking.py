@@ -40,7 +40,10 @@ class CheckedRun:
     unused: list[Path] = field(default_factory=list)
 
 
-def run_with(patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: float) -> CheckedRun:
+def run_with(
+    patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: float, watching: dict[str, str] | None = None
+) -> CheckedRun:
+    """`watching` is the environment of a rerun, if this is to be one."""
     log, run, reached_at = loss_log.LossLog(rank), CheckedRun(), list[float]()
     columns = "  step", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
@@ -76,6 +79,7 @@ def run_with(patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: f
             return 0
 
         variables = {**plan.variables(), stand_ins.VARIABLE: json.dumps(copies), loss_log.VARIABLE: str(last_step)}
+        variables |= watching or {}
         settings = config.Settings(out=folder / "incidents", fix_seconds=fix_seconds, tape_all=True)
         settings = plan.watching_like_the_run(settings)
         launcher.launch(plan.command, settings, variables, plan.folder, afterwards, launcher.Hidden(output, meanwhile))

@@ -11,6 +11,7 @@ from whynan import config
 from whynan.errors import UsageError
 from whynan.incident import store
 from whynan.launch import reruns
+from whynan.launch.checking import run_with
 from whynan.launch.healing import Healed, Healer, candidates, matching_readings
 from whynan.patch.files import Patch
 from whynan.records import Report
@@ -31,20 +32,41 @@ def choose_patch(folder: Path, checks: bool, applies: bool, steps: int, is_trust
     # A stranger's incident names a folder of theirs, so its paths count from here.
     unchanged = Patch(Path.cwd() if plan is None else plan.path, is_trusted or plan is not None)
     fixes = candidates(report)
-    if plan is not None and checks and fixes:
+    if checks and fixes:
         unchanged.with_edits(fixes[0].edits)  # A refusal comes before any run.
+    if plan is not None and checks and _needs_rerun(report):
+        report = _looked_at_closely(report, plan, unchanged)
+        fixes = candidates(report)
+    if plan is not None and checks and fixes:
         return _checked(report, plan, unchanged, steps)
     best = next((fix for fix in fixes if fix.verified or fix.outcome == "not tried"), None)
     if best is None or (applies and not best.verified):
         verdict = "no fix is enough by itself" if best is None else "the best patch has not been tried"
         verdict = verdict if fixes else "there is no patch"
-        _say_why_not(report, f"{verdict}{', so nothing was changed' if applies else ''}.")
+        _say_why_not(report, f"{verdict}{', so nothing was changed' if applies else ''}.", checks)
         return None
     patch = unchanged.with_edits(best.edits)
     say(printable(f"{outline.fix_title(best)}: {outline.fix_remark(best)}", 600))
     tried = "it was seen to work on the failing step only" if best.verified else "it has not been tried"
     say(f"{tried}. To try it on the whole run: whynan fix --check")
     return patch
+
+
+def _needs_rerun(report: Report) -> bool:
+    """Whether a rerun would see more, and the fixes so far can only cover up a value whose birth is unknown."""
+    is_birth_unknown = report.cause in reruns.WITHOUT_BIRTH or not candidates(report)
+    return is_birth_unknown and any("`whynan rerun`" in sentence for sentence in report.unseen)
+
+
+def _looked_at_closely(report: Report, plan: reruns.Plan, unchanged: Patch) -> Report:
+    say(f"the birth was not seen, so {plan.shown_command} first runs again as it is, side effects and all.")
+    watching, fix_seconds = reruns.in_full_from(plan.from_step, report), config.load().fix_seconds
+    found = run_with(unchanged, plan, report.symptom.step + 1, report.rank, fix_seconds, watching).fault
+    if found is None:
+        say("  the fault did not recur.")
+        return report
+    say(printable(f"  {outline.headline(found)}, at {found.birth.file}:{found.birth.line}", 300))
+    return found if candidates(found) or not candidates(report) else report
 
 
 def _checked(report: Report, plan: reruns.Plan, unchanged: Patch, steps: int) -> Patch | None:
@@ -79,7 +101,7 @@ def _loss_table(report: Report, healed: Healed) -> Iterator[str]:
     yield ""
 
 
-def _say_why_not(report: Report, verdict: str) -> None:
+def _say_why_not(report: Report, verdict: str, has_checked: bool) -> None:
     say(verdict)
     for fix in report.fixes:
         remark = outline.fix_remark(fix)
@@ -87,6 +109,8 @@ def _say_why_not(report: Report, verdict: str) -> None:
         print(f"  {printable(line, 300)}", file=sys.stderr)
     if candidates(report):
         say("to try the patches on the whole run: whynan fix --check --apply")
+    elif _needs_rerun(report) and not has_checked:
+        say("the birth was not seen. To run the job again, find it and try its fixes: whynan fix --check")
     elif not report.fixes or any(fix.edit and not fix.edit.digest for fix in report.fixes):
         say("this incident holds no edits. `whynan rerun` makes a new one, with its fixes tried.")
     else:
@@ -95,6 +119,7 @@ def _say_why_not(report: Report, verdict: str) -> None:
 
 def _other_ways(report: Report) -> str:
     skip = "To train on without the bad steps, and get a list of their items: --on-fault skip. "
-    has_items = any(sample.dataset_index is not None for sample in report.samples)
+    has_loader = report.batch is not None and report.batch.loader is not None and report.cause == "empty-reduction"
+    has_items = has_loader or any(sample.dataset_index is not None for sample in report.samples)
     can_skip = report.stage == "training" and has_items and report.cause != "ragged-batch"
     return f"{skip if can_skip else ''}Usual cures: whynan explain {printable(report.cause)}"

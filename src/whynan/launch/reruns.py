@@ -21,6 +21,7 @@ from whynan.support.excerpts import printable
 FILE = files.RERUN
 # A weight can have been bad for this many steps unnoticed: the watcher checks all of them only this often.
 _UNSEEN_STEPS = 256
+WITHOUT_BIRTH = ("unknown", "bad-state", "bad-input")
 
 
 class Plan(NamedTuple):
@@ -49,6 +50,11 @@ class Plan(NamedTuple):
     def variables(self) -> dict[str, str]:
         """The environment in which each process starts from its recorded random state."""
         return {"PYTHONHASHSEED": self.hash_seed, "WHYNAN_RERUN": self.file}
+
+
+def in_full_from(step: int, report: Report) -> dict[str, str]:
+    """The environment in which everything is copied and checked, from that step on."""
+    return {"WHYNAN_RERUN_FROM": str(step)} | ({"WHYNAN_RERUN_CHECKS": "1"} if report.symptom.kind == "device" else {})
 
 
 def plan_of(folder: Path, is_trusted: bool) -> Plan:
@@ -87,7 +93,7 @@ def describe(
     if last_clean_step is not None:
         from_step = last_clean_step
     else:
-        from_step = report.step - (_UNSEEN_STEPS if report.cause in ("unknown", "bad-state", "bad-input") else 1)
+        from_step = report.step - (_UNSEEN_STEPS if report.cause in WITHOUT_BIRTH else 1)
     plan = {**launch, "from_step": max(0, from_step), "starts": starts}
     plan["spike_factor"] = settings.spike_factor if settings.spikes else None
     return json.dumps({**plan, "signature": _signature(plan, create=True)}).encode()

@@ -27,11 +27,9 @@ def rerun(folder: Path, from_step: int | None, out: str | None, is_trusted: bool
     from_step = plan.from_step if from_step is None else from_step
     from_step = from_step if onset is None else min(from_step, onset)
     say(f"running {plan.shown_command} again, side effects and all, and watching in full from step {from_step}.")
-    variables = {**plan.variables(), "WHYNAN_RERUN_FROM": str(from_step)}
+    variables = plan.variables() | reruns.in_full_from(from_step, report)
     if onset is not None:
         variables["WHYNAN_RERUN_ONSET"] = str(onset)
-    if report.symptom.kind == "device":
-        variables["WHYNAN_RERUN_CHECKS"] = "1"
     settings = config.load(out=out or folder.parent, on_fault="stop", light=False)
     return launcher.launch(plan.command, plan.watching_like_the_run(settings), variables, plan.folder, _after_rerun)
 

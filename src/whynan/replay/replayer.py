@@ -87,7 +87,7 @@ class Replayer:
 
     def _play(self, segment: Segment) -> None:
         tape, result = segment.tape, self.result
-        result.sandbox.rewind_to(tape)
+        result.remade |= result.sandbox.rewind_to(tape, self._slots.replaceable)
         self._variation.prepare(result.sandbox)
         recorded = tape.loss_scale
         self._scale = self._variation.loss_scale(1.0 if recorded is None else float(recorded))
@@ -110,8 +110,10 @@ class Replayer:
                 result.errors.append((entry.site, error.with_traceback(None)))
             for slot in segment.last_use.get(number, ()):
                 result.values.pop(slot, None)
-        if tape is not self._alarm.tape:
-            result.errors.clear()  # What an earlier tape fails to make is taken as it was held.
+        if tape is not self._alarm.tape and result.errors:
+            # What an earlier tape fails to make is taken as it was held. What it did make may be half written.
+            result.errors.clear()
+            self._slots.replaceable = frozenset()
         for slot in segment.keep & tape.held.keys():
             with contextlib.suppress(Missing):
                 self._slots.tensor(tape, Slot(slot))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import torch
@@ -52,6 +52,7 @@ class Reproduction:
     stale: list[Site | None]
     severed: list[Site | None]
     is_local_to_rank: bool
+    remade: set[Hashable]
 
     @property
     def needs_other_ranks(self) -> bool:
@@ -132,7 +133,7 @@ class Reproducer:
                 value = None if tensor is None else tracer.observe(tensor)
         found = self._find_symptom(tracer.trace, value) if is_whole else None
         flaws = result.errors, result.stale, result.severed
-        return Reproduction(self, tracer.trace, found, exactness, *flaws, result.is_local_to_rank)
+        return Reproduction(self, tracer.trace, found, exactness, *flaws, result.is_local_to_rank, result.remade)
 
     def _find_symptom(self, trace: Trace, value: Value | None) -> tuple[Value, Element] | None:
         symptom, data = self.capture.alarm.symptom, None if value is None else value.data

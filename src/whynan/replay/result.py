@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,8 @@ class ReplayResult:
     stale: list[Site | None] = field(default_factory=list)
     severed: list[Site | None] = field(default_factory=list)
     is_local_to_rank: bool = False
+    # What it made again on earlier tapes: the slots of held tensors, and memory that was written in place.
+    remade: set[Hashable] = field(default_factory=set)
 
     def bad_gradient(self) -> Tensor | None:
         return self.sandbox.bad_gradient(self.optimizer)
@@ -53,6 +56,7 @@ class Slots:
     def __init__(self, result: ReplayResult, tapes: list[Tape], undo_mode: UndoMode, variation: Variation) -> None:
         self._result, self._tapes, self._undo_mode, self._variation = result, tapes, undo_mode, variation
         self._caught: dict[Slot, list[Tensor]] = {}
+        self.replaceable = variation.remade
 
     def catch(self, slot: Slot, node_number: int) -> None:
         """For a tensor that leaves a call some other way than its result: take what this autograd node makes."""
@@ -80,10 +84,13 @@ class Slots:
         caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
         for twin in [*([] if earlier is None else [earlier]), *reversed(caught)]:
             is_match = same_bits(twin, tensor) or (
-                self._variation.changes_values and twin.dim() == tensor.dim() and held.node
+                self._variation.changes_values
+                and twin.dim() == tensor.dim()
+                and (held.node or slot in self.replaceable)
             )
             if is_match and twin.requires_grad == (held.node is not None):
-                return twin
+                self._result.remade.add(slot)
+                return self._variation.input(twin, held)
         if (
             held.version is not None
             and version_of(tensor) != held.version
@@ -96,7 +103,7 @@ class Slots:
             self._result.severed.append(held.first_use)
             with self._undo_mode:
                 alias = alias.detach().requires_grad_().clone()
-        return self._variation.held(alias, held)
+        return self._variation.held(self._variation.input(alias, held), held)
 
 
 def _survivor(tape: Tape, slot: Slot) -> tuple[Held, Tensor]:

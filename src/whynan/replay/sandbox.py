@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from whynan.backend.random_state import (
     KeptRandomness,
     within_reach_of,
 )
-from whynan.backend.tensors import is_backed, is_bad, same_bits, write_quietly
+from whynan.backend.tensors import is_backed, is_bad, place_in_memory, same_bits, write_quietly
 from whynan.capture.context import autocast_as
 from whynan.capture.tape import ABSENT, Entry, Tape
 from whynan.replay import keeping
@@ -50,12 +51,21 @@ class Sandbox:
         self.gradients = {id(parameter): parameter.grad for parameter in self.parameters if parameter.is_leaf}
         self._current_values: list[tuple[Tensor, Tensor]] = []
         self._generators = within_reach_of([*self.modules, *optimizers])
-        self._before_casts: list[tuple[Tensor, Tensor]] = []
+        self._casts_back: list[Callable[[], object]] = []
 
     def cast(self, parameter: Tensor, dtype: torch.dtype) -> None:
         """Until the next rewind, which writes to the parameter's own memory."""
-        self._before_casts.append((parameter, parameter.data))
+        self._casts_back.append(functools.partial(setattr, parameter, "data", parameter.data))
         parameter.data = parameter.data.to(dtype)
+
+    def cast_buffers(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Until the next rewind, too."""
+        for table in map(torch_compat.buffer_table, self.modules):
+            originals = {name: buffer for name, buffer in table.items() if buffer is not None}
+            for name, buffer in originals.items():
+                if (converted := convert(buffer)) is not buffer:
+                    self._casts_back.append(functools.partial(table.__setitem__, name, buffer))
+                    table[name] = converted
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -90,11 +100,13 @@ class Sandbox:
         for parameter in leaves:
             parameter.grad = None
 
-    def rewind_to(self, tape: Tape) -> None:
-        """Put the program's state back to where it was when `tape` began."""
-        while self._before_casts:
-            parameter, data = self._before_casts.pop()
-            parameter.data = data
+    def rewind_to(self, tape: Tape, remade: Set[Hashable]) -> set[Hashable]:
+        """Put the program's state back to where it was when `tape` began, but for the replay's own writes to `remade`.
+
+        Returns the memory that those writes had left just as the run did.
+        """
+        while self._casts_back:
+            self._casts_back.pop()()
         wanted = list(self._current_values)
         for later in reversed(self._tapes[self._tapes.index(tape) :]):
             for parameter, data in reversed(later.rebound):
@@ -110,11 +122,13 @@ class Sandbox:
         # Only the last value for each tensor, so that one which is already right keeps its place in the trace.
         final: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         for tensor, values in wanted:
-            local = torch_compat.local_part(tensor)
-            key = torch_compat.storage_id(local), local.storage_offset(), local.shape, local.stride()
+            key = *place_in_memory(tensor), id(tape)
             final.pop(key, None)
             final[key] = tensor, values
-        self._write(list(final.values()))
+        written = self._undo_mode.written_storages()
+        own = {key for key, pair in final.items() if key[0] in written and (key in remade or not _differs(*pair))}
+        self._write([pair for key, pair in final.items() if key not in own])
+        return set(own)
 
     def bad_gradient(self, optimizer: Any) -> Tensor | None:
         """The first gradient that is not finite, among the optimizer's if there is one."""
@@ -124,10 +138,15 @@ class Sandbox:
 
     def _write(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         for tensor, values in pairs:
-            is_alike = torch_compat.local_part(tensor).shape == torch_compat.local_part(values).shape
-            if is_alike and is_backed(tensor) and not same_bits(tensor, values):
+            if _differs(tensor, values):
                 self._undo_mode.note_outside_write(tensor)
                 write_quietly(tensor, values)
+
+
+def _differs(tensor: Tensor, values: Tensor) -> bool:
+    """False too where the values can no longer be written to it."""
+    is_alike = torch_compat.local_part(tensor).shape == torch_compat.local_part(values).shape
+    return is_alike and is_backed(tensor) and not same_bits(tensor, values)
 
 
 def _give_back_gradient(parameter: Tensor, gradient: Tensor | None) -> None:

@@ -100,6 +100,9 @@ class UndoMode(torch_compat.EagerDispatchMode):
         if key not in self._saved and is_backed(tensor):
             self._saved[key] = tensor.detach(), copy_on_host(tensor)
 
+    def written_storages(self) -> set[int]:
+        return {key[0] for key in self._saved}
+
     def restore(self) -> None:
         while self._rewinds:
             self._rewinds.pop()()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Hashable, Set
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ class Variation:
 
     changes_values = False
     runs_comm_hook = True
+    # What an unchanged replay of earlier tapes made again, bit for bit. This replay's versions take its place.
+    remade: Set[Hashable] = frozenset()
 
     def __init__(self, scale: float | None = None) -> None:
         self._scale = scale
@@ -53,7 +56,11 @@ class Variation:
         return tensor
 
     def held(self, tensor: Tensor, held: Held) -> Tensor:
-        """For each tensor from outside the tape."""
+        """For each tensor from outside the tape that the replay has not made again."""
+        return tensor
+
+    def input(self, tensor: Tensor, held: Held) -> Tensor:
+        """For each tensor from outside the tape, made again or not, unless it is a weight."""
         return tensor
 
     def before_update(self, optimizer: Any) -> None:

@@ -226,6 +226,9 @@ def fix_remark(fix: Fix) -> str:
     elif measured:
         by = " and ".join(f"{_percent(change)} in {name}" for name, change in measured)
         parts.append(f"differs by {by} from {fix.compared_with}")
+    # An incident from before patches has no `diff`, and no edits either.
+    if fix.verified and not fix.is_harmful and not fix.edits and fix.diff is not None:
+        parts.append("an experiment, not a patch")
     return "; ".join(filter(None, parts))
 
 
