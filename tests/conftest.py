@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,13 @@ from cuda_stand_in import build
 collect_ignore = ["cases", "cuda_stand_in"]
 
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """A diagnosis walks the whole heap, which holds every framework that any test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Verdicts and edits for a bad value that was made before the step which shows it, or that is in several places."""
 
+import textwrap
+
 import pytest
 import torch
 from patching import healed_source, report_for
@@ -176,3 +178,20 @@ update(net(t.randn(5, 4)).mean())
 """
     (fix,) = report_for(tmp_path, body).fixes
     assert building.replace("meta", "cpu") + '\nnet.to(device="cpu")' in healed_source(tmp_path, fix)
+
+
+def test_an_average_that_went_bad_many_writes_ago_points_to_a_rerun(tmp_path):
+    body = """
+        average = nn.BatchNorm1d(4).eval()
+        for step in range(20):
+            x = t.randn(2, 4)
+            update((net(x) - (average(x) if step > 15 else 0)).square().mean())
+            average.running_mean.lerp_(x[0] / (step != 3), 0.1)
+    """
+    report = report_for(tmp_path, NET + textwrap.dedent(body))
+    assert report.cause == "bad-state" and "`whynan rerun`" in report.unseen[0]
+
+
+def test_a_cast_that_overflows_is_not_offered_a_detour_through_float32(tmp_path):
+    report = report_for(tmp_path, NET + "update(net(t.full((4,), 1e5).to(t.half).float()).mean())")
+    assert report.cause == "overflow" and not any(".float().to(" in fix.summary for fix in report.fixes)

@@ -29,6 +29,18 @@ STABLE = {
         "m = net.weight.sum() * 1e-10 * t.eye(3)\nd = t.det(m @ m)\nupdate(d.log() * 0)",
         "t.linalg.slogdet(d_input).logabsdet",
     ),
+    "a deviation from its log-variance": (
+        "var = (net(x) / 20).clamp(max=9).sub(99).exp()\nupdate(var.sqrt().mean())",
+        "update((var_input / 2).exp().mean())",
+    ),
+    "a softmax at the end of a Sequential": (
+        "model = nn.Sequential(net, nn.Softmax(dim=1))\nupdate(-model(x)[range(6), y].log().mean())",
+        "nn.Sequential(net, nn.LogSoftmax(dim=1))\nupdate(-model(x)[range(6), y].mean())",
+    ),
+    "the last of two sigmoids in a Sequential": (
+        "model = nn.Sequential(nn.Sigmoid(), net, nn.Sigmoid())\nnet.bias.data -= 200\nupdate(-model(x).log().mean())",
+        "nn.Sequential(nn.Sigmoid(), net, nn.LogSigmoid())",
+    ),
     "another function": (
         "def predict(v):\n    return net(v).softmax(-1)\nupdate(-predict(x).log().mean())",
         "    return net(v).log_softmax(-1)\nupdate(-predict(x).mean())",
@@ -48,6 +60,23 @@ def test_a_function_with_another_caller_is_not_changed_unasked(tmp_path):
     body = STABLE["another function"][0] + "\nis_sure = predict(x) > 0.9"
     (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "log_softmax" in fix.summary)
     assert fix.verified and not fix.edits and "other callers" in fix.remark
+
+
+@pytest.mark.parametrize("use", ["model(x) > 0.9", "print(model)"])
+def test_the_last_layer_of_a_model_with_another_use_is_not_changed_unasked(use, tmp_path):
+    body = f"{STABLE['a softmax at the end of a Sequential'][0]}\n{use}"
+    (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "LogSoftmax" in fix.summary)
+    assert fix.verified and not fix.edits and "other callers" in fix.remark
+
+
+@pytest.mark.parametrize(("use", "is_patch"), [("p.argmax(1)", True), ("p > 0.5", False)])
+@pytest.mark.parametrize(
+    "model", ["model = nn.Sequential(net, nn.Softmax(1))", "def model(v): return net(v).softmax(1)"]
+)
+def test_probabilities_that_a_later_line_needs_are_not_turned_into_logs(model, use, is_patch, tmp_path):
+    body = f"{model}\np = model(x)\nupdate(-p.log().mean())\n{use}"
+    (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "no log later" in fix.summary)
+    assert fix.verified and bool(fix.edits) == is_patch
 
 
 def test_no_stable_form_is_offered_for_a_variable_that_was_written_to(tmp_path):
@@ -230,3 +259,14 @@ def test_a_rate_is_lowered_at_the_default_of_its_flag(tmp_path):
     flag = "import argparse\nflags = argparse.ArgumentParser()\nflags.add_argument('--lr', default=5.0)\n"
     body = textwrap.dedent(SETTINGS["rate"][0]).replace("RATE = 5.0", flag).replace("RATE", "flags.parse_args([]).lr")
     assert "default=0.5)" in healed_source(tmp_path, report_for(tmp_path, body).fixes[0])
+
+
+def test_a_wider_dtype_is_no_help_to_a_sum_of_masks_that_are_filled_with_its_own_limit(tmp_path):
+    body = """
+        net = nn.Linear(3, 3).half()
+        opt = t.optim.SGD(net.parameters(), 1e-3)
+        mask = t.zeros(2, 3, dtype=t.half).masked_fill(t.tensor([[True], [False]]), t.finfo(t.half).min)
+        update((net(t.ones(2, 3).half()) + (mask + mask)).softmax(1).square().mean())
+    """
+    fixes = [fix for fix in report_for(tmp_path, body).fixes if fix.summary in ("bfloat16", "float32")]
+    assert [fix.outcome for fix in fixes] == ["no help", "no help"]

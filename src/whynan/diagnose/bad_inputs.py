@@ -156,9 +156,12 @@ def _blame_state(capture: Capture, value: Value, owned: Owned | None, reader: Li
     parameter = leaf_tensors.parameter_of(capture, value)
     is_unwritten = parameter is not None and not parameter.is_inference() and not version_of(parameter)
     # A write through `.data` does not show in the version.
-    if is_unwritten and not capture.untaped and capture.provenance.writes.get(value.memory.storage()) is None:
+    write = capture.provenance.writes.get(value.memory.storage())
+    if is_unwritten and not capture.untaped and write is None:
         return replace(found, notes=(Note("made bad"),))
-    if any(sighting.kind == "wrote" for sighting in sightings) and not capture.trainer_of(parameter)[0]:
+    # What is written during training, as an average is, may have gone bad at any of those writes.
+    is_from_setup = any(sighting.kind == "wrote" for sighting in sightings) and not (write and write.step)
+    if is_from_setup and not capture.trainer_of(parameter)[0]:
         return found
     kind: BlindSpotKind = "earlier step for rerun" if leaf_tensors.can_rerun_reach(capture, value) else "earlier step"
     return replace(found, blind_spots=(BlindSpot(kind),) if alarm.step else ())

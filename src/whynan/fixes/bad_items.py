@@ -110,7 +110,9 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
         findings = _search(fetch, fails, deadline)
         proposal = _with_all_items(proposal, fetch, place, known, findings)
         if proposal.edits and not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
-            proposal = replace(proposal, change=None, remark=f"they are in several micro-batches; {proposal.remark}")
+            proposal = replace(
+                proposal, change=None, remark=f"they lie in several batches of this step; {proposal.remark}"
+            )
     if proposal.edits or culprits is None or not culprits.are_all or culprits.batch.size == 1:
         yield proposal
 

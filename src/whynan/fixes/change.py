@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -190,12 +191,19 @@ class _Interceptor(TorchFunctionMode):
                 args, kwargs = map_leaves(
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
                 )
+                if old.itemsize == 2:
+                    args, kwargs = map_leaves((args, kwargs), float, lambda number: _limit_moved(number, old, new))
         run = func
         for rewrite in change.rewrites:
             run = _through(rewrite, Intercepted(func, run, self._replay_context))
         result = run(*args, **kwargs)
         is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
         return change.converted(result) if is_fresh else result
+
+
+def _limit_moved(number: float, old: torch.dtype, new: torch.dtype) -> float:
+    """A mask is filled with `finfo(dtype).min`, which leaves no more room in a wider dtype than in the old one."""
+    return math.copysign(torch.finfo(new).max, number) if abs(number) == torch.finfo(old).max else number
 
 
 def _through(rewrite: Rewriting, call: Intercepted) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.explaining import born_mask
 from whynan.diagnose.expressions import WrittenCall
 from whynan.diagnose.facts import Reason
-from whynan.fixes import stable_forms
+from whynan.fixes import log_probabilities, stable_forms
 from whynan.fixes.change import Change
 from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.proposals import Proposal
@@ -120,9 +120,9 @@ def _stable(diagnosis: Diagnosis, written: WrittenCalls, scripts: list[UserFile]
             yield rewritten([form], "cures", "the same function, computed stably", "stable")
     op = diagnosis.blame.where.maker or diagnosis.blame.birth.point.op
     for rewrites, function, has_one_caller in (
-        () if forms else stable_forms.across_functions(diagnosis.trace, written, op)
+        () if forms else log_probabilities.across_functions(diagnosis, written, op)
     ):
-        caution = "" if has_one_caller else "; there are other callers, which have to be changed by hand"
+        caution = "" if has_one_caller else "; there are other callers or uses, which have to be changed by hand"
         proposal = rewritten(rewrites, "cures", f"`{function}` then gives log-probabilities{caution}")
         yield replace(proposal, summary=f"{proposal.edits[0][1].new}, and no log later", is_patch=has_one_caller)
 
@@ -184,7 +184,8 @@ class _Guards:
             later = (link.point.op for link in (diagnosis.chain.links[:-1] if diagnosis.chain else ()))
             is_term = any(op.name in ("add", "sub", "stack", "cat") and len(op.inputs) > 1 for op in later)
             yield from (p if is_term else replace(p, remark=_AS_SKIPPING, is_patch=False) for p in zeroed)
-        if cause == "overflow" and self._dtype is torch.float16 and not (where.node or where.library):
+        is_cast = self._point.op.name in ("to_copy", "copy")
+        if cause == "overflow" and self._dtype is torch.float16 and not (where.node or where.library or is_cast):
             yield from self._wrap(0, "{0}.float()", "cures", "this expression in float32")
 
     def _for_infinities(self) -> Iterator[Proposal]:

@@ -37,6 +37,10 @@ class Proposal:
     # The same change in general names. Programs read it from the report; people are shown the edits.
     code: str = ""
 
+    @property
+    def is_about_inputs(self) -> bool:
+        return self.change is not None and bool(self.change.leave_out or self.change.on_input)
+
     def untried(self) -> Fix:
         edits, lines = _completed(self.edits)
         return Fix(

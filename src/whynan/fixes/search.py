@@ -52,12 +52,7 @@ class FixSearch:
             key = proposal.family or position
             if key not in best or not _is_sound(best[key].fix):
                 tried = self._with_further_guards(proposal)
-                if (
-                    proposal.change
-                    and proposal.change.leave_out
-                    and tried.fix.outcome == "not tried"
-                    and not proposal.edits
-                ):
+                if proposal.is_about_inputs and not proposal.edits and tried.fix.outcome == "not tried":
                     continue  # Neither a result nor a patch.
                 if key not in best or _tier(tried.fix) < _tier(best[key].fix):
                     best[key] = tried

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from whynan.diagnose import expressions
 from whynan.diagnose.expressions import WrittenCall
 from whynan.fixes import variables
 from whynan.fixes.layers import WrittenCalls
-from whynan.fixes.rewrites import Intercepted, Rewrite, can_fill, evaluate, filled, is_number, public_keywords
-from whynan.fixes.scripts import UserFile, callee, script_at, scripts_at
+from whynan.fixes.rewrites import Intercepted, can_fill, evaluate, filled, is_number, public_keywords
+from whynan.fixes.scripts import UserFile
 from whynan.records import Edit
-from whynan.support import source
 from whynan.support.weak_ids import WeakIdMap
-from whynan.trace.graph import Op, Trace
 
 # Nested calls, outermost first, and the one stable call that equals them. `{0}` is the innermost operand, and
 # `{1}` the other arguments of the call in the middle or at the end that has any.
@@ -34,6 +31,7 @@ STABLE_FORMS = (
     (("log1p", "exp"), "torch.nn.functional.softplus({0})"),
     (("log", "add", "exp"), "torch.nn.functional.softplus({0})"),
     (("div", "add", "exp"), "(-{0}).sigmoid()"),
+    (("sqrt", "exp"), "({0} / 2).exp()"),
     (("sqrt", "sum", "square"), "torch.linalg.vector_norm({0}, 2, {1})"),
     (("sqrt", "sum", "pow"), "torch.linalg.vector_norm({0}, 2, {1})"),
 )
@@ -43,7 +41,6 @@ _LOGSUMEXP_OF_ALL = "{0}.flatten().logsumexp(0)"
 _CONSTANTS = {"add": (1, (0, 1)), "sub": (1, (0,)), "div": (1, (0,)), "pow": (2, (1,))}
 # It makes no difference whether elements are picked before a function of each element or after it.
 _SELECTIONS = ("getitem", "gather")
-_SELECTING_OPERATORS = ("index", "gather", "index_select")
 
 
 @dataclass
@@ -171,48 +168,3 @@ def _is_step(call: WrittenCall, name: str) -> bool:
 
 def _inner(call: WrittenCall) -> ast.expr:
     return next((operand for operand in call.operands if not isinstance(operand, ast.Constant)), call.operands[0])
-
-
-def across_functions(trace: Trace, written: WrittenCalls, log: Op) -> Iterator[tuple[list[Rewrite], str, bool]]:
-    """For the log of probabilities that another function made, and that nothing else in the step reads.
-
-    Gives the two rewrites that pass log-probabilities instead, that function, and whether it has no other caller.
-    """
-    ops = [log]
-    while ops[-1].name in ("log", *_SELECTING_OPERATORS) and (writers := trace.writers_of(ops[-1].inputs[0])):
-        ops.append(writers[0][0])
-    maker, memories = ops[-1], {op.outputs[0].memory for op in ops[1:]}
-    readers = (op for op in trace.ops if op.where.node is None and op.outputs and op not in ops)
-    if log.name != "log" or any(value.memory in memories for op in readers for value in op.inputs):
-        return
-    here, there = script_at(log.where.site), script_at(maker.where.site)
-    outer, inner = here and written.at(here), there and written.at(there)
-    if not (here and there and outer and inner) or outer.name != "log" or inner.name != maker.name:
-        return
-    unlogged = Rewrite(here, outer, 0, only_operand=True)
-    in_logs = {
-        "softmax": Rewrite(there, inner, rename="log_softmax")
-        if not isinstance(maker.where.module, nn.Softmax)
-        else Rewrite(there, inner, 0, f"{{0}}.log_softmax({maker.where.module.dim})", only_operand=True),
-        "sigmoid": Rewrite(there, inner, 0, "torch.nn.functional.logsigmoid({0})", only_operand=True),
-    }.get(maker.name)
-    if in_logs is not None and in_logs.is_possible:
-        yield [in_logs, unlogged], there.site[0].co_qualname, _have_one_caller(maker, log)
-
-
-def _have_one_caller(*ops: Op) -> bool:
-    """Whether each function on the way to these operators is called from one place at most, in their files."""
-    files = scripts_at(site for op in ops for site in op.where.stack)
-    functions = [node for script in files for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef)]
-    calls = [call for script in files for call in script.calls()]
-    names = [site[0].co_name for op in ops for site in op.where.stack]
-    # A module's `forward` is called by the name of its variable.
-    outer = (source.node_at(site) for op in ops for site in op.where.stack[1:])
-    names += [callee(node) for node in outer if isinstance(node, ast.Call)]
-    for name in names:
-        callers = [call for call in calls if callee(call) == name]
-        if len(callers) > 1:
-            return False
-        # The tape keeps only the innermost line, so the source has to say what lies above it.
-        names += [f.name for f in functions if f.name not in names and any(call in ast.walk(f) for call in callers)]
-    return True

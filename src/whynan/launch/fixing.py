@@ -111,7 +111,9 @@ def _say_why_not(report: Report, verdict: str, has_checked: bool) -> None:
         say("to try the patches on the whole run: whynan fix --check --apply")
     elif _needs_rerun(report) and not has_checked:
         say("the birth was not seen. To run the job again, find it and try its fixes: whynan fix --check")
-    elif not report.fixes or any(fix.edit and not fix.edit.digest for fix in report.fixes):
+    elif not report.fixes:
+        say(f"the report holds no fix. If none was looked for, `whynan rerun` does that. {_other_ways(report)}")
+    elif any(fix.edit and not fix.edit.digest for fix in report.fixes):
         say("this incident holds no edits. `whynan rerun` makes a new one, with its fixes tried.")
     else:
         say(_other_ways(report))
