@@ -189,3 +189,5 @@ def test_a_check_first_finds_a_birth_that_lay_before_the_tapes(tmp_path):
     done = run_whynan("fix", "--check", cwd=tmp_path)
     assert "side effects" in done.stderr.splitlines()[0]
     assert done.returncode == 0 and "+    memory.append(x / (x.norm() + 1e-6))" in done.stdout
+    write_script(tmp_path, "raise SystemExit('the folder exists')")
+    assert "the job failed with status 1: the folder exists" in run_whynan("fix", "--check", cwd=tmp_path).stderr

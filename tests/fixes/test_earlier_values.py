@@ -48,7 +48,7 @@ def test_a_guard_on_an_earlier_tape_reaches_the_loss_and_float64_is_still_no_hel
 def test_a_guard_is_not_tried_when_the_step_also_reads_a_value_that_no_tape_reaches(tmp_path):
     body = rollout("a list", 200, (5, 199)).replace("t.stack(rows)", "t.stack(rows[::-1])")
     guard = fix_with(report_for(tmp_path, body), "+ 1e-6")
-    assert guard.outcome == "not tried" and "the run had made earlier" in guard.remark
+    assert guard.outcome == "not tried" and "bad before it began" in guard.remark
     healed_source(tmp_path, guard)
 
 
@@ -137,7 +137,8 @@ def test_every_bad_tensor_of_a_checkpoint_is_cleaned_in_the_trial_as_in_the_edit
     ("making", "expected"),
     [
         ("rows = t.from_numpy(table)", "rows = t.from_numpy(table).nan_to_num(0, 0, 0)"),
-        ("rows = t.tensor(table[:, :])\nrows[30, 1] = t.nan", "t.nan\nrows.nan_to_num_(0, 0, 0)\n"),
+        ("rows = t.tensor(table)\nfor j in (1, 2):\n    rows[30, j] = t.nan", "\nrows.nan_to_num_(0, 0, 0)\nfor at"),
+        ("rows = t.tensor(table)\nside = rows[:, 2:]\nside[0] = 2", "\nrows.nan_to_num_(0, 0, 0)\nfor at"),
     ],
 )
 def test_data_that_is_batched_by_hand_is_cleaned_where_it_is_complete(making, expected, tmp_path):
@@ -145,6 +146,18 @@ def test_data_that_is_batched_by_hand_is_cleaned_where_it_is_complete(making, ex
     loop = "\nfor at in range(0, 40, 4):\n    update(net(rows[at : at + 4]).mean())"
     fix = fix_with(report_for(tmp_path, NET + table + making + loop), "zeros")
     assert fix.verified and expected in healed_source(tmp_path, fix)
+
+
+def test_a_tensor_is_not_cut_off_from_an_array_that_is_filled_later(tmp_path):
+    body = """
+        import numpy as np
+        shard = np.zeros((8, 4), "float32")
+        rows = t.from_numpy(shard)
+        for value in (1, 2, np.nan):
+            shard[:] = value
+            update(net(rows[:4]).mean())
+    """
+    assert not fix_with(report_for(tmp_path, NET + textwrap.dedent(body)), "zeros").edits
 
 
 def test_a_fix_with_no_line_to_edit_says_that_it_is_no_patch(tmp_path):

@@ -37,6 +37,11 @@ STABLE = {
         "model = nn.Sequential(net, nn.Softmax(dim=1))\nupdate(-model(x)[range(6), y].log().mean())",
         "nn.Sequential(net, nn.LogSoftmax(dim=1))\nupdate(-model(x)[range(6), y].mean())",
     ),
+    "a loss function with the same name for its parameter": (
+        "m = nn.Sequential(net, nn.Softmax(1))\ndef score(p): return -p.log().mean()\np = m(x)\n"
+        "loss = score(p)\nupdate(loss)\nloss.item()",
+        "def score(p): return -p.mean()",
+    ),
     "the last of two sigmoids in a Sequential": (
         "model = nn.Sequential(nn.Sigmoid(), net, nn.Sigmoid())\nnet.bias.data -= 200\nupdate(-model(x).log().mean())",
         "nn.Sequential(nn.Sigmoid(), net, nn.LogSigmoid())",
@@ -62,7 +67,7 @@ def test_a_function_with_another_caller_is_not_changed_unasked(tmp_path):
     assert fix.verified and not fix.edits and "other callers" in fix.remark
 
 
-@pytest.mark.parametrize("use", ["model(x) > 0.9", "print(model)"])
+@pytest.mark.parametrize("use", ["model(x) > 0.9", "print(model)", "model.forward(x)"])
 def test_the_last_layer_of_a_model_with_another_use_is_not_changed_unasked(use, tmp_path):
     body = f"{STABLE['a softmax at the end of a Sequential'][0]}\n{use}"
     (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "LogSoftmax" in fix.summary)
@@ -77,6 +82,12 @@ def test_probabilities_that_a_later_line_needs_are_not_turned_into_logs(model, u
     body = f"{model}\np = model(x)\nupdate(-p.log().mean())\n{use}"
     (fix,) = (fix for fix in report_for(tmp_path, LINEAR + body).fixes if "no log later" in fix.summary)
     assert fix.verified and bool(fix.edits) == is_patch
+
+
+def test_nor_are_those_that_the_loss_function_needs(tmp_path):
+    body = "model = nn.Sequential(net, nn.Softmax(1))\ndef score(p):\n    p > 0.5\n    return -p.log().mean()\n"
+    fixes = report_for(tmp_path, f"{LINEAR}{body}update(score(model(x)))").fixes
+    assert [fix.edits for fix in fixes if "no log later" in fix.summary] == [()]
 
 
 def test_no_stable_form_is_offered_for_a_variable_that_was_written_to(tmp_path):
@@ -261,12 +272,13 @@ def test_a_rate_is_lowered_at_the_default_of_its_flag(tmp_path):
     assert "default=0.5)" in healed_source(tmp_path, report_for(tmp_path, body).fixes[0])
 
 
-def test_a_wider_dtype_is_no_help_to_a_sum_of_masks_that_are_filled_with_its_own_limit(tmp_path):
-    body = """
+@pytest.mark.parametrize(("fill", "outcome"), [("t.finfo(t.half).min", "no help"), ("-65504.0", "works")])
+def test_a_wider_dtype_helps_a_sum_of_masks_unless_their_fill_grows_with_it(fill, outcome, tmp_path):
+    body = f"""
         net = nn.Linear(3, 3).half()
         opt = t.optim.SGD(net.parameters(), 1e-3)
-        mask = t.zeros(2, 3, dtype=t.half).masked_fill(t.tensor([[True], [False]]), t.finfo(t.half).min)
+        mask = t.zeros(2, 3, dtype=t.half).masked_fill(t.tensor([[True], [False]]), {fill})
         update((net(t.ones(2, 3).half()) + (mask + mask)).softmax(1).square().mean())
     """
     fixes = [fix for fix in report_for(tmp_path, body).fixes if fix.summary in ("bfloat16", "float32")]
-    assert [fix.outcome for fix in fixes] == ["no help", "no help"]
+    assert [fix.outcome for fix in fixes] == [outcome, outcome]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
 from whynan.replay.variation import Autocast, Variation
+from whynan.support import source
 from whynan.support.trees import map_leaves
 from whynan.support.weak_ids import WeakIdMap
 
@@ -192,7 +194,7 @@ class _Interceptor(TorchFunctionMode):
                     (tuple(args), kwargs), torch.dtype, lambda dtype: new if dtype == old else dtype
                 )
                 if old.itemsize == 2:
-                    args, kwargs = map_leaves((args, kwargs), float, lambda number: _limit_moved(number, old, new))
+                    args, kwargs = map_leaves((args, kwargs), float, lambda number: self._limit_moved(number, old, new))
         run = func
         for rewrite in change.rewrites:
             run = _through(rewrite, Intercepted(func, run, self._replay_context))
@@ -200,10 +202,13 @@ class _Interceptor(TorchFunctionMode):
         is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
         return change.converted(result) if is_fresh else result
 
-
-def _limit_moved(number: float, old: torch.dtype, new: torch.dtype) -> float:
-    """A mask is filled with `finfo(dtype).min`, which leaves no more room in a wider dtype than in the old one."""
-    return math.copysign(torch.finfo(new).max, number) if abs(number) == torch.finfo(old).max else number
+    def _limit_moved(self, number: float, old: torch.dtype, new: torch.dtype) -> float:
+        """A mask of `finfo(dtype).min` leaves no more room in a wider dtype. A number that is typed out stays."""
+        if abs(number) != torch.finfo(old).max:
+            return number
+        site = self._replay_context.site_at(sys._getframe(1))
+        is_typed = site is not None and f"{abs(number):.0f}" in source.file_text(site).replace("_", "")
+        return number if is_typed else math.copysign(torch.finfo(new).max, number)
 
 
 def _through(rewrite: Rewriting, call: Intercepted) -> Callable[..., Any]:

@@ -14,12 +14,13 @@ from torch import nn
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.rewrites import Intercepted, Rewrite, Rewriting
-from whynan.fixes.scripts import UserFile, call_at, callee, script_at, scripts_at
+from whynan.fixes.scripts import UserFile, argument, call_at, callee, script_at, scripts_at
 from whynan.records import Edit
 from whynan.support import source
 from whynan.trace.graph import Op
 
 _SELECTING_OPERATORS = ("index", "gather", "index_select")
+_CALLING, _MOST_HANDOVERS = ("forward", "__call__"), 8
 _IN_LOGS = {nn.Softmax: "LogSoftmax", nn.Sigmoid: "LogSigmoid"}
 
 
@@ -70,7 +71,7 @@ def across_functions(
     if not inner or inner.name != maker.name:
         call = source.node_at(there.site)
         if isinstance(call, ast.Call) and (swap := _layer_swap(diagnosis, maker)) is not None:
-            yield [swap, unlogged], there.text_of(call.func), _have_one_caller(maker, log, also=call)
+            yield [swap, unlogged], there.text_of(call.func), _has_one_use(maker, log, call)
         return
     in_logs = {
         "softmax": Rewrite(there, inner, rename="log_softmax")
@@ -79,7 +80,7 @@ def across_functions(
         "sigmoid": Rewrite(there, inner, 0, "torch.nn.functional.logsigmoid({0})", only_operand=True),
     }.get(maker.name)
     if in_logs is not None and in_logs.is_possible:
-        yield [in_logs, unlogged], there.site[0].co_qualname, _have_one_caller(maker, log)
+        yield [in_logs, unlogged], there.site[0].co_qualname, _has_one_use(maker, log)
 
 
 def _layer_swap(diagnosis: Diagnosis, maker: Op) -> LayerSwap | None:
@@ -94,36 +95,64 @@ def _layer_swap(diagnosis: Diagnosis, maker: Op) -> LayerSwap | None:
     return LayerSwap(script, call, layer)
 
 
-def _have_one_caller(*ops: Op, also: ast.Call | None = None) -> bool:
-    """Whether each function on the way to these operators is called from one place at most, in their files."""
-    files = scripts_at(site for op in ops for site in op.where.stack)
+def _has_one_use(maker: Op, log: Op, model_call: ast.Call | None = None) -> bool:
+    """Whether, in their files, each function on the way has one caller, and the probabilities one reader."""
+    files = scripts_at(site for op in (maker, log) for site in op.where.stack)
+    making, taking = _callers_above(files, maker, model_call), _callers_above(files, log, None)
+    if any(len(callers) > 1 for callers in (making | taking).values()):
+        return False
+    if model_call is not None and any(_may_be_called_elsewhere(script.tree, model_call) for script in files):
+        return False
+    # What a function with the log in it returns is the same as before.
+    changed = (call for name, callers in making.items() if name not in taking for call in callers)
+    return not any(_is_read_again(script.tree, call) for call in changed for script in files)
+
+
+def _callers_above(files: list[UserFile], op: Op, model_call: ast.Call | None) -> dict[str, list[ast.Call]]:
+    """By name, the functions on the way to the operator, each with the calls of it."""
     functions = [node for script in files for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef)]
     calls = [call for script in files for call in script.calls()]
-    names = [site[0].co_name for op in ops for site in op.where.stack]
+    names = [site[0].co_name for site in op.where.stack]
     # A module's `forward` is called by the name of its variable.
-    outer = (source.node_at(site) for op in ops for site in op.where.stack[1:])
+    outer = (model_call, *map(source.node_at, op.where.stack[1:]))
     names += [callee(node) for node in outer if isinstance(node, ast.Call)]
-    if also is not None:
-        names.append(callee(also))
-        # A model that is handed to a function may be called there, by any name.
-        given = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))
-        if any(ast.dump(value) == ast.dump(also.func) for value in given):
-            return False
+    found = {}
     for name in names:
-        callers = [call for call in calls if callee(call) == name]
-        if len(callers) > 1 or any(_is_read_again(script.tree, call) for script in files for call in callers):
-            return False
+        found[name] = callers = [call for call in calls if callee(call) == name]
         # The tape keeps only the innermost line, so the source has to say what lies above it.
         names += [f.name for f in functions if f.name not in names and any(call in ast.walk(f) for call in callers)]
-    return True
+    return found
 
 
-def _is_read_again(tree: ast.Module, call: ast.Call) -> bool:
-    """Whether its result gets a name with a second use, which a replay leaves out unless the loss needs it."""
-    scopes = [tree, *(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and call in ast.walk(node))]
-    nodes = list(ast.walk(scopes[-1]))
-    names = {ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign) and node.value is call}
-    reads = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load) and ast.unparse(node) in names]
-    # The largest probability is the largest log-probability too.
-    harmless = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "argmax"]
-    return len([node for node in reads if node not in harmless]) > 1
+def _is_read_again(tree: ast.Module, value: ast.AST, depth: int = _MOST_HANDOVERS) -> bool:
+    """Whether it gets a name with a second use, here or in a callee. A replay shows only what the loss needs."""
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    parent = next((node for node in ast.walk(tree) if value in ast.iter_child_nodes(node)), None)
+    named: list[tuple[ast.AST, str]] = []
+    if isinstance(parent, ast.Assign):
+        scopes: list[ast.AST] = [tree, *(function for function in functions if parent in ast.walk(function))]
+        named.append((scopes[-1], ast.unparse(parent.targets[0])))
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        for function in (function for function in functions if function.name == callee(call)):
+            names = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
+            named += [(function, name) for at, name in enumerate(names) if argument(call, name, at) is value]
+    for scope, name in named:
+        # The largest probability is the largest log-probability too, and a function's parameter is another variable.
+        harmless: list[ast.AST] = [
+            node.value for node in ast.walk(scope) if isinstance(node, ast.Attribute) and node.attr == "argmax"
+        ]
+        for inner in (function for function in functions if function is not scope and function in ast.walk(scope)):
+            harmless += ast.walk(inner) if name in (parameter.arg for parameter in inner.args.args) else ()
+        loads = (node for node in ast.walk(scope) if isinstance(getattr(node, "ctx", None), ast.Load))
+        reads = [node for node in loads if ast.unparse(node) == name and node not in harmless]
+        if reads[1:] or not depth or any(_is_read_again(tree, read, depth - 1) for read in reads):
+            return True
+    return False
+
+
+def _may_be_called_elsewhere(tree: ast.Module, call: ast.Call) -> bool:
+    """Any mention of a model may lead to a call of it, but for one of its other attributes, such as `parameters`."""
+    nodes = list(ast.walk(tree))
+    owners = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr not in _CALLING]
+    mentions = (node for node in nodes if type(node) is type(call.func) and ast.dump(node) == ast.dump(call.func))
+    return any(node is not call.func and node not in owners for node in mentions)

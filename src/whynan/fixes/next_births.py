@@ -41,7 +41,7 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
 
 
 def is_spoiled_by_the_run(diagnosis: Diagnosis, later: Diagnosis) -> bool:
-    """Whether the trial failed on a bad value that the run had made earlier, and that the fix may have prevented."""
+    """Whether the trial failed on a value that was bad before it began, which the fix may have prevented."""
     first, arrived = diagnosis.blame, later.blame.arrived
     if arrived is None:
         return later.chain is not None and later.chain.end == "unseen"

@@ -155,7 +155,7 @@ class FixSearch:
             return _Tried(proposal, fix)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
         if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
-            remark = "the step also reads bad values that the run had made earlier"
+            remark = "the step also reads a value that was bad before it began"
             return _Tried(proposal, dataclasses.replace(proposal.untried(), remark=remark, code=""))
         guarded = [self._diagnosis.blame.where.site, *(rewrite.script.site for rewrite in change.rewrites)]
         if later is None or later.chain is None or later.blame.where.site in (None, *guarded):

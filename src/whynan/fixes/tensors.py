@@ -1,9 +1,8 @@
-"""Fixes that replace the values in a weight, a buffer or an input, at the line where it enters the program."""
+"""Fixes that replace the values in a weight or a buffer, at the line that loaded or initialised it."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,22 +10,15 @@ from torch import Tensor
 
 from whynan.backend.module_names import Owned
 from whynan.backend.tensors import storage_of, write_quietly
-from whynan.capture.batches import BatchPart
-from whynan.capture.tape import Held
 from whynan.diagnose import leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes import variables
+from whynan.fixes import inputs
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.scripts import argument, call_at, callee, script_at
+from whynan.fixes.scripts import argument, call_at, callee
 from whynan.replay.undo_mode import UndoMode
 from whynan.support import source
 from whynan.support.sites import Site
-from whynan.trace.graph import Value
-
-_CLEANED, _CLEAN = "nan_to_num(0, 0, 0)", "nan_to_num_(0, 0, 0)"
-# Calls that give a tensor, whatever they are given.
-_MAKERS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor")
 
 
 def for_state(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -49,21 +41,7 @@ def for_state(diagnosis: Diagnosis) -> Iterator[Proposal]:
         code = _code_for(diagnosis, owned, "normal_(std=0.02)")
         yield Proposal(summary, change, "cures", "", _random_for_zeros(write and write.site), code=code)
     elif arrived is not None and arrived.memory.held is not None and cause != "bad-state":
-        bad, part = arrived.memory.held[0], leaf_tensors.batch_part(arrived)
-        change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if _are_alike(held, bad) else tensor)
-        edits = _cleaned_where_made(diagnosis, arrived) if part is None else _cleaned_in_loop(part)
-        summary = f"zeros for the bad values in {'the input' if part is None else f'`{part.name}`'}"
-        code = f"{'x' if part is None else part.name}.nan_to_num_(0, 0, 0)"
-        yield Proposal(summary, change, "hides", "the model takes those zeros for data", edits, code=code)
-
-
-def _are_alike(held: Held, bad: Held) -> bool:
-    """Whether the edit that cleans one cleans the other: the same memory, field of a loader, or line of origin."""
-    if isinstance(held.source, BatchPart) and isinstance(bad.source, BatchPart):
-        return held.source.fetch.notes is bad.source.fetch.notes and held.source.name == bad.source.name
-    if storage_of(held.fetch()) is storage_of(bad.fetch()):
-        return True
-    return held.source == bad.source and (bad.source is not None or held.first_use == bad.first_use)
+        yield inputs.zeros_for(diagnosis, arrived)
 
 
 def _code_for(diagnosis: Diagnosis, owned: Owned, method: str) -> str:
@@ -139,48 +117,3 @@ def _random_for_zeros(site: Site | None) -> Placed:
         return []
     renamed = script.text_of(call.func).removesuffix(callee(call)) + "normal_"
     return placed(script, script.replace(call, script.with_keywords(call, {"std": "0.02"}, [(call.func, renamed)])))
-
-
-def _cleaned_where_made(diagnosis: Diagnosis, arrived: Value) -> Placed:
-    """After the last write to it in set-up, or else at the call that made it."""
-    write = diagnosis.capture.provenance.writes.get(arrived.memory.storage())
-    if write is not None:
-        script = None if write.step else script_at(write.site)
-        target = None if script is None else source.node_at(script.site)
-        if script is None or not isinstance(target, ast.Subscript) or not isinstance(target.value, ast.Name):
-            return []
-        return placed(script, script.after(source.statements_around(script.site)[-1], f"{target.value.id}.{_CLEAN}"))
-    site = leaf_tensors.made_at(diagnosis.capture, arrived) or _assigned_at(arrived)
-    if (found := call_at(site)) is None or callee(found[1]) not in _MAKERS:
-        return []
-    script, call = found
-    return placed(script, script.replace(call, f"{script.text_of(call)}.{_CLEANED}"))
-
-
-def _assigned_at(arrived: Value) -> Site | None:
-    """For a tensor that batches are cut from by hand. No tape sees `from_numpy`, but the source shows it."""
-    script = script_at(arrived.memory.held and arrived.memory.held[0].first_use)
-    use = None if script is None else source.node_at(script.site)
-    if script is None or not isinstance(use, ast.Subscript):
-        return None
-    value = variables.sole_value(script, use.value)
-    return source.site_in_file(script.site, value) if isinstance(value, ast.Call) else None
-
-
-def _cleaned_in_loop(part: BatchPart) -> Placed:
-    """As the first statement of the loop that takes the batch."""
-    script = script_at(part.fetch.site)
-    loop = None if script is None else source.statements_around(script.site)[-1]
-    if script is None or not isinstance(loop, ast.For):
-        return []
-    target, path = loop.target, part.name.removeprefix("batch")
-    wrappers = [callee(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
-    if "enumerate" in wrappers and isinstance(target, ast.Tuple):
-        target = target.elts[-1]
-    while (
-        isinstance(target, ast.Tuple) and (index := re.match(r"\[(\d+)\]", path)) and int(index[1]) < len(target.elts)
-    ):
-        target, path = target.elts[int(index[1])], path[index.end() :]
-    if not isinstance(target, ast.Name) or "zip" in wrappers:
-        return []
-    return placed(script, script.before(loop.body[0], f"{target.id}{path}.{_CLEAN}"))

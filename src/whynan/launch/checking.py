@@ -39,6 +39,11 @@ class CheckedRun:
     # The patched files that no process ran.
     unused: list[Path] = field(default_factory=list)
 
+    @property
+    def failure(self) -> str:
+        has_failed = self.status and not self.was_stopped
+        return f"the job failed with status {self.status}: {self.last_output}" if has_failed else ""
+
 
 def run_with(
     patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: float, watching: dict[str, str] | None = None

@@ -61,9 +61,9 @@ def _needs_rerun(report: Report) -> bool:
 def _looked_at_closely(report: Report, plan: reruns.Plan, unchanged: Patch) -> Report:
     say(f"the birth was not seen, so {plan.shown_command} first runs again as it is, side effects and all.")
     watching, fix_seconds = reruns.in_full_from(plan.from_step, report), config.load().fix_seconds
-    found = run_with(unchanged, plan, report.symptom.step + 1, report.rank, fix_seconds, watching).fault
-    if found is None:
-        say("  the fault did not recur.")
+    run = run_with(unchanged, plan, report.symptom.step + 1, report.rank, fix_seconds, watching)
+    if (found := run.fault) is None:
+        say(f"  {printable(run.failure, 300) or 'the fault did not recur.'}")
         return report
     say(printable(f"  {outline.headline(found)}, at {found.birth.file}:{found.birth.line}", 300))
     return found if candidates(found) or not candidates(report) else report

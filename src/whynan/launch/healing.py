@@ -74,8 +74,8 @@ class Healer:
         if run.fault is not None:
             birth = run.fault.birth
             return f"{outline.headline(run.fault)}{f', in `{birth.expression}`' if birth.expression else ''}"
-        if run.status and not run.was_stopped:
-            return f"the job failed with status {run.status}: {run.last_output}"
+        if run.failure:
+            return run.failure
         if not run.was_watched:
             return "no process of the job was watched"
         # Leaving items out shortens an epoch, so the failing step's number need not be reached.
