@@ -27,7 +27,7 @@ from whynan.diagnose.place_in_run import stage_of
 from whynan.fixes import variables
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.scripts import UserFile, argument, call_at, callee
+from whynan.fixes.scripts import UserFile, argument, call_at, callee, mentions_of
 from whynan.fixes.trials import run_trial
 from whynan.replay import refetch
 from whynan.replay.sandbox import isolated
@@ -243,7 +243,7 @@ def _left_out(place: _DatasetArgument, numbers: list[int]) -> Placed:
     uses = [given]
     for sampler in filter(None, (argument(call, "sampler"), argument(call, "batch_sampler"))):
         built = variables.sole_value(script, sampler)
-        inner = [node for node in ast.walk(built) if isinstance(node, ast.expr) and ast.dump(node) == ast.dump(given)]
+        inner = mentions_of(given, built)
         if not inner and getattr(built, "value", built) is not None:
             return []
         uses += inner

@@ -13,7 +13,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes import variables
 from whynan.fixes.change import Change
 from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.scripts import UserFile, call_at, callee, script_at
+from whynan.fixes.scripts import UserFile, call_at, callee, mentions_of, script_at
 from whynan.support import source
 from whynan.trace.graph import Value
 
@@ -78,11 +78,9 @@ def _may_be_refilled(script: UserFile, call: ast.Call) -> bool:
     if not isinstance(array, ast.Name | ast.Attribute):
         return False
     read = {node for other in script.calls() if callee(other) in (*_MAKERS, "len") for node in ast.walk(other)}
-    functions = (node for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef))
-    at_any_time = {node for function in functions if call not in ast.walk(function) for node in ast.walk(function)}
-    uses = (
-        node for node in ast.walk(script.tree) if isinstance(node, type(array)) and ast.dump(node) == ast.dump(array)
-    )
+    others = (function for function in script.functions() if call not in ast.walk(function))
+    at_any_time = {node for function in others for node in ast.walk(function)}
+    uses = mentions_of(array, script.tree)
     return any(node not in read and (node.lineno > call.lineno or node in at_any_time) for node in uses)
 
 

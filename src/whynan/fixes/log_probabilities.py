@@ -14,13 +14,14 @@ from torch import nn
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.rewrites import Intercepted, Rewrite, Rewriting
-from whynan.fixes.scripts import UserFile, argument, call_at, callee, script_at, scripts_at
+from whynan.fixes.scripts import UserFile, argument, call_at, callee, mentions_of, script_at, scripts_at
 from whynan.records import Edit
 from whynan.support import source
 from whynan.trace.graph import Op
 
 _SELECTING_OPERATORS = ("index", "gather", "index_select")
-_CALLING, _MOST_HANDOVERS = ("forward", "__call__"), 8
+_CALLING_ATTRIBUTES = ("forward", "__call__")
+_MOST_HANDOVERS = 8
 _IN_LOGS = {nn.Softmax: "LogSoftmax", nn.Sigmoid: "LogSigmoid"}
 
 
@@ -105,12 +106,12 @@ def _has_one_use(maker: Op, log: Op, model_call: ast.Call | None = None) -> bool
         return False
     # What a function with the log in it returns is the same as before.
     changed = (call for name, callers in making.items() if name not in taking for call in callers)
-    return not any(_is_read_again(script.tree, call) for call in changed for script in files)
+    return not any(_is_read_again(script, call) for call in changed for script in files)
 
 
 def _callers_above(files: list[UserFile], op: Op, model_call: ast.Call | None) -> dict[str, list[ast.Call]]:
     """By name, the functions on the way to the operator, each with the calls of it."""
-    functions = [node for script in files for node in ast.walk(script.tree) if isinstance(node, ast.FunctionDef)]
+    functions = [function for script in files for function in script.functions()]
     calls = [call for script in files for call in script.calls()]
     names = [site[0].co_name for site in op.where.stack]
     # A module's `forward` is called by the name of its variable.
@@ -124,35 +125,42 @@ def _callers_above(files: list[UserFile], op: Op, model_call: ast.Call | None) -
     return found
 
 
-def _is_read_again(tree: ast.Module, value: ast.AST, depth: int = _MOST_HANDOVERS) -> bool:
+def _is_read_again(script: UserFile, value: ast.AST, depth: int = _MOST_HANDOVERS) -> bool:
     """Whether it gets a name with a second use, here or in a callee. A replay shows only what the loss needs."""
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    parent = next((node for node in ast.walk(tree) if value in ast.iter_child_nodes(node)), None)
-    named: list[tuple[ast.AST, str]] = []
-    if isinstance(parent, ast.Assign):
-        scopes: list[ast.AST] = [tree, *(function for function in functions if parent in ast.walk(function))]
-        named.append((scopes[-1], ast.unparse(parent.targets[0])))
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        for function in (function for function in functions if function.name == callee(call)):
-            names = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
-            named += [(function, name) for at, name in enumerate(names) if argument(call, name, at) is value]
-    for scope, name in named:
-        # The largest probability is the largest log-probability too, and a function's parameter is another variable.
-        harmless: list[ast.AST] = [
-            node.value for node in ast.walk(scope) if isinstance(node, ast.Attribute) and node.attr == "argmax"
-        ]
-        for inner in (function for function in functions if function is not scope and function in ast.walk(scope)):
-            harmless += ast.walk(inner) if name in (parameter.arg for parameter in inner.args.args) else ()
-        loads = (node for node in ast.walk(scope) if isinstance(getattr(node, "ctx", None), ast.Load))
-        reads = [node for node in loads if ast.unparse(node) == name and node not in harmless]
-        if reads[1:] or not depth or any(_is_read_again(tree, read, depth - 1) for read in reads):
+    for scope, name in _names_given_to(script, value):
+        reads = _reads_of(script, scope, name)
+        if len(reads) > 1 or not depth or any(_is_read_again(script, read, depth - 1) for read in reads):
             return True
     return False
 
 
+def _names_given_to(script: UserFile, value: ast.AST) -> Iterator[tuple[ast.AST, str]]:
+    """The variable that it is assigned to, or the parameter that it is passed as, each with its scope."""
+    functions = script.functions()
+    for node in ast.walk(script.tree):
+        if isinstance(node, ast.Assign) and node.value is value:
+            around = [function for function in functions if node in ast.walk(function)]
+            yield around[-1] if around else script.tree, ast.unparse(node.targets[0])
+    for call in script.calls():
+        for function in (function for function in functions if function.name == callee(call)):
+            names = [parameter.arg for parameter in function.args.args if parameter.arg != "self"]
+            yield from ((function, name) for at, name in enumerate(names) if argument(call, name, at) is value)
+
+
+def _reads_of(script: UserFile, scope: ast.AST, name: str) -> list[ast.AST]:
+    nodes = list(ast.walk(scope))
+    # The largest probability is the largest log-probability too.
+    harmless: set[ast.AST] = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == "argmax"}
+    for inner in script.functions():
+        # An inner function's parameter is another variable.
+        if inner is not scope and inner in nodes and name in (parameter.arg for parameter in inner.args.args):
+            harmless.update(ast.walk(inner))
+    loads = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
+    return [node for node in loads if ast.unparse(node) == name and node not in harmless]
+
+
 def _may_be_called_elsewhere(tree: ast.Module, call: ast.Call) -> bool:
     """Any mention of a model may lead to a call of it, but for one of its other attributes, such as `parameters`."""
-    nodes = list(ast.walk(tree))
-    owners = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr not in _CALLING]
-    mentions = (node for node in nodes if type(node) is type(call.func) and ast.dump(node) == ast.dump(call.func))
-    return any(node is not call.func and node not in owners for node in mentions)
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    owners = [node.value for node in attributes if node.attr not in _CALLING_ATTRIBUTES]
+    return any(node is not call.func and node not in owners for node in mentions_of(call.func, tree))

@@ -36,6 +36,9 @@ class UserFile:
     def calls(self) -> list[ast.Call]:
         return [node for node in ast.walk(self.tree) if isinstance(node, ast.Call)]
 
+    def functions(self) -> list[ast.FunctionDef]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
+
     def spelled(self, template: str) -> str:
         """With the names that the file gives to modules, such as `F` or `np`."""
         known = {}
@@ -187,6 +190,11 @@ def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr
     if position is not None and not any(isinstance(value, ast.Starred) for value in call.args):
         given += call.args[position : position + 1]
     return next(iter(given), None)
+
+
+def mentions_of(expression: ast.expr, within: ast.AST) -> list[ast.expr]:
+    kind, written = type(expression), ast.dump(expression)
+    return [node for node in ast.walk(within) if isinstance(node, kind) and ast.dump(node) == written]
 
 
 def block_of(tree: ast.AST, statement: ast.stmt) -> list[ast.stmt]:
