@@ -81,6 +81,12 @@ def test_a_check_adds_the_next_faults_fix_stops_where_it_said_and_leaves_the_fil
     subprocess.run([sys.executable, "-c", probe], cwd=job, check=True)
 
 
+def test_a_check_shows_its_progress_on_a_terminal(job):
+    terminal = {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    done = run_whynan("fix", "--check", "--steps", 20, cwd=job, variables=own_key(job) | terminal)
+    assert done.returncode == 0 and "28/28" in done.stderr and "28/28" not in done.stdout
+
+
 def test_a_strangers_command_needs_trust(job, tmp_path):
     done = run_whynan("fix", "--check", cwd=job, variables={"XDG_STATE_HOME": str(tmp_path)})
     assert (done.returncode, done.stdout) == (2, "")

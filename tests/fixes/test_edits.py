@@ -1,11 +1,14 @@
 """Each fix is an edit in the script's own names, and the script trains once it is made."""
 
+import html
+import re
 import textwrap
 
 import pytest
 from patching import LINEAR, healed_source, report_for
 
 from scripts import screen_of
+from whynan.report import page
 
 STABLE = {
     "an earlier line": (
@@ -127,6 +130,39 @@ def test_a_huge_gradient_is_harmful_though_the_loss_is_ordinary(tmp_path):
     assert fixes[0].verified and not fixes[0].is_harmful
 
 
+FIRST_STEP = LINEAR + "v = t.rand(6, 3) + 1\n{zeros}\nupdate((net(v).abs() / v.sum(1, keepdim=True)).mean())"
+
+
+def test_on_the_first_step_the_other_samples_say_what_loss_is_healthy(tmp_path):
+    fixes = report_for(tmp_path, FIRST_STEP.format(zeros="v = v * (t.arange(6) != 2)[:, None]")).fixes
+    (epsilon,) = (fix for fix in fixes if "+ 1e-" in fix.summary)
+    assert "+ 1e-3" in epsilon.summary and epsilon.loss < 100
+    assert "masked_fill" in healed_source(tmp_path, fixes[0])
+
+
+@pytest.mark.parametrize("zeros", ["v[2] = 0", "v = v * 0"])
+def test_with_nothing_healthy_to_judge_by_a_wild_loss_is_harmful_beside_another_patch(zeros, tmp_path):
+    fixes = report_for(tmp_path, FIRST_STEP.format(zeros=zeros)).fixes
+    (epsilon,) = (fix for fix in fixes if "+ 1e-6" in fix.summary)
+    assert epsilon.is_harmful and epsilon.loss > 1e3 and "where another fix gives" in epsilon.remark
+    assert "masked_fill" in healed_source(tmp_path, fixes[0])
+
+
+@pytest.mark.parametrize("zeros", ["v[2] = 0", "v[2, :] *= 0", "v[1:3] = 0", "v[[0, 3]] = 0", "v[1].zero_()"])
+def test_leaving_out_a_sample_is_not_called_no_help_when_the_next_one_takes_its_place(zeros, tmp_path):
+    report = report_for(tmp_path, FIRST_STEP.format(zeros=zeros))
+    assert report.samples
+    assert "no help" not in [fix.outcome for fix in report.fixes if fix.summary.startswith("leave out")]
+
+
+def test_the_screen_and_the_page_give_an_edit_with_its_place(tmp_path):
+    report = report_for(tmp_path, LINEAR + "update(-net(x).softmax(1).log().mean())")
+    on_page = html.unescape(re.sub("<[^>]+>", "", page.render(report)))
+    assert "`net(x).log_softmax(1)` at " in screen_of(report)
+    assert re.search(r"train\.py:13 - update\(.*? \+ update\(-net\(x\)\.log_softmax\(1\)\.mean", screen_of(report))
+    assert re.search(r"train\.py:13, replace\s*net\(x\)\.softmax\(1\)\.log\(\)with\s*net\(x\)\.log_softmax", on_page)
+
+
 DATA = """
     rows = t.rand(60, 3) + 1
     rows[[4, 31, 58], 1] = {bad}
@@ -151,6 +187,12 @@ def test_every_bad_item_is_left_out_at_the_loader(bad, dataset, sampler, tmp_pat
     (fix,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
     assert fix.summary == "leave out items 4, 31, 58"
     assert "DataLoader(without_items(tiles, {4, 31, 58})" in healed_source(tmp_path, fix)
+
+
+def test_leaving_out_the_only_item_of_a_batch_says_why_it_was_not_tried(tmp_path):
+    body = DATA.format(bad="0", dataset="TensorDataset(rows)", sampler="").replace("batch_size=6", "batch_size=1")
+    (fix,) = (fix for fix in report_for(tmp_path, body).fixes if fix.summary == "leave out items 4, 31, 58")
+    assert fix.outcome == "not tried" and fix.remark.startswith("the batch has no other sample; ")
 
 
 def test_items_are_not_left_out_when_most_of_them_are_bad(tmp_path):

@@ -141,6 +141,8 @@ def _with_all_items(
         return proposal  # A split of a split, whose numbers may differ from run to run.
     extent = f"all {plural(total, 'item')} were" if searched == total else f"{searched:,} of {total:,} items were"
     remark = f"new data like this will fail too; {extent} searched"
+    if proposal.change is None:
+        remark = f"{proposal.remark}; {remark}"  # Why it has no verdict.
     summary = _summary("item", numbers) if len(failing) > len(known) else proposal.summary
     return replace(
         proposal, summary=summary, remark=remark, edits=_left_out(place, numbers), is_partial=searched < total

@@ -51,6 +51,8 @@ class Change(Variation):
     runs_comm_hook: bool = True
     scale: float = _TRIAL_SCALE
     undo_mode: UndoMode | None = None
+    # The script picked samples by position after some were cut out, so it may have got others than in the run.
+    has_picked_shifted_rows: bool = field(default=False, init=False)
     _prepared_for: UndoMode | None = None
     _cut: WeakIdMap[bool] = field(default_factory=WeakIdMap)
     # By their place in memory: buffers, which are kept so that no other tensor gets that place, and their conversions.
@@ -68,6 +70,16 @@ class Change(Variation):
             sandbox.cast_buffers(self._converted_buffer)
         if self.on_modules is not None:
             self.on_modules()
+
+    def before_entry(self, function: Any, args: Any) -> None:
+        if self.leave_out is None or getattr(function, "__name__", "") not in ("__getitem__", "__setitem__"):
+            return
+        tensor, key = args[:2]
+        rows = key[0] if isinstance(key, tuple) and key else key
+        follows_cut = self._cut.get(rows) if isinstance(rows, Tensor) else _is_every_row(rows)
+        rows_left = self.leave_out.batch.size - len(self.leave_out.positions)
+        if self._cut.get(tensor) and tensor.shape[:1] == (rows_left,) and not follows_cut:
+            self.has_picked_shifted_rows = True
 
     def before_module_call(self) -> None:
         if self.before_modules is not None and self.undo_mode is not None and self._prepared_for is not self.undo_mode:
@@ -169,6 +181,10 @@ class Change(Variation):
             set_dtype(device, new if dtype == old and new.itemsize == 2 else dtype)
 
         patches.replace(torch, "set_autocast_dtype", redirected)
+
+
+def _is_every_row(key: object) -> bool:
+    return key is None or key is ... or (isinstance(key, slice) and key.start is key.stop is key.step is None)
 
 
 class _Interceptor(TorchFunctionMode):

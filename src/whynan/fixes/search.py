@@ -56,7 +56,18 @@ class FixSearch:
                     continue  # Neither a result nor a patch.
                 if key not in best or _tier(tried.fix) < _tier(best[key].fix):
                     best[key] = tried
-        return tuple(dict.fromkeys(tried.fix for tried in sorted(best.values(), key=self._rank)))
+        return tuple(dict.fromkeys(tried.fix for tried in sorted(self._compared(list(best.values())), key=self._rank)))
+
+    def _compared(self, found: list[_Tried]) -> Iterator[_Tried]:
+        """With nothing healthy to judge by, a guard is judged by the patch that gives the smallest loss."""
+        losses = [abs(fix.loss) for _, fix in found if _is_sound(fix) and fix.edits and fix.loss is not None]
+        least = Usual.of([min(losses)]) if losses else None
+        for proposal, fix in found:
+            is_guard = _is_sound(fix) and fix.effect == "hides"
+            if is_guard and least and fix.loss and least.is_wild(fix.loss) and self._usual_loss is None:
+                harm = f"finite, but the loss is {number(fix.loss)}, where another fix gives {number(least.median)}"
+                fix = _as_harmful(fix, harm)
+            yield _Tried(proposal, fix)
 
     def _proposals(self) -> Iterator[Proposal]:
         """In the order in which they are tried, and in which equally good ones rank."""
@@ -195,7 +206,7 @@ class FixSearch:
             return dataclasses.replace(fix, remark=outcome.remark, code=""), outcome
         fix = dataclasses.replace(fix, verified=True, effect=proposal.effect)
         if harm := self._harm(proposal, outcome):
-            return dataclasses.replace(fix, is_harmful=True, effect="hides", remark=harm, edits=()), outcome
+            return _as_harmful(fix, harm), outcome
         return fix if is_reference else self._measured(fix, change, outcome), outcome
 
     @property
@@ -229,6 +240,10 @@ class FixSearch:
         if loss is None and gradients is None:
             return fix
         return dataclasses.replace(fix, loss_change=loss, gradient_change=gradients, compared_with=name)
+
+
+def _as_harmful(fix: Fix, harm: str) -> Fix:
+    return dataclasses.replace(fix, is_harmful=True, effect="hides", remark=harm, edits=())
 
 
 def _is_sound(fix: Fix) -> bool:

@@ -29,7 +29,7 @@ _COMPARED_ELEMENTS = 1 << 23
 
 TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
-    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes",
+    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows",
 ]  # fmt: skip
 # For each way in which a trial can end: what that means for the fix, and the remark on it.
 _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
@@ -43,6 +43,7 @@ _MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
     "raised": ("not tried", "it raised {error}"),
     "unfinished": ("not tried", "the step could not be run to its end"),
     "unreached": ("not tried", "the replay could not reach into that expression"),
+    "shifted rows": ("not tried", "the script picks samples by their position in the batch"),
     "out of time": ("not tried", "out of time"),
     "out of memory": ("not tried", "out of memory"),
     "not alone": ("not tried", "one rank cannot run this step alone"),
@@ -88,6 +89,8 @@ def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_onl
         return TrialResult(
             "out of memory" if free_memory.is_out_of_memory(error) else "raised", error=describe_error(error)
         )
+    if trial.outcome == "no help" and change.has_picked_shifted_rows:
+        return TrialResult("shifted rows")
     return trial if all(rewrite.hits for rewrite in change.rewrites) else TrialResult("unreached")
 
 

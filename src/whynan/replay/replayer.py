@@ -148,6 +148,7 @@ class Replayer:
                 result.readings.append((tape.readings[number], float(torch_compat.local_part(args[0].detach()))))
             return
         function = self._function(entry, args)
+        self._variation.before_entry(function, args)
         if entry.random is not None:
             set_random_state(entry.random)
         first_node = torch_compat.next_node_number()

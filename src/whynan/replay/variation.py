@@ -30,6 +30,9 @@ class Variation:
     def prepare(self, sandbox: Sandbox) -> None:
         """At the start of each tape. The sandbox undoes changes to modules, parameters and optimizers."""
 
+    def before_entry(self, function: Any, args: Any) -> None:
+        pass
+
     def before_module_call(self) -> None:
         pass
 
