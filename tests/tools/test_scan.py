@@ -179,7 +179,8 @@ def test_an_endless_stream_stops_at_the_limit():
 def test_a_stream_that_breaks_says_how_far_it_got():
     result = check(Stream(breaks_at=6))
     assert (result.indices("load-error"), result.indices(), result.total) == ((6,), (3, 6), None)
-    assert "nothing after it was read" in result.notes[0]
+    assert "nothing after it was read" in result.unread[0]
+    assert not check(Stream(breaks_at=2), ignore="load-error").is_clean
 
 
 def test_a_factory_may_return_a_generator():

@@ -88,7 +88,7 @@ def test_an_item_that_hangs_is_given_up():
 
 def test_stops_when_every_item_kills_its_worker():
     result = scan(Troubled(dict.fromkeys(range(30), "exit")), workers=2)
-    assert (result.scanned, result.total) == (10, 30) and "stopped after 10 items in a row" in result.notes[0]
+    assert (result.scanned, result.total) == (10, 30) and "stopped after 10 items in a row" in result.unread[0]
 
 
 def test_random_augmentation_depends_on_the_seed_and_not_on_the_workers():

@@ -15,11 +15,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from whynan.arrays.tensor_values import Leaf, arrays_in
+from whynan.arrays.leaves import Leaf, arrays_in
+from whynan.arrays.settings import with_settings_set_aside
 from whynan.arrays.unreadable import UnreadableFile
 from whynan.support.excerpts import printable
 
 DISTRIBUTED_METADATA, INDEX_SUFFIX = ".metadata", ".index.json"
+_ZIP_START = b"PK\x03\x04"
+# torch's older format starts with this number, pickled.
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _TENSOR_MAKERS = (
     "_rebuild_tensor",
     "_rebuild_tensor_v2",
@@ -73,8 +77,11 @@ class _ArrayType:
         self._order = state[1]
 
     def array(self, data: Any, shape: Any = (), order: str = "C") -> Any:
+        if isinstance(data, list):
+            return np.fromiter(data, object)
         if self._code[0] not in "biufc":
-            return data if isinstance(data, list) else None
+            # Only the kind is kept: text and dates hold no numbers, and records go unread.
+            return np.empty(0, "U1" if self._code[0] in "USMm" else "V1")
         return np.frombuffer(data, np.dtype(self._order + self._code)).reshape(
             shape, order="F" if order == "F" else "C"
         )
@@ -84,14 +91,14 @@ class _Array:
     """An array that pickle makes empty and fills afterwards."""
 
     def __init__(self, *_: Any) -> None:
-        self._values: Any = None
+        self._values: Any = np.empty(0, "V1")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, kind, is_fortran, data = state[-4:]
         self._values = kind.array(data, shape, "F" if is_fortran else "C")
 
     def __array__(self, *_: Any, **__: Any) -> Any:
-        return self._values if isinstance(self._values, np.ndarray) else np.empty(0, object)
+        return self._values
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -136,17 +143,22 @@ _INERT_PICKLE = SimpleNamespace(
 )
 
 
+def is_torch_file(start: bytes) -> bool:
+    """Whether a file that starts with these bytes was written by `torch.save`."""
+    return start.startswith(_ZIP_START) or (start.startswith(pickle.PROTO) and _MAGIC_NUMBER in start[:32])
+
+
 def _load(path: Path, source: Path | IO[bytes]) -> Any:
     import torch
 
     with source.open("rb") if isinstance(source, Path) else source as file:
         start = file.read(tarfile.BLOCKSIZE)
-        is_zip = start.startswith(b"PK\x03\x04")
+        is_zip = start.startswith(_ZIP_START)
         file.seek(0)
         # torch would hand these two kinds to loaders that take no unpickler, or that unpack files.
         if is_zip and "constants.pkl" in vars(torch)["PyTorchFileReader"](file).get_all_records():
             raise UnreadableFile(path, "is a TorchScript program, which whynan never loads; save its `state_dict()`")
-        if not is_zip and (not start.startswith(pickle.PROTO) or _is_tar_header(start)):
+        if not is_zip and (not is_torch_file(start) or _is_tar_header(start)):
             raise UnreadableFile(path, "is not a torch file: it is damaged, or of another format")
         file.seek(0)
         is_mapped = is_zip and isinstance(source, Path)
@@ -163,7 +175,7 @@ def _is_tar_header(block: bytes) -> bool:
 
 
 def read_torch(path: Path) -> Iterator[Leaf]:
-    return arrays_in(_load(path, path))
+    return with_settings_set_aside(arrays_in(_load(path, path)), path.name)
 
 
 def read_distributed(path: Path) -> Iterator[Leaf]:
@@ -171,25 +183,18 @@ def read_distributed(path: Path) -> Iterator[Leaf]:
     with path.open("rb") as file:
         pieces = _InertUnpickler(file).load()["storage_data"]
     for index, place in pieces.items():
-        with _beside(path, place["relative_path"]).open("rb") as shard:
+        with shard_beside(path, place["relative_path"]).open("rb") as shard:
             shard.seek(place["offset"])
             piece = io.BytesIO(shard.read(place["length"]))
         start = [f"from {list(offset)}"] if any(offset := index.get("offset") or ()) else []
-        yield from arrays_in(_load(path, piece), (index["fqn"], *start))
+        yield from with_settings_set_aside(arrays_in(_load(path, piece), (index["fqn"], *start)), path.name)
 
 
-def shards_of(index: Path) -> list[Path]:
-    return [_beside(index, name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+def shard_names(index: Path) -> list[str]:
+    return sorted(set(map(str, json.loads(index.read_bytes())["weight_map"].values())))
 
 
-def _beside(path: Path, name: str) -> Path:
+def shard_beside(path: Path, name: str) -> Path:
     if Path(name).name != name or name.endswith(INDEX_SUFFIX) or not path.with_name(name).is_file():
         raise UnreadableFile(path, f"names the shard {printable(name)}, which is not in its folder")
     return path.with_name(name)
-
-
-def entry_of(folder: Path) -> Path | None:
-    """The file that stands for a checkpoint which is a folder."""
-    indexes = sorted(folder.glob(f"*{INDEX_SUFFIX}"), key=lambda index: "safetensors" not in index.name)
-    single = (folder / name for name in (DISTRIBUTED_METADATA, "model.safetensors", "pytorch_model.bin"))
-    return next((path for path in (*indexes, *single) if path.is_file()), None)

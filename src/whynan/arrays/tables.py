@@ -1,86 +1,93 @@
-"""The numeric columns of a CSV or Parquet file. Where a table can be read in two ways, it is refused with the cause."""
+"""The columns of a CSV or Parquet file, with the rows that pandas would give a script."""
 
 from __future__ import annotations
 
-import csv
-import io
-import re
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from whynan.arrays.unreadable import UnreadableFile
-from whynan.support.excerpts import printable
+from whynan.arrays.columns import Column, column_from
+from whynan.arrays.leaves import Leaf
+from whynan.arrays.text_tables import read_csv
 
-NO_NUMBERS = "is not a column of numbers"
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
-# A comma comes last, since it may be the decimal mark.
-_SEPARATORS = "\t;|,"
-_LINES_LOOKED_AT = 50
-# Such as 1,234.5, 12 kg, $3 or 40%: meant as a number, but not readable as one. A date is not meant so.
-_LIKE_A_NUMBER = (
-    r"(?!\d\d?\.\d\d?\.\d)[^\w\s]?\s?[-+\u2212(]?\d[\d.,'\s]*(?:[eE][-+]?\d+)?\)?\s?(?:[^\w\s]|[A-Za-z]{1,3})?"
-)
 
 
-def columns_of(path: Path) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The columns of numbers, in which a missing value is NaN; and for each other column, why it is none."""
-    import pandas
+@dataclass(frozen=True, slots=True)
+class Table:
+    """`notes` are sentences on NaNs that may come from how the file was saved."""
 
-    table, decimal = (pandas.read_parquet(path), ".") if path.suffix.lower() == ".parquet" else _read_text_table(path)
-    numbers, others = {}, {}
-    for name, column in table.items():
-        if column.dtype.kind in "biuf":
-            numbers[str(name)] = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
-        elif len(column) and isinstance(column.iloc[0], np.ndarray):
-            numbers[str(name)] = column.to_numpy()
+    columns: list[Column]
+    notes: tuple[str, ...] = ()
+
+    def leaves(self) -> Iterator[Leaf]:
+        for column in self.columns:
+            yield from (dataclasses.replace(leaf, notes=self.notes) for leaf in column.leaves())
+
+
+def read_table(path: Path) -> Table:
+    return Table(_read_parquet(path)) if path.suffix.lower() == ".parquet" else Table(*read_csv(path))
+
+
+def _read_parquet(path: Path) -> list[Column]:
+    from pyarrow import parquet, types
+
+    stored = parquet.read_table(path)
+    while any(types.is_struct(field.type) for field in stored.schema):
+        stored = stored.flatten()
+    # Without pandas' own metadata, a saved index is a column like any other.
+    table = stored.to_pandas(ignore_metadata=True)
+    columns = []
+    for field, (_, cells) in zip(stored.schema, table.items(), strict=True):
+        kind = getattr(field.type, "storage_type", field.type)
+        if cells.dtype != object or not (types.is_nested(kind) or _is_binary(kind)):
+            columns.append(column_from(field.name, cells))
+        elif _contains(kind, _is_number) or _contains(kind, _is_binary):
+            columns.append(Column(field.name, np.fromiter((_with_nans(cell, kind) for cell in cells), object)))
         else:
-            others[str(name)] = _why_not_numbers(column.dropna().astype(str).str.strip(), decimal)
-    return numbers, others
+            columns.append(Column(field.name))
+    return columns
 
 
-def _read_text_table(path: Path) -> tuple[Any, str]:
-    """The table, and its decimal mark."""
-    import pandas
+def _is_number(kind: Any) -> bool:
+    from pyarrow import types
 
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UnreadableFile(path, 'is not UTF-8 text; save it as "CSV UTF-8"') from None
-    start = [line for line in text.split("\n", _LINES_LOOKED_AT)[:_LINES_LOOKED_AT] if line.strip()]
-    unquoted = [re.sub(r'"[^"]*"', "", line) for line in start]
-    separator = next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in unquoted) > len(start)), ",")
-    # A spreadsheet saves an empty row as a line of separators.
-    text = re.sub(rf'(?m)^(?:[ {re.escape(separator)}]|"")*$', "", text)
-    rows = [
-        [cell for cell in row if cell.strip()] for row in csv.reader(start, delimiter=separator) if "".join(row).strip()
-    ]
-    if len(rows[0]) == 1 and len(rows) > 2 and 2 * sum(len(row) > 1 for row in rows) > len(rows):
-        if separator == "," and all(re.fullmatch(r"-?\d+(,\d+)?", line.strip()) for line in start[1:]):
-            raise UnreadableFile(path, "has one name above rows with commas; write decimal points, or name each column")
-        raise UnreadableFile(path, f"starts with {printable(rows[0][0])!r}, which is not its header; remove that line")
-    decimal = "," if separator != "," and re.search(rf"(?m)(^|{re.escape(separator)})\"?-?\d+,\d", text) else "."
-    options = {"sep": separator, "decimal": decimal, "skipinitialspace": True, "low_memory": False}
-    first = pandas.read_csv(io.StringIO(text), header=None, nrows=1, **options)
-    has_names = any(dtype.kind not in "iuf" for dtype in first.dtypes)
-    table = pandas.read_csv(io.StringIO(text), header=0 if has_names else None, **options)
-    if not isinstance(table.index, pandas.RangeIndex):
-        raise UnreadableFile(path, "has more cells in its rows than names in its first line; is that line a title?")
-    # A separator at the end of each line makes a column with no name and no values.
-    blank = [name for name, cells in table.items() if not str(name).isalpha() and cells.isna().all()]
-    table = table.drop(columns=[name for name in blank if not has_names or name.startswith("Unnamed")])
-    return table.rename(columns=lambda name: str(name).strip()), decimal
+    return any(test(kind) for test in (types.is_floating, types.is_integer, types.is_decimal, types.is_boolean))
 
 
-def _why_not_numbers(cells: Any, decimal: str) -> str:
-    """One cell of text makes a whole column of numbers text, and that hides its NaNs."""
-    import pandas
+def _is_binary(kind: Any) -> bool:
+    from pyarrow import types
 
-    plain = cells if decimal == "." else cells.str.replace(".", "?", regex=False).str.replace(",", ".")
-    odd = cells[pandas.to_numeric(plain, errors="coerce").isna()]
-    if len(odd) and 2 * cells.str.fullmatch(_LIKE_A_NUMBER).sum() >= len(cells):
-        advice = f"write plain numbers with {'a decimal comma' if decimal == ',' else 'a decimal point'}, or NA"
-        return f"looks like numbers, but has {printable(odd.iloc[0])!r} in row {odd.index[0]}; {advice}"
-    return NO_NUMBERS
+    return any(test(kind) for test in (types.is_binary, types.is_large_binary, types.is_fixed_size_binary))
+
+
+def _contains(kind: Any, test: Any) -> bool:
+    """Whether an Arrow type, or one nested in it, passes the test."""
+    kind = getattr(kind, "storage_type", kind)
+    return test(kind) or any(_contains(kind.field(number).type, test) for number in range(kind.num_fields))
+
+
+def _with_nans(cell: Any, kind: Any) -> Any:
+    """A nested cell, with NaN for each null that stands in place of numbers."""
+    from pyarrow import types
+
+    kind = getattr(kind, "storage_type", kind)
+    if not _contains(kind, _is_number):
+        return cell
+    if cell is None:
+        return np.float64("nan")
+    if types.is_struct(kind):
+        return {field.name: _with_nans(cell[field.name], field.type) for field in kind}
+    if types.is_map(kind):
+        return {key: _with_nans(value, kind.item_type) for key, value in cell}
+    if _is_number(kind):
+        return np.int64(cell) if types.is_signed_integer(kind) else np.float64(cell)
+    if isinstance(cell, np.ndarray) and cell.dtype != object:
+        return cell
+    parts = [_with_nans(part, kind.value_type) for part in cell]
+    is_block = all(isinstance(part, np.ndarray | np.generic) and part.shape == parts[0].shape for part in parts)
+    return np.array(parts) if is_block else parts

@@ -6,14 +6,13 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from whynan.arrays import checkpoints, tables
-from whynan.arrays.tensor_values import Leaf, arrays_in
-from whynan.arrays.unreadable import IMAGE_SUFFIXES, UnreadableFile, missing_extra
-from whynan.support.excerpts import printable
+from whynan.arrays import checkpoints, hdf5, tables
+from whynan.arrays.leaves import Keys, Leaf, arrays_in
+from whynan.arrays.unreadable import IMAGE_SUFFIXES, UnreadableFile, cause_of, is_document, missing_extra
+from whynan.support.numbers import describe_size
 
 _PICKLED = "holds pickled Python objects, which whynan never loads"
 
@@ -25,7 +24,6 @@ def suffix_of(name: str) -> str | None:
 
 def read_tensors(path: Path) -> Iterator[Leaf]:
     """Yield each array in the file. Files are mapped where the format allows, so they may be larger than memory."""
-    path = (checkpoints.entry_of(path) or path) if path.is_dir() else path
     with reading(path) as suffix:
         yield from _READERS[suffix](path)
 
@@ -36,7 +34,7 @@ def reading(path: Path) -> Iterator[str]:
     suffix = suffix_of(path.name)
     try:
         if not path.is_file():
-            raise UnreadableFile(path, "is not a file or a checkpoint folder" if path.exists() else "does not exist")
+            raise UnreadableFile(path, "is not a file" if path.exists() else "does not exist")
         if suffix is None:
             raise UnreadableFile(path, f"does not end in one of {', '.join(_READERS)}")
         if command := missing_extra(suffix):
@@ -50,9 +48,7 @@ def reading(path: Path) -> Iterator[str]:
     except UnreadableFile:
         raise
     except Exception as error:  # Each parser has its own many ways to fail on damaged bytes.
-        words = str(error).strip().removeprefix("Error tokenizing data. C error: ")
-        cause = printable(words.partition("\n")[0].partition(". ")[0] or type(error).__name__)
-        raise UnreadableFile(path, f"cannot be read as {suffix}: {cause}") from error
+        raise UnreadableFile(path, f"cannot be read as {suffix}: {cause_of(error)}") from error
 
 
 def _read_npy(path: Path) -> Iterator[Leaf]:
@@ -65,23 +61,33 @@ def _read_npy(path: Path) -> Iterator[Leaf]:
             raise UnreadableFile(path, "is cut short: it is smaller than its header says") from error
         raise
     yield from arrays_in(array)
+    # Each call of `numpy.save` on an open file adds an array.
+    if rest := path.stat().st_size - array.offset - array.nbytes:
+        yield Leaf(("the rest",), problem=f"is {describe_size(rest)} after the first array; save one array a file")
 
 
 def _read_npz(path: Path) -> Iterator[Leaf]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
-            if not member.filename.endswith(".npy"):
-                continue
             keys = (member.filename.removesuffix(".npy"),)
-            try:
-                with archive.open(member) as file:
-                    array = np.lib.format.read_array(file, allow_pickle=False)
-            except ValueError as error:
-                if "allow_pickle" not in str(error):
-                    raise
-                yield Leaf(keys, problem=_PICKLED)
-            else:
-                yield from arrays_in(array, keys)
+            if member.filename.endswith(".npy"):
+                yield from _read_member(archive, member, keys)
+            elif not member.is_dir():
+                yield Leaf(keys, problem="is not a .npy file", may_hold_numbers=not is_document(member.filename))
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, keys: Keys) -> Iterator[Leaf]:
+    try:
+        with archive.open(member) as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except MemoryError as error:
+        yield Leaf(keys, problem=f"does not fit in memory: {cause_of(error)}")
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        yield Leaf(keys, problem=_PICKLED)
+    else:
+        yield from arrays_in(array, keys)
 
 
 def _read_safetensors(path: Path) -> Iterator[Leaf]:
@@ -94,45 +100,42 @@ def _read_safetensors(path: Path) -> Iterator[Leaf]:
 
 
 def _read_shards(path: Path) -> Iterator[Leaf]:
-    for shard in checkpoints.shards_of(path):
-        yield from read_tensors(shard)
+    for name in checkpoints.shard_names(path):
+        try:
+            yield from read_tensors(checkpoints.shard_beside(path, name))
+        except UnreadableFile as error:
+            yield Leaf((name,), problem=f"cannot be used: {error}")
 
 
 def _read_image(path: Path) -> Iterator[Leaf]:
-    from PIL import Image
+    from PIL import Image, ImageSequence
 
     with Image.open(path) as image:
-        yield from arrays_in(np.asarray(image))
+        # The further frames of a camera's JPEG are previews of the first.
+        if getattr(image, "n_frames", 1) == 1 or image.format == "MPO":
+            yield from arrays_in(np.asarray(image))
+            return
+        # Pillow gives a GIF's first frame as indices into its palette, and the others as colours.
+        is_gif = image.format == "GIF"
+        frames = [np.asarray(frame.convert("RGB") if is_gif else frame) for frame in ImageSequence.Iterator(image)]
+    if len({(frame.shape, frame.dtype) for frame in frames}) == 1:
+        yield from arrays_in(np.stack(frames))
+    else:
+        yield from arrays_in({f"frame {number}": frame for number, frame in enumerate(frames)})
 
 
 def _read_table(path: Path) -> Iterator[Leaf]:
-    numbers, others = tables.columns_of(path)
-    yield from arrays_in(numbers)
-    yield from (Leaf((name,), problem=reason) for name, reason in others.items())
-
-
-def _read_hdf5(path: Path) -> Iterator[Leaf]:
-    import h5py
-
-    with h5py.File(path) as file:
-        found: dict[str, Any] = {}
-        file.visititems(found.__setitem__)
-        for name, node in found.items():
-            if isinstance(node, h5py.Dataset) and node.shape is not None:
-                # An array of numbers is read a block at a time.
-                yield from (
-                    [Leaf((name,), node)] if node.dtype.kind in "biuf" and node.ndim else arrays_in(node[()], (name,))
-                )
+    return tables.read_table(path).leaves()
 
 
 _READERS: dict[str, Callable[[Path], Iterator[Leaf]]] = {
     ".npy": _read_npy,
     ".npz": _read_npz,
     ".safetensors": _read_safetensors,
-    **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar"), checkpoints.read_torch),
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".pkl", ".pth.tar", ".pt.tar"), checkpoints.read_torch),
     checkpoints.INDEX_SUFFIX: _read_shards,
     checkpoints.DISTRIBUTED_METADATA: checkpoints.read_distributed,
     **dict.fromkeys(IMAGE_SUFFIXES, _read_image),
     **dict.fromkeys(tables.TABLE_SUFFIXES, _read_table),
-    **dict.fromkeys((".h5", ".hdf5"), _read_hdf5),
+    **dict.fromkeys((".h5", ".hdf5"), hdf5.read_hdf5),
 }

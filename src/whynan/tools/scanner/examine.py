@@ -12,8 +12,9 @@ from itertools import count
 
 import numpy as np
 
+from whynan.arrays.leaves import Keys, Leaf
 from whynan.arrays.pattern import describe
-from whynan.arrays.tensor_values import Keys, Leaf, Measures, measure, non_finite_mask
+from whynan.arrays.tensor_values import Measures, measure, non_finite_mask
 from whynan.arrays.unreadable import UnreadableFile
 from whynan.tools.scanner.sources import Items, Source
 from whynan.tools.scanner.user_code import error_words
@@ -30,6 +31,8 @@ class FieldSummary:
     keys: Keys
     measures: Measures
     from_python: bool
+    # Only its NaNs and Infs are known, so it cannot be compared with other items.
+    is_partly_read: bool = False
     # Where the non-finite values lie.
     where: str = ""
     # The first constant slice along axis 0, with its value, of an image that is not constant.
@@ -41,7 +44,9 @@ class ItemSummary:
     """What a worker sends back for one item: its fields, those it could not check and why, or the load error."""
 
     fields: tuple[FieldSummary, ...] = ()
-    unchecked: tuple[tuple[Keys, str], ...] = ()
+    unread: tuple[tuple[Keys, str], ...] = ()
+    without_numbers: tuple[tuple[Keys, str], ...] = ()
+    notes: tuple[str, ...] = ()
     error: str = ""
 
 
@@ -57,7 +62,7 @@ def examine_in_order(source: Source, length: int, seed: int) -> Generator[ItemSu
             yield examine(source, position, seed)
 
 
-def examine_stream(source: Items, seed: int, notes: list[str]) -> Generator[ItemSummary, None, None]:
+def examine_stream(source: Items, seed: int, unread: list[str]) -> Generator[ItemSummary, None, None]:
     with _random_state_kept():
         _seed_everything(seed)
         stream: Iterator[object] | None = None
@@ -68,25 +73,29 @@ def examine_stream(source: Items, seed: int, notes: list[str]) -> Generator[Item
             except StopIteration:
                 return
             except (Exception, SystemExit) as error:
-                notes.append(f"The stream raised an error at item {position}, so nothing after it was read.")
+                unread.append(f"The stream raised an error at item {position}, so nothing after it was read.")
                 yield ItemSummary(error=error_words(error))
                 return
             yield _summarise(partial(source.unpack, item))
 
 
 def _summarise(read: Callable[[], Iterable[Leaf]]) -> ItemSummary:
-    fields, unchecked = [], []
+    fields = []
+    unread: list[tuple[Keys, str]] = []
+    without_numbers: list[tuple[Keys, str]] = []
+    notes: tuple[str, ...] = ()
     try:
         for leaf in read():
             if leaf.problem:
-                unchecked.append((leaf.keys, leaf.problem))
-            else:
+                (unread if leaf.is_unread else without_numbers).append((leaf.keys, leaf.problem))
+            if leaf.values is not None:
                 fields.append(_summarise_field(leaf))
+            notes = leaf.notes or notes
     except UnreadableFile as error:
         return ItemSummary(error=f"the file {error.reason}")
     except (Exception, SystemExit) as error:
         return ItemSummary(error=error_words(error))
-    return ItemSummary(fields=tuple(fields), unchecked=tuple(unchecked))
+    return ItemSummary(fields=tuple(fields), unread=tuple(unread), without_numbers=tuple(without_numbers), notes=notes)
 
 
 def _summarise_field(leaf: Leaf) -> FieldSummary:
@@ -95,6 +104,7 @@ def _summarise_field(leaf: Leaf) -> FieldSummary:
         keys=leaf.keys,
         measures=measures,
         from_python=leaf.from_python,
+        is_partly_read=bool(leaf.problem),
         where=describe(non_finite_mask(leaf.values), batch_axis=None).words if measures.non_finite else "",
         flat_channel=_flat_channel(leaf, measures),
     )

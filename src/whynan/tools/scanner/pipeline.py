@@ -12,7 +12,7 @@ from whynan.tools.scanner import rules
 from whynan.tools.scanner.examine import examine_in_order, examine_stream
 from whynan.tools.scanner.progress import progress_bar
 from whynan.tools.scanner.results import ScanResult
-from whynan.tools.scanner.sources import Items, open_source
+from whynan.tools.scanner.sources import Files, Items, Source, open_source
 from whynan.tools.scanner.tallies import ScanTallies
 from whynan.tools.scanner.workers import default_workers, examine_in_workers
 
@@ -35,7 +35,7 @@ def scan(
 
     `source` is a Dataset, a DataLoader, a function that returns one, the text `module:attribute` or
     `file.py:attribute`, or a file or folder. `workers=0` loads in this process, where `timeout`, the
-    seconds allowed for one item, does not apply. `ignore` holds kinds of finding and names of fields.
+    seconds allowed for one item, does not apply. `ignore` holds kinds of finding, and names of fields and files.
     Raises `UsageError` for a source that cannot be scanned.
     """
     for name, value, least in (("workers", workers, 0), ("limit", limit, 1), ("max_listed", max_listed, 1)):
@@ -44,14 +44,16 @@ def scan(
     if not timeout > 0:
         raise UsageError(f"timeout must be more than 0, not {timeout}")
     opened = open_source(source)
-    notes = list[str]()
+    notes, unread = list[str](), list[str]()
     workers = default_workers() if workers is None else workers
     length = opened.length if opened.length is None or limit is None else min(opened.length, limit)
     if length is None:
         assert isinstance(opened, Items)
-        summaries = examine_stream(opened, seed, notes)
+        summaries = examine_stream(opened, seed, unread)
     elif workers:
-        summaries = examine_in_workers(opened, length, workers=workers, seed=seed, timeout=timeout, notes=notes)
+        summaries = examine_in_workers(
+            opened, length, workers=workers, seed=seed, timeout=timeout, notes=notes, unread=unread
+        )
     else:
         summaries = examine_in_order(opened, length, seed)
 
@@ -60,13 +62,17 @@ def scan(
         for position, summary in enumerate(islice(summaries, limit)):
             totals.add(opened.family(position), summary)
             show(totals.scanned)
-    if not (totals.fields or totals.load_errors or totals.ignored_fields):
-        reason = "".join(f": {name} {problem}" for name, problem in islice(totals.unchecked.items(), 1))
-        contents = f"arrays or numbers to check{printable(reason)}" if totals.scanned else "items"
-        raise UsageError(f"{printable(opened.name)} has no {contents}")
+    # All that a stream can have left unread so far is what came after it broke.
+    reached_end = length is None and totals.scanned != limit and not unread
+    if not (totals.fields or totals.ignored_fields):
+        _refuse_if_nothing_to_report(opened, totals)
 
-    # A stream's only note is that it broke.
-    reached_end = length is None and totals.scanned != limit and not notes
+    unread += rules.unread(totals, opened.index)
+    if isinstance(opened, Files):
+        unread += rules.unread_files(opened.unread, totals)
+    if totals.file_notes is not None:
+        position, file_notes = totals.file_notes
+        notes += [f"{opened.index(position)}: {note}" for note in file_notes]
     findings = rules.findings(totals, opened.index, isinstance(opened, Items) and opened.is_stacked)
     notes += rules.notes(totals, findings, isinstance(opened, Items) and opened.collate is not None)
     return ScanResult(
@@ -75,4 +81,21 @@ def scan(
         total=totals.scanned if reached_end else opened.length,
         findings=tuple(findings),
         notes=(*opened.notes, *notes),
+        unread=tuple(unread),
     )
+
+
+def _refuse_if_nothing_to_report(source: Source, totals: ScanTallies) -> None:
+    """No number was read. A dataset whose items fail to load still has a finding, since the fault is in its code."""
+    name = printable(source.name)
+    if totals.load_errors and isinstance(source, Files):
+        position, error = min(entry for tally in totals.load_errors.values() for entry in tally.seen.items())
+        raise UsageError(
+            f"no numbers could be read from {name}: {printable(f'{source.index(position)}: {error}', 600)}"
+        )
+    if not totals.scanned:
+        raise UsageError(f"{name} has no items")
+    if not totals.load_errors:
+        reasons = [*rules.unread(totals, source.index), *map(" ".join, totals.without_numbers.items())]
+        reason = f": {printable(reasons[0].removesuffix('.'), 600)}" if reasons else ""
+        raise UsageError(f"{name} has no arrays or numbers to check{reason}")

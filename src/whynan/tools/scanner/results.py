@@ -60,12 +60,14 @@ class ScanResult:
     # None for a stream that was not read to its end.
     total: int | None
     findings: tuple[Finding, ...] = ()
-    # Things worth knowing that are no fault of any item, and what could not be checked.
+    # Things worth knowing that are no fault of any item.
     notes: tuple[str, ...] = ()
+    # Sentences on numbers that went unread, other than by the caller's choice.
+    unread: tuple[str, ...] = ()
 
     @property
     def is_clean(self) -> bool:
-        return not self.findings
+        return not self.findings and not self.unread
 
     def indices(self, *kinds: str) -> tuple[Index, ...]:
         """The listed items that have a finding of one of `kinds`, or of any kind; sorted, each once."""
@@ -76,7 +78,9 @@ class ScanResult:
 
     def text(self, items_shown: int | None = 5) -> str:
         """The report that the command prints. None shows every listed item."""
-        verdict = plural(len(self.findings), "finding") if self.findings else "no findings"
+        verdict = "no findings" if self.is_clean else plural(len(self.findings), "finding")
+        if self.unread:
+            verdict = f"some numbers went unread; {verdict}"
         if self.total == self.scanned:
             extent = plural(self.scanned, "item")
         else:
@@ -88,10 +92,11 @@ class ScanResult:
             lines += columns(shown, "  ")
             if finding.count > len(shown):
                 lines.append(f"  and {finding.count - len(shown):,} more")
-        if self.notes:
-            lines.append("")
-        for note in self.notes:
-            lines += textwrap.wrap(f"note: {printable(note, 600)}", 110, subsequent_indent="      ")
+        for label, sentences in (("unread: ", self.unread), ("note: ", self.notes)):
+            if sentences:
+                lines.append("")
+            for sentence in sentences:
+                lines += textwrap.wrap(label + printable(sentence, 600), 110, subsequent_indent=" " * len(label))
         return "\n".join(lines)
 
     def __str__(self) -> str:

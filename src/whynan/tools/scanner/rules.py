@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from whynan.tools.scanner.results import KINDS, Finding, FlaggedItem, Index, Kind
 from whynan.tools.scanner.tallies import BUCKETS_PER_OCTAVE, MOST_FIELDS, FieldTallies, Groups, K, ScanTallies, Tally
@@ -63,14 +64,41 @@ def notes(totals: ScanTallies, found: Iterable[Finding], has_own_collate: bool) 
     varying = [name for name in varying if name not in odd_shaped]
     if varying and not has_own_collate:
         yield f"The shape of {_some(varying)} varies. The default collate cannot stack such items: {_RAGGED_ADVICE}."
-    for name, problem in list(totals.unchecked.items())[:_MOST_NOTES_OF_A_KIND]:
+    for name, problem in list(totals.without_numbers.items())[:_MOST_NOTES_OF_A_KIND]:
         yield f"Not checked: {name} {problem}."
-    if len(totals.unchecked) > _MOST_NOTES_OF_A_KIND:
-        yield f"Not checked either: {_some(list(totals.unchecked)[_MOST_NOTES_OF_A_KIND:])}."
+    if len(totals.without_numbers) > _MOST_NOTES_OF_A_KIND:
+        yield f"Not checked either: {_some(list(totals.without_numbers)[_MOST_NOTES_OF_A_KIND:])}."
     if totals.has_too_many_fields:
         yield f"Fields after the first {MOST_FIELDS:,} were checked only for non-finite values and float16 range."
     if unused := sorted(totals.ignored - {*KINDS, *totals.ignored_fields, *totals.family_sizes}):
         yield f"No kind of finding and no field is called {_some(unused)}, so it was not ignored."
+
+
+def unread(totals: ScanTallies, index_of: Callable[[int], Index]) -> Iterator[str]:
+    for name, tally in list(totals.unread.items())[:_MOST_NOTES_OF_A_KIND]:
+        ((position, problem),) = tally.seen.items()
+        index = index_of(position)
+        first = f"item {index}" if isinstance(index, int) else index
+        others = f" and {tally.count - 1:,} more" if tally.count > 1 else ""
+        yield f"{name}, in {first}{others}, {problem}."
+    if len(totals.unread) > _MOST_NOTES_OF_A_KIND:
+        yield f"Not read either: {_some(list(totals.unread)[_MOST_NOTES_OF_A_KIND:])}."
+
+
+def unread_files(files: Iterable[tuple[str, str]], totals: ScanTallies) -> Iterator[str]:
+    """A sentence for each kind of file. One can be ignored by its path, or all of a kind as `*.wav`."""
+    kinds: dict[tuple[str, str], list[str]] = {}
+    for path, reason in files:
+        kind = "*/" if path.endswith("/") else f"*{PurePosixPath(path).suffix.lower()}"
+        if used := totals.ignored & {path, kind}:
+            totals.ignored_fields |= used
+        else:
+            kinds.setdefault((kind, reason), []).append(path)
+    for (kind, reason), paths in list(kinds.items())[:_MOST_NOTES_OF_A_KIND]:
+        others = f" The same goes for {len(paths) - 1:,} more of {kind}." if len(paths) > 1 else ""
+        yield f"{paths[0]} {reason}.{others}"
+    if len(kinds) > _MOST_NOTES_OF_A_KIND:
+        yield f"Not read either: {_some([kind for kind, _ in kinds][_MOST_NOTES_OF_A_KIND:])}."
 
 
 def _some(names: list[str]) -> str:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from whynan.arrays import checkpoints, tables
+from whynan.arrays import tables
+from whynan.arrays.folders import list_folder
+from whynan.arrays.leaves import Leaf, arrays_in
 from whynan.arrays.tensor_files import read_tensors, reading, suffix_of
-from whynan.arrays.tensor_values import Leaf, arrays_in
-from whynan.arrays.unreadable import missing_extra
 from whynan.errors import UsageError
 from whynan.support.excerpts import printable
 from whynan.support.numbers import plural
@@ -24,8 +23,6 @@ from whynan.tools.scanner.user_code import as_usage_error, import_attribute
 
 # Fewer files than this with one pattern of name are too few to compare with each other.
 _SMALLEST_FAMILY = 4
-# In a folder, a .bin may as well hold raw tokens, and an index only repeats the shards beside it.
-_ONLY_IF_NAMED = (".bin", checkpoints.INDEX_SUFFIX)
 _KINDS_NAMED = 8
 _EXPECTED = "a Dataset, a DataLoader, a function that returns one, or a folder"
 
@@ -57,7 +54,11 @@ class Items:
         found = list(arrays_in(item))
         # Some loaders hand paths or text to the collate function, which does all the loading.
         if self.collate is not None and all(leaf.problem or leaf.from_python for leaf in found):
-            found += arrays_in(self.collate([item]), ("collated",))
+            collated = list(arrays_in(self.collate([item]), ("collated",)))
+            # What could not be read in the item, such as an encoded image, has now been read in its loaded form.
+            if any(leaf.values is not None and not leaf.from_python for leaf in collated):
+                found = [replace(leaf, may_hold_numbers=False) if leaf.is_unread else leaf for leaf in found]
+            found += collated
         return found
 
 
@@ -69,6 +70,8 @@ class Files:
     folder: Path
     paths: list[str]
     families: list[str]
+    # The files and folders that are no items although they may hold numbers, each with the reason.
+    unread: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
@@ -85,12 +88,12 @@ class Files:
         return read_tensors(self.folder / self.paths[position])
 
 
-@dataclass(frozen=True, slots=True)
-class _Rows:
-    columns: dict[str, Any]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Rows(Items):
+    """A table in which each row is one item. `dataset` is the list of its columns."""
 
-    def __getitem__(self, position: int) -> dict[str, Any]:
-        return {name: column[position] for name, column in self.columns.items()}
+    def read(self, position: int) -> Iterable[Leaf]:
+        return [leaf for column in self.dataset for leaf in column.leaves_in_row(position)]
 
 
 Source = Items | Files
@@ -117,14 +120,13 @@ def open_source(source: object) -> Source:
 
 def _open_table(path: Path) -> Items:
     with reading(path):
-        numbers, others = tables.columns_of(path)
-    plain = [name for name, reason in others.items() if reason == tables.NO_NUMBERS]
-    notes = tuple(f"The column {name} was left out: it {why}." for name, why in others.items() if name not in plain)
-    notes += (f"These columns hold no numbers and were left out: {', '.join(plain)}.",) if plain else ()
-    if not numbers:
-        raise UsageError(" ".join((f"{printable(path)} has no column of numbers.", *map(printable, notes[:1]))))
-    length = max(map(len, numbers.values()), default=0)
-    return Items(name=str(path), dataset=_Rows(numbers), length=length, notes=notes)
+        table = tables.read_table(path)
+    lengths = [len(column.values) for column in table.columns if column.values is not None]
+    plain = [column.name for column in table.columns if column.values is None]
+    notes = (f"These columns hold no numbers and were left out: {', '.join(plain)}.",) if plain else ()
+    if not lengths:
+        raise UsageError(" ".join((f"{printable(path)} has no column of numbers.", *map(printable, notes))))
+    return _Rows(name=str(path), dataset=table.columns, length=lengths[0], notes=(*table.notes, *notes))
 
 
 def _open_object(value: Any, name: str) -> Source:
@@ -163,47 +165,25 @@ def _has_items(value: object) -> bool:
 
 
 def _open_folder(folder: Path) -> Files:
-    paths: list[str] = []
-    refused: list[OSError] = []
-    visited, left_out, hidden = set(), Counter[str](), 0
-    needs = functools.cache(missing_extra)
-    for parent, children, names in os.walk(folder, onerror=refused.append, followlinks=True):
-        # Datasets are often put together from links, and a link can point back up.
-        if (real := os.path.realpath(parent)) in visited:
-            children.clear()
-            continue
-        visited.add(real)
-        hidden += sum(child.startswith(".") for child in children)
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        inside = Path(parent).relative_to(folder)
-        for name in names:
-            if kind := _why_left_out(name, needs):
-                left_out[kind] += 1
-            else:
-                paths.append((inside / name).as_posix())
-    notes = [f"{len(refused):,} folders could not be listed, such as: {refused[0]}"] if refused else []
+    listing = list_folder(folder)
+    paths, left_out = listing.readable, listing.left_out
     kinds = [f"{count:,} {kind}" for kind, count in left_out.most_common(_KINDS_NAMED)]
     kinds += ["and other kinds"] * (len(left_out) > _KINDS_NAMED)
-    notes += [f"{plural(left_out.total(), 'file')} left out: {'; '.join(kinds)}."] if left_out else []
-    notes += [f"{plural(hidden, 'hidden folder')} left out."] if hidden else []
+    notes = [f"{plural(left_out.total(), 'file')} left out: {'; '.join(kinds)}."] if left_out else []
+    notes += [f"{plural(listing.hidden_folders, 'hidden folder')} left out."] if listing.hidden_folders else []
     if not paths:
-        raise UsageError(" ".join((f"{printable(folder)} holds no file that can be scanned.", *map(printable, notes))))
-    paths.sort()
-    return Files(name=str(folder), folder=folder, paths=paths, families=_families(paths), notes=tuple(notes))
-
-
-def _why_left_out(name: str, needs: Callable[[str], str]) -> str:
-    """The kind of file that it is counted as. Empty for one that is read."""
-    suffix = suffix_of(name)
-    if name.startswith(".") and name != checkpoints.DISTRIBUTED_METADATA:
-        return "hidden"
-    if name.endswith(".distcp"):
-        return ".distcp (read through their .metadata)"
-    if suffix is None:
-        return os.path.splitext(name)[1].lower() or "without a suffix"
-    if suffix in _ONLY_IF_NAMED:
-        return f"{suffix} (read only if you name the file)"
-    return f"{suffix} (to read them: {needs(suffix)})" if needs(suffix) else ""
+        reasons = [f"{path} {reason}." for path, reason in listing.unread[:1]] + notes
+        raise UsageError(
+            " ".join((f"{printable(folder)} holds no file that can be scanned.", *map(printable, reasons)))
+        )
+    return Files(
+        name=str(folder),
+        folder=folder,
+        paths=paths,
+        families=_families(paths),
+        unread=tuple(listing.unread),
+        notes=tuple(notes),
+    )
 
 
 def _families(paths: list[str]) -> list[str]:

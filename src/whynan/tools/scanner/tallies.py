@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from whynan.arrays.tensor_values import Keys
+from whynan.arrays.leaves import Keys
 from whynan.tools.scanner.examine import SMALLEST_CONSTANT, FieldSummary, ItemSummary, constant_value
 
 K = TypeVar("K", bound=Hashable)
@@ -138,7 +138,11 @@ class ScanTallies:
     load_errors: dict[str, Tally] = field(default_factory=dict)
     layouts: dict[str, Groups[frozenset[str]]] = field(default_factory=dict)
     fields: dict[str, FieldTallies] = field(default_factory=dict)
-    unchecked: dict[str, str] = field(default_factory=dict)
+    # By field: the items in which it went unread, or why it has no numbers to check.
+    unread: dict[str, Tally] = field(default_factory=dict)
+    without_numbers: dict[str, str] = field(default_factory=dict)
+    # What the first file with anything to say about its NaNs said.
+    file_notes: tuple[int, tuple[str, ...]] | None = None
     ignored_fields: set[str] = field(default_factory=set)
     has_too_many_fields: bool = False
 
@@ -152,21 +156,36 @@ class ScanTallies:
         names = set()
         for summary in item.fields:
             name = _field_name(family, summary.keys)
-            if name in self.ignored:
-                self.ignored_fields.add(name)
-            elif name not in self.fields and len(self.fields) >= MOST_FIELDS:
+            if self._ignores(family, summary.keys):
+                continue
+            if name not in self.fields and len(self.fields) >= MOST_FIELDS:
                 self.has_too_many_fields = True
                 self._field(f"{family}[...]", family).add(position, summary, self.max_listed, compare=False)
             else:
                 names.add(name)
-                self._field(name, family).add(position, summary, self.max_listed, compare=True)
+                self._field(name, family).add(position, summary, self.max_listed, compare=not summary.is_partly_read)
+        for keys, problem in item.unread:
+            if not self._ignores(family, keys):
+                name = _field_name(family, keys)
+                # The item does not lack this field.
+                names.add(name)
+                has_room = name in self.unread or len(self.unread) < MOST_FIELDS
+                self.unread.setdefault(name if has_room else f"{family}[...]", Tally()).add(position, problem, 1)
         self.layouts.setdefault(family, Groups()).add(frozenset(names), position, "other fields", self.max_listed)
-        for keys, problem in item.unchecked:
-            name = _field_name(family, keys)
-            if name in self.ignored:
-                self.ignored_fields.add(name)
-            elif len(self.unchecked) < MOST_FIELDS:
-                self.unchecked.setdefault(name, problem)
+        for keys, problem in item.without_numbers:
+            if not self._ignores(family, keys) and len(self.without_numbers) < MOST_FIELDS:
+                self.without_numbers.setdefault(_field_name(family, keys), problem)
+        if item.notes and self.file_notes is None:
+            self.file_notes = position, item.notes
+
+    def _ignores(self, family: str, keys: Keys) -> bool:
+        """Whether the caller left out this field or one that holds it. Each name that is used is remembered."""
+        if not self.ignored:
+            return False
+        holders = [keys[:length] for length in range(1, len(keys))]
+        names = self.ignored.intersection(_field_name(family, each) for each in (*holders, keys))
+        self.ignored_fields |= names
+        return bool(names)
 
     def _field(self, name: str, family: str) -> FieldTallies:
         if name not in self.fields:

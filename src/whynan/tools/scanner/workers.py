@@ -41,7 +41,7 @@ def default_workers() -> int:
 
 
 def examine_in_workers(
-    source: Source, length: int, *, workers: int, seed: int, timeout: float, notes: list[str]
+    source: Source, length: int, *, workers: int, seed: int, timeout: float, notes: list[str], unread: list[str]
 ) -> Generator[ItemSummary, None, None]:
     stride = min(workers, length)
     pool: dict[int, _Worker] = {}
@@ -68,8 +68,8 @@ def examine_in_workers(
                 pool.pop(slot).stop()
                 summary, losses = ItemSummary(error=str(loss)), losses + 1
             yield summary
-            if losses == _MOST_LOSSES_IN_A_ROW:
-                notes.append(f"The scan stopped after {losses} items in a row crashed or hung their worker.")
+            if losses == _MOST_LOSSES_IN_A_ROW and position + 1 < length:
+                unread.append(f"The scan stopped after {losses} items in a row crashed or hung their worker.")
                 return
     finally:
         _stop(pool)
