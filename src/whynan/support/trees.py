@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Any
 
 Keys = tuple[Any, ...]
-# The keyed children of a container. None for a leaf.
-Parts = Iterable[tuple[Any, Any]] | None
 _CONTAINERS = (list, tuple, dict)
 
 
@@ -19,21 +17,13 @@ def leaves(value: Any, kind: type | UnionType = object) -> list[Any]:
     return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item, kind)]
 
 
-def _parts_of(value: Any) -> Parts:
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, _CONTAINERS) else None
-
-
-def keyed_leaves(
-    value: Any, keys: Keys = (), parts_of: Callable[[Any], Parts] = _parts_of
-) -> Iterator[tuple[Keys, Any]]:
-    """Every leaf, in order, with the keys that lead to it. No recursion, since a file may nest to any depth."""
-    pending = [(keys, value)]
-    while pending:
-        keys, value = pending.pop()
-        if (parts := parts_of(value)) is None:
-            yield keys, value
-        else:
-            pending += [((*keys, key), part) for key, part in parts][::-1]
+def keyed_leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Every leaf, in order, with the keys that lead to it."""
+    if not isinstance(value, _CONTAINERS):
+        yield keys, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from keyed_leaves(item, (*keys, key))
 
 
 def map_leaves(value: Any, kind: type | UnionType, change: Callable[[Any], Any]) -> Any:
