@@ -22,11 +22,12 @@ class Halt(BaseException):
 
 class _BlockHost:
     prints_report = False
+    trains_on = True
 
     def __init__(self, writes_incident: bool) -> None:
         self.writes_incident = writes_incident
         self.fault: Fault | None = None
-        self.is_ending = False
+        self.is_ending = self.has_stopped = False
         self.retire: Any = None
         self.unwind: Any = None
         self._opened_in = os.getpid(), threading.get_ident()
@@ -37,13 +38,18 @@ class _BlockHost:
     def mark_uncaught_fault(self) -> None:
         """It leaves the block by itself."""
 
+    def fail_at_end(self, report: Report, folder: Path | None) -> None:
+        from whynan.session.host import fault_of
+
+        self.fault = self.fault or fault_of(report, folder)
+
     def extras(self, report: Report) -> dict[str, bytes]:
         return {}
 
     def stop(self, report: Report, folder: Path | None) -> None:
         from whynan.session.host import fault_of
 
-        self.fault = fault_of(report, folder)
+        self.fault, self.has_stopped = fault_of(report, folder), True
         self.retire()
         if self._opened_in != (os.getpid(), threading.get_ident()) and not self.is_ending:
             # A pool hands an Exception to whoever waits for its worker. Anything else kills the worker, and hangs them.
@@ -111,6 +117,8 @@ class watch:
         session.end(error)
         if host.fault is None or isinstance(error, KeyboardInterrupt):
             return
+        if error is not None and not host.has_stopped and not isinstance(error, SystemExit):
+            return  # The block has failed for a reason of its own, long after a fault in evaluation.
         if error is host.fault:
             return
         if isinstance(error, Halt) and isinstance(error.__context__, KeyboardInterrupt):

@@ -35,6 +35,7 @@ from whynan.diagnose.facts import BlindSpot, Reason
 from whynan.diagnose.spikes import verdict as spikes
 from whynan.fixes.search import FixSearch
 from whynan.records import Report
+from whynan.rehearsal.in_process import rehearsing
 from whynan.replay.reproducer import FULL_BUDGET, Reproducer, Reproduction, reproduce
 from whynan.support.messages import show_if_debugging
 from whynan.trace import slicing
@@ -46,13 +47,15 @@ Result = TypeVar("Result")
 
 def investigate(capture: Capture, is_together: bool = False) -> tuple[Report, Diagnosis] | None:
     """The verdict, without fixes, so that it can be shown early. None when the alarm turns out to be harmless."""
-    diagnosis = _diagnose(capture, is_together)
+    with rehearsing():
+        diagnosis = _diagnose(capture, is_together)
     return None if diagnosis is None else (report_of(diagnosis), diagnosis)
 
 
 def with_fixes(report: Report, diagnosis: Diagnosis, seconds: float) -> Report:
     try:
-        found = torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run)
+        with rehearsing():
+            found = torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run)
         return replace(report, fixes=(*found, *report.fixes))
     except Exception as error:
         show_if_debugging()
@@ -89,7 +92,7 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
         return None if capture.alarm.is_unproven() else _without_birth(capture, reproduction, unseen)
     capture.progress.begin("following the value back to its birth")
     chain = slicing.follow(trace, *reproduction.symptom)
-    if capture.alarm.tentative and false_alarms.is_harmless(capture.alarm, trace, chain):
+    if capture.alarm.tentative and false_alarms.is_harmless(capture, trace, chain):
         return None
     blame = births.blame(capture, trace, chain)
     if blame.birth is not None and fast_path.is_at_fault(reproduction, blame.birth.point.op):
@@ -141,6 +144,7 @@ def _with_details(diagnosis: Diagnosis, axes: Axes | None, unseen: list[BlindSpo
         pattern=_optional(unseen, "pattern", None, lambda: spread.pattern_of(diagnosis, axes)),
         peaks=_optional(unseen, "peaks", (), lambda: spread.peaks(diagnosis)),
     )
+    unseen += [BlindSpot("no room for weights")] if diagnosis.capture.alarm.had_no_room else []
     return replace(diagnosis, details=details, blind_spots=tuple(blind_spots.with_untaped(diagnosis, unseen)))
 
 

@@ -17,7 +17,7 @@ from whynan.cli.main import main
 from whynan.incident import store
 from whynan.portable import reader, script
 from whynan.portable.stored_trace import Target
-from whynan.report import markdown
+from whynan.report import markdown, previews
 
 REPORT = records.Report(
     step=9,
@@ -59,8 +59,9 @@ REPORT = records.Report(
 @pytest.fixture
 def folder(tmp_path):
     folder = incident(tmp_path / "out", zero_by_zero(), REPORT)
-    for name in ("rerun.json", "previews.json", "report.html", "notes.txt"):
+    for name in ("rerun.json", "report.html", "notes.txt"):
         store.write_file(folder, name, b"private")
+    store.write_file(folder, "previews.json", previews.encode([]))
     return folder
 
 

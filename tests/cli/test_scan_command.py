@@ -64,7 +64,8 @@ def test_the_report(scan):
         "  and 1 more",
     ]
     assert "  8  1 NaN" in scan("scanned_script:dataset", "--all")[1]
-    assert scan("scanned_script:clean", "--no-progress") == (0, "scanned_script:clean: no findings in 12 items\n", "")
+    status, out, err = scan("scanned_script:clean", "--no-progress")
+    assert (status, out) == (0, "scanned_script:clean: no findings in 12 items\n") and "scanned 12" not in err
 
 
 def test_a_terminal_gets_a_bar(scan, monkeypatch):

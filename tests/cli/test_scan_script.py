@@ -1,4 +1,4 @@
-"""`whynan scan train.py` finds the loaders by itself, and trains nothing."""
+"""`whynan scan train.py` finds the loaders by itself, and changes no file."""
 
 import json
 import sys
@@ -43,7 +43,7 @@ def scan(capsys, tmp_path, monkeypatch):
         status = main(["scan", "--json", "--workers=0", "train.py", *arguments])
         splits = json.loads(capsys.readouterr().out)["splits"]
         bad = {s["source"]: [item["index"] for f in s["findings"] for item in f["items"]] for s in splits}
-        return status, bad, [note for split in splits for note in split["notes"]]
+        return status, bad, [note for split in splits for note in split["notes"] + split["unread"]]
 
     return run
 
@@ -97,3 +97,28 @@ def test_a_report_that_blames_an_item_says_how_to_find_the_others(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(START + "train(DataLoader(Rows(5), 4))")
     assert "To find other items like this, run `whynan scan`" in screen_of(diagnose_script("train.py"))
+
+
+def test_a_loader_that_is_built_after_long_epochs_is_scanned_too(scan):
+    body = """
+        for epoch in range(30):
+            train(DataLoader(Rows(None), sampler=torch.utils.data.RandomSampler(range(8), True, 10**6)))
+        valid = DataLoader(Rows(5))
+        if len(sys.argv) > 1:
+            test = DataLoader(Rows(None))
+    """
+    status, bad, _ = scan(body)
+    assert (status, bad["valid"]) == (1, [5]) and not Path("trained").exists()
+
+
+def test_a_script_that_is_stopped_before_its_last_loader_is_not_called_clean(scan):
+    body = """
+        import whynan.tools.scanner.scripts as scanning
+        scanning.TRAINING_SECONDS = 0.1
+        loader = DataLoader(Rows(None))
+        while True:
+            train(loader)
+        valid = DataLoader(Rows(None))
+    """
+    status, bad, notes = scan(body)
+    assert (status, bad) == (1, {"loader": []}) and "train.py:26 was not built" in notes[-1]

@@ -53,7 +53,7 @@ def test_an_export_without_tensors_has_none_of_that(tmp_path):
     assert run_whynan("export", "--no-tensors", "-o", "sent", cwd=tmp_path).returncode == 0
     with zipfile.ZipFile(next(tmp_path.glob("sent/*.zip"))) as archive:
         contents = {name.rpartition("/")[2]: archive.read(name).decode() for name in archive.namelist()}
-    assert json.loads(contents["report.json"])["samples"][0]["dataset_index"] == 7
+    assert json.loads(contents["report.json"])["samples"][0]["position"] == 1
     assert [name for name, text in contents.items() if "Ada" in text or "scan_7" in text] == []
 
 

@@ -43,7 +43,7 @@ def test_show_prints_the_same_report_without_torch(demo):
     code = "import sys; from whynan.cli.main import main; main(['show']); assert 'torch' not in sys.modules"
     environment = {**os.environ, "COLUMNS": "120"}
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment, text=True)
-    assert shown.split("The replay")[0] in done.stderr
+    assert shown.split("  To try it")[0] in done.stderr
 
 
 def test_the_demos_incident_replays_and_exports(demo, monkeypatch, capsys):
@@ -149,7 +149,7 @@ def test_headroom_stays_quiet_on_a_safe_model(tmp_path):
     write_script(tmp_path, HEALTHY.format(gain=0.3, share=0.5))
     done = run_whynan("headroom", "train.py", cwd=tmp_path)
     assert done.returncode == 0
-    assert done.stderr.startswith("whynan: nothing came close to failing in 5 steps.")
+    assert done.stderr.splitlines()[-1].startswith("whynan: nothing came close to failing in 5 steps.")
     assert len(done.stderr.splitlines()) == 1
 
 

@@ -69,7 +69,7 @@ def test_a_check_adds_the_next_faults_fix_stops_where_it_said_and_leaves_the_fil
     done = run_whynan("fix", "--check", "--steps", 20, cwd=job, variables=own_key(job))
     assert (done.returncode, sources(job), len(reports_in(job))) == (0, before, 1)
     assert done.stdout.count("+ 1e-6)") == 2 and "a/shares.py" in done.stdout and "a/train.py" in done.stdout
-    assert "side effects" in done.stderr.splitlines()[0]
+    assert "Your files stay as they are" in done.stderr.splitlines()[1]
     assert "was stopped after 28 steps" in done.stderr
     # The script sets no seed, yet the two runs agree until the fault.
     rows = {row[0]: row[1:] for row in map(str.split, done.stderr.splitlines()) if row and row[0].isdigit()}
@@ -191,9 +191,9 @@ def test_a_check_first_finds_a_birth_that_lay_before_the_tapes(tmp_path):
     write_script(tmp_path, source)
     assert run_whynan("train.py", cwd=tmp_path).returncode == 3
     plain = run_whynan("fix", cwd=tmp_path)
-    assert plain.returncode == 1 and plain.stderr.rstrip().endswith("whynan fix --check")
+    assert plain.returncode == 1 and plain.stderr.split()[-4:-1] == ["whynan", "fix", "--check"]
     done = run_whynan("fix", "--check", cwd=tmp_path)
-    assert "side effects" in done.stderr.splitlines()[0]
+    assert "Your files stay as they are" in done.stderr.splitlines()[1]
     assert done.returncode == 0 and "+    memory.append(x / (x.norm() + 1e-6))" in done.stdout
     write_script(tmp_path, "raise SystemExit('the folder exists')")
     assert "the job failed with status 1: the folder exists" in run_whynan("fix", "--check", cwd=tmp_path).stderr

@@ -83,7 +83,7 @@ def test_a_missing_package_or_an_interrupt_does_not_cancel_the_stop(sabotage, tm
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_process_that_is_killed_in_its_diagnosis_leaves_an_incident_that_reruns(tmp_path):
     sabotage = (
-        "import os; 'WHYNAN_RERUN' in os.environ or "
+        "import os; 'WHYNAN_REHEARSAL' in os.environ or "
         "mock.patch('whynan.trace.slicing.follow', lambda *_: os.kill(os.getpid(), 9)).start()"
     )
     write_script(tmp_path, SABOTAGED.format(sabotage=sabotage))

@@ -121,10 +121,18 @@ def test_file_names_stay_inside_the_folder(tmp_path, name):
         store.read_file(folder, name)
 
 
-def test_only_an_out_folder_of_our_making_is_hidden_from_git(tmp_path):
-    store.create(tmp_path)
-    store.create(tmp_path / "new" / "out")
-    assert list(tmp_path.rglob(".gitignore")) == [tmp_path / "new" / "out" / ".gitignore"]
+def test_git_ignores_every_incident_and_nothing_of_the_users(tmp_path):
+    (tmp_path / ".whynan").mkdir()
+    (tmp_path / "train.py").touch()
+    for out in (tmp_path, tmp_path / ".whynan", tmp_path / "new" / "out"):
+        finished(out)
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    assert subprocess.check_output(["git", "add", "-n", "."], cwd=tmp_path, text=True) == "add 'train.py'\n"
+
+
+def test_an_incident_is_for_its_owner_alone(tmp_path):
+    folder = finished(tmp_path)
+    assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
 def test_the_folder_survives_a_change_of_directory(tmp_path, monkeypatch):
@@ -142,20 +150,46 @@ def test_jobs_sharing_a_folder_never_share_an_incident(tmp_path):
     assert len({folder for folder in folders if folder.is_dir()}) == 60
 
 
-def test_the_oldest_incidents_are_pruned_and_nothing_else(tmp_path):
+def aged(folder):
+    """As if it had been made in 2020, by a job whose starter has ended."""
+    return folder.rename(folder.with_name(f"incident-2020{folder.name[13:]}"))
+
+
+def test_the_oldest_incidents_are_pruned_with_a_word_and_nothing_else(tmp_path, capsys):
     renamed = finished(tmp_path).rename(tmp_path / "incident-to-keep")
-    annotated = finished(tmp_path)
-    (annotated / "my notes").mkdir()
-    abandoned = store.create(tmp_path)
-    os.utime(abandoned, (0, 0))
+    with_folder, with_file = (aged(finished(tmp_path)) for _ in range(2))
+    (with_folder / "my notes").mkdir()
+    (with_file / "notes.md").write_text("mine")
+    store.mark_complete(with_file)
+    abandoned = aged(store.create(tmp_path))
+    for path in (*abandoned.iterdir(), abandoned):
+        os.utime(path, (0, 0))
 
+    folders = [aged(finished(tmp_path)) for _ in range(retention.KEEP_COUNT + 3)]
+
+    assert set(tmp_path.iterdir()) == {renamed, with_folder, with_file, *folders[3:]}
+    said = capsys.readouterr().err
+    assert all(folder.name in said for folder in (abandoned, *folders[:3])) and folders[3].name not in said
+
+
+def test_no_incident_of_a_sweep_that_may_still_be_running_is_pruned(tmp_path, monkeypatch):
     folders = [finished(tmp_path) for _ in range(retention.KEEP_COUNT + 3)]
-
-    assert set(tmp_path.iterdir()) == {renamed, annotated, *folders[3:]}
+    assert sorted(tmp_path.iterdir()) == folders
+    # However old they are, while what started their jobs is alive.
+    monkeypatch.setattr(retention, "KEEP_DAYS", 0)
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "17")
+    code = "import sys, pathlib; from whynan.incident import store as s; s.mark_complete(s.create(pathlib.Path('.')))"
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, start_new_session=True, check=True)
+    retention.prune(tmp_path, keep_count=0, keep_bytes=0)
+    assert len(os.listdir(tmp_path)) == len(folders) + 2
+    monkeypatch.delenv("SLURM_ARRAY_JOB_ID")
+    retention.prune(tmp_path, keep_count=0, keep_bytes=0)
+    assert sorted(tmp_path.iterdir()) == (folders if max(os.getpgid(0), os.getsid(0)) > 1 else [])
 
 
 def test_incidents_are_pruned_by_size(tmp_path):
-    folders = [finished(tmp_path, blob=bytes(10_000)) for _ in range(4)]
+    folders = [aged(finished(tmp_path, **{"tape.json": bytes(10_000)})) for _ in range(4)]
     retention.prune(tmp_path, keep_count=100, keep_bytes=25_000)
     assert sorted(tmp_path.iterdir()) == folders[2:]
 

@@ -68,7 +68,7 @@ def test_a_kill_in_mid_write_leaves_a_verdict_and_an_incident_known_to_be_unfini
     assert not list(tmp_path.rglob("manifest.json"))
     shown, replayed = (run_whynan(command, cwd=tmp_path) for command in ("show", "replay"))
     assert shown.returncode == 0 and "scale / scale" in shown.stdout
-    assert replayed.returncode == 2 and len(replayed.stderr.splitlines()) == 1
+    assert replayed.returncode == 2 and "is unfinished" in replayed.stderr.splitlines()[-1]
 
 
 @posix_only

@@ -65,7 +65,7 @@ def test_continue_reports_once_and_changes_nothing(tmp_path, capsys):
 
 def test_stop_can_save_a_state_that_load_state_dict_takes(tmp_path):
     diagnose(lambda: train({3}), save_state=True, out=tmp_path)
-    (path,) = tmp_path.glob("*-state.pt")
+    (path,) = tmp_path.glob("incident-*/state.pt")
     state = torch.load(path, weights_only=True)
     expected = train(set(range(3, 8)), skip_them=True)
     torch.testing.assert_close(state["model"], expected, rtol=0, atol=0)

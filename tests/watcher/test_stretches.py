@@ -110,7 +110,7 @@ def test_a_fault_in_a_rest_stops_the_run_and_the_report_says_what_was_not_taped(
 
 @pytest.mark.parametrize("name", ["replay", "by hand"])
 def test_after_the_real_allowance_a_rerun_names_the_line(name, tmp_path):
-    pause = "if step == 1 and not vars(gate) and 'WHYNAN_RERUN' not in os.environ: gate.slept = time.sleep(3)"
+    pause = "if step == 1 and not vars(gate) and 'WHYNAN_REHEARSAL' not in os.environ: gate.slept = time.sleep(3)"
     path, line = program(tmp_path, name, pause=pause)
     assert run_whynan("--fix-seconds", 0, path, cwd=tmp_path).returncode == 3
     assert "were not taped" in reports_in(tmp_path)[0]["unseen"][-1]

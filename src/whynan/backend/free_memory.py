@@ -7,6 +7,7 @@ import functools
 import gc
 import math
 import mmap
+import os
 import re
 import time
 import traceback
@@ -18,11 +19,12 @@ HOST = torch.device("cpu")
 # Below this, reading the system's counters takes longer than the copy.
 _WORTH_ASKING_BYTES = 4 << 20
 _FRESH_SECONDS = 0.1
-# A container's limit, what it uses, and the key of its file cache, which can be given up: cgroup v2, then v1.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+_CGROUP_ROOT, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
+# A group's limit, what it uses, and the key of its file cache, which can be given up: cgroup v2, then v1.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def can_spare(size: int, device: torch.device = HOST, share: float = 0.5) -> bool:
@@ -78,11 +80,33 @@ def _free_on_host() -> float:
     with contextlib.suppress(OSError, LookupError):
         mapped = _number_after("", "/proc/self/statm") * mmap.PAGESIZE
         limits.append(_number_after("Max address space", "/proc/self/limits") - mapped)
-    for folder, limit, used, cache in _CGROUPS:
+    for folder, (limit, used, cache) in _cgroups():
         with contextlib.suppress(OSError, LookupError):
             free = _number_after("", f"{folder}/{limit}") - _number_after("", f"{folder}/{used}")
             limits.append(free + _number_after(cache, f"{folder}/memory.stat"))
-    return max(0, min(limits))
+    return max(0, min(limits)) / _ranks_on_this_machine()
+
+
+@functools.cache
+def _cgroups() -> list[tuple[Path, tuple[str, str, str]]]:
+    """Those that have a limit, from this process's own up. A container limits the root, and Slurm a job's group."""
+    own = {"": "/", "memory": "/"}
+    with contextlib.suppress(OSError, ValueError):
+        for line in Path(_OWN_CGROUPS).read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= dict.fromkeys(own.keys() & controllers.split(","), path)
+    found = []
+    for controller, names in _CGROUP_FILES.items():
+        group = Path(own[controller].lstrip("/"))
+        folders = (Path(_CGROUP_ROOT, controller, each) for each in (group, *group.parents))
+        found += [(folder, names) for folder in folders if os.path.exists(folder / names[0])]
+    return found
+
+
+def _ranks_on_this_machine() -> int:
+    """Each of them sees the same free memory, and wants its copy at the same moment."""
+    counts = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"))
+    return next((int(count) for count in counts if count.isdigit() and int(count)), 1)
 
 
 def _number_after(label: str, path: str) -> int:

@@ -337,6 +337,11 @@ def python_behind(scripted: Any) -> Any:
     return forward if hasattr(forward, "__code__") else None
 
 
+def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its own parameters and buffers. One that is half built, or half unpickled, may have neither table."""
+    return vars(module).get("_parameters", {}), vars(module).get("_buffers", {})
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return _as_dict(module._buffers)  # type: ignore[no-any-return]
 

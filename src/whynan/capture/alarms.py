@@ -50,6 +50,8 @@ class Alarm:
     can_skip: bool = True
     # "moved" is for an optimizer such as L-BFGS, which changes the weights between calls of its closure.
     weights: Literal["intact", "moved", "overwritten"] = "intact"
+    # The weights would have been copied before the update, had there been room.
+    lacked_room: bool = False
     # In a row of a scaler's skips, the alarm of the first.
     first_skip: Alarm | None = None
     # A tape holds large modules weakly. These must last until an alarm that is raised later has been diagnosed.
@@ -68,7 +70,13 @@ class Alarm:
     @property
     def has_lost_weights(self) -> bool:
         """Whether the weights that the forward pass used are gone or sharded, so that only the update can run again."""
-        return self.is_after_update and (self.snapshot is None or self.tape.is_inside_update or self.is_sharded)
+        is_lost = self.snapshot is None or self.tape.is_inside_update or self.is_sharded
+        return self.is_after_update and self.weights != "intact" and is_lost
+
+    @property
+    def had_no_room(self) -> bool:
+        is_by_hand = self.weights == "overwritten" and self.tape.updated_by_hand and self.optimizer is None
+        return self.lacked_room or (is_by_hand and self.tape.weights_before is None)
 
     def is_unproven(self) -> bool:
         """Whether it has to be dropped if no replay confirms it."""

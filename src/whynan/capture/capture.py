@@ -77,6 +77,8 @@ class Capture:
     counts_passes: bool
     # The first slot of the tape on which the first optimizer was built, and the number of the next entry.
     setup_ends: tuple[int, int]
+    # The lines that compute the training loss from the models' outputs.
+    loss_lines: frozenset[Site | None]
     # Where a loader's workers leave their random states.
     shared_folder: str | None
     progress: Progress

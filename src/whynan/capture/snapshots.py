@@ -1,23 +1,39 @@
-"""A copy of what an optimizer is about to overwrite."""
+"""A copy of what an update is about to overwrite."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from whynan.backend import free_memory
+from whynan.backend import free_memory, torch_compat
 from whynan.backend.optimizers import updated_tensors
 from whynan.backend.structures import rebuild
 from whynan.backend.tensors import write_quietly
 
+Copy = TypeVar("Copy")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
     tensors = updated_tensors(optimizer)
-    device = free_memory.HOST if to_host or not tensors else tensors[0].device
+    return _if_room(tensors, to_host, lambda: UpdateSnapshot(optimizer, tensors, to_host))
+
+
+def weights_if_room(weights: list[Tensor]) -> WeightsCopy | None:
+    is_possible = bool(weights) and all(type(weight) in _PLAIN and weight.layout is torch.strided for weight in weights)
+    return _if_room(weights, False, lambda: WeightsCopy(weights)) if is_possible else None
+
+
+def _if_room(tensors: list[Tensor], to_host: bool, copy: Callable[[], Copy]) -> Copy | None:
+    sizes: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        sizes[free_memory.HOST if to_host else tensor.device] += tensor.nbytes
     try:
-        fits = free_memory.can_spare(sum(tensor.nbytes for tensor in tensors), device)
-        return UpdateSnapshot(optimizer, tensors, to_host) if fits else None
+        return copy() if all(free_memory.can_spare(size, device) for device, size in sizes.items()) else None
     except (MemoryError, RuntimeError) as error:
         if not free_memory.is_out_of_memory(error):
             raise
@@ -46,6 +62,30 @@ class UpdateSnapshot:
         self.optimizer.state.update({key: _copy_containers(value) for key, value in self._state.items()})
         for group, settings in zip(self.optimizer.param_groups, self._settings, strict=False):
             group.update(settings)
+
+
+class WeightsCopy:
+    """Weights that the script updates itself, laid end to end, so that one pass also checks them."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for weight in weights:
+            groups.setdefault((weight.device, weight.dtype), []).append(weight)
+        self._members = [(list(map(id, group)), list(map(Tensor.numel, group))) for group in groups.values()]
+        with torch.no_grad():
+            # For a single tensor, flattening gives a view.
+            self.values = [torch_compat.flatten_dense(g) if g[1:] else g[0].flatten().clone() for g in groups.values()]
+
+    def covers(self, weights: list[Tensor]) -> bool:
+        sizes = {key: size for keys, sizes in self._members for key, size in zip(keys, sizes, strict=True)}
+        return all(sizes.get(id(weight)) == weight.numel() for weight in weights)
+
+    def restore(self, weights: list[Tensor]) -> None:
+        pieces: dict[int, Tensor] = {}
+        for (keys, sizes), values in zip(self._members, self.values, strict=True):
+            pieces.update(zip(keys, values.split(sizes), strict=True))
+        for weight in weights:
+            write_quietly(weight, pieces[id(weight)].view(weight.shape))
 
 
 def _copy_containers(value: Any) -> Any:

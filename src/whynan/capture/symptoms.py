@@ -135,8 +135,15 @@ class BadParameter(Symptom):
         return self.parameter
 
 
+class SavedFromSetUp(BadParameter):
+    """A parameter that was about to be saved has been non-finite since before any training."""
+
+    def stands_without_replay(self) -> bool:
+        return False
+
+
 class BadUpdate(BadParameter):
-    """An optimizer made a non-finite weight from a finite loss and finite gradients."""
+    """An optimizer made, or was about to make, a non-finite weight from a finite loss and finite gradients."""
 
     def stands_without_replay(self) -> bool:
         return False
@@ -170,17 +177,34 @@ class BadBuffer(Symptom):
         return bad if self.fresh is None or self.fresh.shape != bad.shape else bad & self.fresh.to(bad.device)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class BadOutput(Symptom):
-    """With gradients off, the script read out a NaN that a module had returned."""
+    """With gradients off, the script read out a non-finite value that follows from a model's output."""
 
     kind = "output"
     has_update = False
+    # As against an array.
+    is_number: bool = False
+    # The script goes on to test whether it is finite.
+    is_tested: bool = False
+    # The NaN was seen in the model's output itself.
+    is_seen: bool = False
 
     def bad_elements(self, tensor: Tensor) -> Tensor:
-        return tensor.isnan()
+        """A mask's -inf may lie beside the fault."""
+        if has_nan(tensor):
+            return tensor.isnan()
+        return non_finite(tensor) if tensor.numel() == 1 else tensor.isposinf()
 
     def stands_without_replay(self) -> bool:
-        return True
+        return self.is_seen
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ConvertedOutput(BadOutput):
+    """The same, but the call `by` made something of it that looks valid."""
+
+    by: str
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

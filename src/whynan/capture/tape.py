@@ -27,6 +27,7 @@ from whynan.support.weak_ids import strong
 if TYPE_CHECKING:
     from whynan.capture.batches import BatchPart
     from whynan.capture.buffers import BufferCopy
+    from whynan.capture.snapshots import WeightsCopy
 
 MAX_ENTRIES = 50_000
 # Each of these calls keeps the state of a generator, which on the CPU has this size.
@@ -87,6 +88,12 @@ class Tape:
     # A tape is made on every step, so what most steps never change starts as a class attribute.
     held_bytes = module_calls = random_calls = passes = 0
     updated_by_hand = cut_short = has_batch = is_inside_update = False
+    # It calls a model whose output held NaN in healthy training too.
+    carries_gaps = False
+    # The entries before this one have been searched for a conversion of a bad output.
+    conversions_judged = 0
+    # A copy of the weights that a hand-written update on this tape is going to change.
+    weights_before: WeightsCopy | None = None
     # An alarm refers to it, so its inputs have to stay. In a rerun they stay whatever they cost.
     is_evidence = keeps_everything = False
     loss_scale: PendingScalar | None = None
@@ -127,7 +134,8 @@ class Tape:
         self.readings: dict[int, float] = {}
         # The module calls that had gradients on and weights to train.
         self.training_calls: set[int] = set()
-        # Whether each module call without gradients returned a NaN, as a scalar that has not been read yet.
+        # The calls of a model without gradients. For each that may have returned NaN or +inf, its largest elements.
+        self.evaluation_calls: list[int] = []
         self.output_flags: dict[int, list[PendingScalar]] = {}
         # Parameters that the script itself wrote to, by id.
         self.written: dict[int, weakref.ref[Tensor]] = {}

@@ -53,27 +53,27 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
         from whynan.report import page, previews
 
         # Rendered again: the page inside an untrusted incident could hold anything.
-        output.open_in_browser(page.render(report, previews.load(folder)))
+        output.open_in_browser(page.render(report, previews.load(folder), store.as_argument(folder)))
     else:
         unfinished = "" if store.is_complete(folder) else "This incident was not written to its end. "
         more = "" if options.full else "More: add --full, or --open for the page."
-        terminal.show(terminal.Screen(report, options.full).whole(unfinished + more), sys.stdout)
+        screen = terminal.Screen(report, options.full, incident=store.as_argument(folder))
+        terminal.show(screen.whole(unfinished + more), sys.stdout)
     return 0
 
 
 def fix(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.launch.fixing import choose_patch
+    from whynan.launch.fixing import Request, choose_patch
 
-    parser.add_argument(
-        "--check", action="store_true", help="run the job again with the patch, leaving your files alone"
-    )
+    parser.add_argument("--check", action="store_true", help="try the patch on the job, leaving your files alone")
     parser.add_argument("--apply", action="store_true", help="write the patch into your files")
     parser.add_argument(
         "--steps", type=int, default=200, metavar="N", help="check N updates past the failure (default: %(default)s)"
     )
     parser.add_argument("--trust", action="store_true", help="act on an incident that you did not make here")
+    _add_unfenced(parser)
     options, folder = _parse_with_incident(parser, words)
-    patch = choose_patch(folder, options.check, options.apply, options.steps, options.trust)
+    patch = choose_patch(folder, Request(options.check, options.apply, options.steps, options.trust, options.unfenced))
     if patch is None:
         return 1
     if options.apply:
@@ -94,8 +94,9 @@ def rerun(parser: ArgumentParser, words: list[str]) -> int:
     parser.add_argument(
         "--trust", action="store_true", help="run the command of an incident that you did not make here"
     )
+    _add_unfenced(parser)
     options, folder = _parse_with_incident(parser, words, "an incident folder")
-    return special_runs.rerun(folder.absolute(), options.from_step, options.out, options.trust)
+    return special_runs.rerun(folder.absolute(), options.from_step, options.out, options.trust, options.unfenced)
 
 
 def replay(parser: ArgumentParser, words: list[str]) -> int:
@@ -134,7 +135,10 @@ def explain(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def scan(parser: ArgumentParser, words: list[str]) -> int:
+    from whynan.channel.plan import REHEARSAL_VARIABLE
+    from whynan.launch import special_runs
     from whynan.tools.scanner import KINDS, pipeline
+    from whynan.tools.scanner.user_code import names_attribute
 
     parser.add_argument(
         "source",
@@ -173,6 +177,7 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
         "--no-progress", dest="progress", action="store_false", help="show no progress on standard error"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_unfenced(parser)
     options = vars(parser.parse_args(words))
     source, arguments = options["source"], options["arguments"]
     if arguments and not source.endswith(".py"):
@@ -180,15 +185,18 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
         options = vars(parser.parse_args([*words[: -len(arguments) - 1], *arguments, source]))
         if options["arguments"]:
             raise UsageError("scan one source at a time")
-    as_json, lists_all = options.pop("json"), options.pop("all")
+    as_json, lists_all, allows_unfenced = options.pop("json"), options.pop("all"), options.pop("unfenced")
+    if source.endswith(".py") and interpreter.is_installed_apart():
+        raise UsageError("a script is scanned inside its own environment: python -m pip install whynan")
+    is_code = os.path.isfile(source) if source.endswith(".py") else names_attribute(source)
+    if is_code and REHEARSAL_VARIABLE not in os.environ:
+        return special_runs.rehearse_scan(words, allows_unfenced)
     del options["source"], options["arguments"]
     # What the user's module prints must not end up in the report.
     with redirect_stdout(sys.stderr):
         if source.endswith(".py"):
             from whynan.tools.scanner.scripts import scan_script
 
-            if interpreter.is_installed_apart():
-                raise UsageError("a script is scanned inside its own environment: python -m pip install whynan")
             results = scan_script(source, arguments, lambda split: pipeline.scan(split, **options))
             document = {"splits": list(map(dataclasses.asdict, results))}
         else:
@@ -231,8 +239,9 @@ def headroom(parser: ArgumentParser, words: list[str]) -> int:
 
     parser.add_argument("--steps", type=int, default=5, metavar="N", help="end the script after N updates (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every finding to FILE")
+    _add_unfenced(parser)
     options, command = _parse_with_script(parser, words)
-    return special_runs.headroom(command, options.steps, options.json)
+    return special_runs.headroom(command, options.steps, options.json, options.unfenced)
 
 
 def doctor(parser: ArgumentParser, words: list[str]) -> int:
@@ -267,7 +276,24 @@ def _parse_with_incident(
 
     parser.add_argument("incident", nargs="?", type=Path, help=f"{accepted} (default: the newest incident)")
     options = parser.parse_args(words)
-    return options, store.locate(options.incident, config.load().out)
+    folder = store.locate(options.incident, config.load().out)
+    if options.incident is None or (options.incident.is_dir() and folder != options.incident):
+        # It may be another job's, or an old one if the last fault could not be written.
+        say(f"using the newest incident, {printable(store.as_argument(folder), 1000)}{_age_of(folder)}.")
+    return options, folder
+
+
+def _age_of(incident: Path) -> str:
+    from whynan.incident import retention
+
+    made = retention.moment_of(incident.name)
+    return "" if made is None else f", of {made.astimezone():%Y-%m-%d %H:%M}"
+
+
+def _add_unfenced(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--unfenced", action="store_true", help="where the system cannot fence in native writes, run without asking"
+    )
 
 
 def _parse_with_script(parser: ArgumentParser, words: list[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from whynan import __version__
 from whynan.cli import commands
 from whynan.errors import USAGE_STATUS, UsageError
+from whynan.patch.writing import undo_unfinished
 from whynan.support.messages import say
 
 COMMANDS = {
@@ -39,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser = argparse.ArgumentParser(prog=f"whynan {name}", description=purpose, allow_abbrev=False)
     else:
         command, parser = commands.script, _script_parser()
+    undo_unfinished()
     try:
         return command(parser, arguments)
     except UsageError as error:

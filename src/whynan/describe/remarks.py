@@ -55,6 +55,7 @@ BLIND_SPOTS: dict[BlindSpotKind, str] = {
     "spike on other rank": "The cause: this rank's own loss and gradients were ordinary, so it lies on another rank.",
     "spike across ranks": "The cause: this step needs all ranks, so no experiment could be made on it.",
     "cut short": "The start of the step: it was too long to keep.",
+    "no room for weights": "The weights from before the update: there was no room to copy them.",
     "lost weights": "The weights from before the update. `whynan rerun` keeps them.",
     "unchecked source": "Whether an earlier non-finite value, from {site}{inside}, matters too: memory was short.",
     "cudnn dropout": "The birth: cuDNN keeps the dropout state of this step's {layer} to itself, so the replay drew "

@@ -6,7 +6,7 @@ import math
 
 from whynan.capture.alarms import Alarm
 from whynan.capture.spikes import Spike
-from whynan.capture.symptoms import FailedTest, Symptom
+from whynan.capture.symptoms import ConvertedOutput, FailedTest, Symptom
 from whynan.records import Birth, Report, SymptomKind, SymptomRecord
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import number, plural, roughly
@@ -15,11 +15,11 @@ from whynan.support.source import place_fields
 SYMPTOMS: dict[SymptomKind, str] = {
     "loss": "The loss was {value} when the update was due.",
     "gradient": "The gradient of {parameter} was not finite.",
-    "parameter": "A non-finite value reached {parameter}.",
-    "optimizer-state": "A non-finite value reached the optimizer's state{key} for {parameter}.",
+    "parameter": "A non-finite value {reached} {parameter}.",
+    "optimizer-state": "A non-finite value {reached} the optimizer's state{key} for {parameter}.",
     "buffer": "A non-finite value reached {buffer}.",
     "scaler": "{scaler} skipped {updates} in a row, down to a scale of {scale}.",
-    "output": "A NaN in a module's output was read out as a result.",
+    "output": "With gradients off, the script read out a non-finite result.",
     "crash": "The program exited with an error after reading a non-finite value.",
     "collate": "The program died of {error}",
     "device": "A kernel's assert ended the device. The line shown is where that surfaced, which may be later.",
@@ -38,6 +38,11 @@ def symptom_record(alarm: Alarm, name: str | None = None) -> SymptomRecord:
         ending = "made no update after that" if error is None else "died of {error}"
         template = f"The script's own test found a value that was {{value}}, and it {ending}."
         kind = "crash" if symptom.is_fatal else kind
+    elif isinstance(symptom, ConvertedOutput):
+        fields = place_fields(alarm.site)
+        call = f"`{fields['expression']}` at {fields['file']}:{fields['line']}" if fields else f"`{symptom.by}`"
+        text = f"With gradients off, {call} turned it into a result that looks valid."
+        return SymptomRecord(kind=kind, text=text, step=alarm.step)
     elif kind == "crash" and error is not None:
         template = SYMPTOMS["collate"]
     text = template.format(
@@ -45,6 +50,7 @@ def symptom_record(alarm: Alarm, name: str | None = None) -> SymptomRecord:
         parameter=f"`{name}`" if name else "a parameter",
         buffer=f"the buffer `{name}`" if name else "a buffer",
         key=getattr(symptom, "key", ""),
+        reached="was about to reach" if alarm.is_after_update and alarm.weights == "intact" else "reached",
         scaler="GradScaler" if alarm.engine is None else "DeepSpeed",
         updates=plural(getattr(symptom, "count", 0), "update"),
         scale=number(alarm.scale or 0),

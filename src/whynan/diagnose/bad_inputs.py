@@ -66,7 +66,16 @@ def _blame_source(capture: Capture, value: Value, owned: Owned | None, reader: L
     site = site or (None if reader is None else reader.point.op.where.site) or capture.alarm.site
     unseen = BlindSpot("earlier step for rerun" if leaf_tensors.can_rerun_reach(capture, value) else "outside torch")
     found = Blame(at_line(site, "data", step), "bad-input", reason, blind_spots=(unseen,))
+    if capture.untaped:
+        found = made_unseen(found)
     return blame_first_warning(capture, reason, "data", step) or _blame_old_warning(capture, reason, step) or found
+
+
+def made_unseen(blame: Blame) -> Blame:
+    """For a value that a stretch which was not taped may have made from finite data."""
+    assert isinstance(blame.reason, Reason)
+    where, reason = blame.where._replace(phase="unknown"), blame.reason._replace(kind="made unseen")
+    return replace(blame, where=where, cause="unknown", reason=reason)
 
 
 def blame_cast(capture: Capture, owned: Owned) -> Blame | None:

@@ -150,6 +150,9 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
         found = _blame_infinity(trace, chain, origins.of_leaf(capture, Lead(value, element, "value")))
     else:
         found = bad_inputs.blame(capture, value, reader, chain.number)
+    is_unconfirmed = part is not None and bool(unseen) and found.cause == "bad-input"
+    if is_unconfirmed and capture.untaped and value.memory.held is not None and value.memory.held[0].version:
+        found = bad_inputs.made_unseen(found)  # Something has written to the batch since it was made.
     return replace(found, sightings=(*in_item, *found.sightings), blind_spots=unseen + found.blind_spots)
 
 

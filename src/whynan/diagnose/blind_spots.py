@@ -33,7 +33,7 @@ def of_replay(reproduction: Reproduction, chain: Chain | None) -> Iterator[Blind
         yield BlindSpot("severed", site=reproduction.severed[0])
     if alarm.tape.cut_short:
         yield BlindSpot("cut short")
-    if alarm.has_lost_weights and alarm.snapshot is None:
+    if alarm.has_lost_weights and alarm.snapshot is None and not alarm.had_no_room:
         yield BlindSpot("lost weights")
     if chain is not None and (earlier := chain.unchecked_source) is not None:
         yield BlindSpot("unchecked source", capture.names.of(earlier.where.module) or "", earlier.where.site)

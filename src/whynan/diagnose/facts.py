@@ -17,7 +17,7 @@ ReasonKind = Literal[
     "kernel", "optimizer's kernel", "outside write", "undefined", "collective", "learning rate", "python number",
     "written infinity", "infinity meets", "masked row", "infinite operand", "empty", "never written", "partly written",
     "batch", "file", "input", "state", "checkpoint", "not seen", "compiled only", "does not recur", "lost device",
-    "cast overflow", "fast path", "written state", "spike",
+    "cast overflow", "fast path", "written state", "spike", "made unseen",
 ]  # fmt: skip
 SightingKind = Literal[
     "hop", "writes", "holds", "makes", "allocates", "wrote", "reads tensor", "reads file",
@@ -35,7 +35,7 @@ BlindSpotKind = Literal[
     "python number", "stream", "other batch", "outside torch", "earlier step", "call failed", "call needs ranks",
     "aliased apply", "stale", "severed", "cut short", "lost weights", "unchecked source", "cudnn dropout",
     "earlier step for rerun", "way from numpy", "untaped", "previous batch", "spike not replayed",
-    "spike on other rank", "spike across ranks",
+    "spike on other rank", "spike across ranks", "no room for weights",
 ]  # fmt: skip
 OnsetKind = Literal["rate", "schedule", "lost state", "restored state", "new optimizer", "unfrozen", "second moment"]
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]

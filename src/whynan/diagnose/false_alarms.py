@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from whynan.backend import optimizers
-from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import BadOutput, Crash, EndlessSkips
-from whynan.diagnose import leaf_tensors
+from whynan.capture.capture import Capture
+from whynan.capture.symptoms import BadOutput, Crash, EndlessSkips, SavedFromSetUp
+from whynan.diagnose import early_births, leaf_tensors, spoiled_results
 from whynan.trace.graph import Trace
 from whynan.trace.slicing import Chain
 
@@ -16,21 +16,17 @@ _WITHOUT_ARITHMETIC = {
 }  # fmt: skip
 
 
-def is_harmless(alarm: Alarm, trace: Trace, chain: Chain) -> bool:
-    if isinstance(alarm.symptom, EndlessSkips) or (isinstance(alarm.symptom, Crash) and math.isnan(chain.number)):
+def is_harmless(capture: Capture, trace: Trace, chain: Chain) -> bool:
+    alarm, symptom = capture.alarm, capture.alarm.symptom
+    if isinstance(symptom, EndlessSkips) or (isinstance(symptom, Crash) and math.isnan(chain.number)):
         return False
     if alarm.is_after_update and optimizers.non_finite_rate(alarm.optimizer) is not None:
         return False  # An infinite learning rate reaches the operator as a literal, but nobody means it.
-    return (isinstance(alarm.symptom, BadOutput) and not _leaves_a_module(trace, chain)) or _is_meant(chain)
-
-
-def _leaves_a_module(trace: Trace, chain: Chain) -> bool:
-    """Whether the value was in a module's output. One that is born in metric code afterwards is no fault."""
-    return any(
-        (chain.leaf is not None and chain.leaf[0].memory is output.memory)
-        or any(link.seen.memory is output.memory and link.point.op.index < output.time for link in chain.links)
-        for output in trace.module_outputs
-    )
+    if isinstance(symptom, SavedFromSetUp) and chain.end != "computed":
+        return chain.leaf is None or early_births.follow(capture, *chain.leaf) is None
+    if isinstance(symptom, BadOutput) and not spoiled_results.is_fault(capture, symptom, trace, chain):
+        return True
+    return _is_meant(chain)
 
 
 def _is_meant(chain: Chain) -> bool:

@@ -22,6 +22,11 @@ PAGE = "report.html"
 RERUN = "rerun.json"
 SUMMARY = "summary.md"
 SCRIPT = "reproduce.py"
+STATE = "state.pt"
+STARTER = "starter.json"
+IGNORE_FILE = ".gitignore"
+# What a manifest lists. Any other file in the folder was added afterwards, or is the user's.
+LISTED = (REPORT, TAPE, TENSORS, PREVIEWS, PAGE, RERUN, SUMMARY, SCRIPT)
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -40,13 +45,15 @@ def is_plain_name(name: str) -> bool:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, and move it into place only if the block succeeds."""
+    """Yield a scratch path beside `path`, and move it into place, for its owner alone, if the block succeeds."""
     scratch = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         yield scratch
         # Without this a power cut can leave the new name on an empty file, and a full network disk goes unnoticed.
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
+        with suppress(OSError):  # Some network and FAT file systems have no modes.
+            scratch.chmod(0o600)
         os.replace(scratch, path)
     finally:
         with suppress(OSError):

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -26,30 +27,64 @@ from whynan.incident.files import IncidentError as IncidentError
 from whynan.records import Report
 
 MAX_REPORT_BYTES = 16 * MIB
+_IGNORE_ALL = b"# Made by whynan. Incidents hold weights and training data.\n*\n"
+# By the temporary folder that it was unpacked into.
+_archives: dict[Path, Path] = {}
 
 
 def create(out: Path) -> Path:
     """Make a new incident folder under `out`, and prune old ones. The path is absolute, so it survives a chdir."""
     out = out.absolute()
-    try:
-        out.mkdir(parents=True)
-    except FileExistsError:
-        pass
-    else:
-        # Only in a folder that whynan has just made: `--out .` must not hide a whole project from git.
-        files.write_bytes(out / ".gitignore", b"# Made by whynan. Incidents hold weights and training data.\n*\n")
-    # Before the new folder, so that a full disk gets its space back first.
-    with suppress(OSError):
-        retention.prune(out, keep_count=retention.KEEP_COUNT - 1, keep_bytes=retention.KEEP_BYTES)
+    _prepare(out)
     moment = datetime.now(UTC)
     while True:
         folder = out / retention.name_at(moment)
         try:
-            folder.mkdir()
+            folder.mkdir(0o700)
         except FileExistsError:
             moment += timedelta(microseconds=1)
         else:
-            return folder
+            break
+    try:
+        # Of its own, since `--out .` must not hide a whole project from git.
+        files.write_bytes(folder / files.IGNORE_FILE, _IGNORE_ALL)
+        retention.note_starter(folder)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def adopt(out: Path, made_elsewhere: Path) -> None:
+    """Move in an incident that a rehearsal made, under the name that its report has given."""
+    _prepare(out)
+    shutil.move(made_elsewhere, out / made_elsewhere.name)
+
+
+def _prepare(out: Path) -> None:
+    is_ours = out.name == ".whynan" or not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    # Before any write, so that a full disk gets its space back first. What a rehearsal removes is not really removed.
+    with suppress(OSError):
+        if "WHYNAN_REHEARSAL" not in os.environ:
+            retention.prune(out, keep_count=retention.KEEP_COUNT - 1, keep_bytes=retention.KEEP_BYTES)
+    if is_ours and not (out / files.IGNORE_FILE).exists():
+        files.write_bytes(out / files.IGNORE_FILE, _IGNORE_ALL)
+
+
+def shown_path(path: Path) -> str:
+    """From the folder in which the user typed the command, if it lies below that."""
+    try:
+        start = Path(os.environ.get("WHYNAN_START_FOLDER") or Path.cwd())
+        return str(path.absolute().relative_to(start))
+    except (OSError, ValueError):
+        return str(path)
+
+
+def as_argument(incident: Path) -> str:
+    """For a command that the user is to paste."""
+    shown = shown_path(_archives.get(incident, incident))
+    return shlex.quote(os.path.join(os.curdir, shown) if shown.startswith("-") else shown)
 
 
 @contextmanager
@@ -78,8 +113,8 @@ def write_report(folder: Path, report: Report) -> None:
 
 
 def mark_complete(folder: Path) -> None:
-    """List every file with its size and checksum. This is the last write, and may be repeated."""
-    paths = [path for path in folder.iterdir() if files.is_plain_name(path.name) and path.name != MANIFEST]
+    """List each of its files with its size and checksum. This is the last write, and may be repeated."""
+    paths = [folder / name for name in files.LISTED]
     manifest.write(folder, {path.name: manifest.Checksum.of(path) for path in paths if path.is_file()})
 
 
@@ -133,4 +168,5 @@ def _unpacked(source: Path) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="whynan-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     archive.unpack(source, folder)
+    _archives[folder] = source
     return folder

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
+from whynan.channel import marks
 from whynan.launch import seeds, stopping
 from whynan.support.import_hooks import when_imported
 
 
 def wait_for_torch() -> None:
-    stopping.listen(os.environ["WHYNAN_RUN"])
+    folder = os.environ["WHYNAN_RUN"]
+    # Only a rehearsal needs its plan this early, and reading one takes imports.
+    if "WHYNAN_REHEARSAL" in os.environ and not _enter_rehearsal(folder, os.environ["WHYNAN_REHEARSAL"]):
+        return
+    stopping.listen(folder)
     when_imported("random", seeds.at_start)
-    if "WHYNAN_CHECK_FILES" in os.environ:
-        from whynan.launch import stand_ins
-
-        stand_ins.install()
     when_imported("torch", _arm)
+
+
+def _enter_rehearsal(folder: str, layer: str) -> bool:
+    """Returns whether the job is to be watched."""
+    from whynan.channel import plan as plans
+    from whynan.rehearsal import whole_process
+
+    plan = plans.read(folder)
+    patched = () if plan is None else plan.patched_files
+    whole_process.enter(layer, functools.partial(_note_open, folder, patched) if patched else None)
+    seeds.starts_file = plan and plan.starts_file
+    return plan is None or plan.is_watched
+
+
+def _note_open(folder: str, patched: tuple[str, ...], path: str) -> None:
+    may_be_patched = path.endswith(tuple(map(os.path.basename, patched))) or os.path.islink(path)
+    if may_be_patched and (real := os.path.realpath(path)) in patched:
+        marks.leave(folder, marks.was_read(patched.index(real)))
 
 
 def _arm() -> None:
     from whynan.errors import UsageError
-    from whynan.launch import marks
     from whynan.support import torch_support
     from whynan.support.messages import say
 

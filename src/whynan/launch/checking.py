@@ -1,11 +1,9 @@
-"""Run an incident's job again from the same seeds, with a patch in place and the user's files untouched."""
+"""Rehearse an incident's job from the same seeds, with a patch in place."""
 
 from __future__ import annotations
 
-import json
 import signal
 import subprocess
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +12,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from whynan import config
+from whynan.channel import loss_log, marks
+from whynan.channel.plan import Plan
 from whynan.incident import store
-from whynan.launch import launcher, loss_log, marks, stand_ins, stopping
-from whynan.launch.reruns import Plan
+from whynan.launch import stopping
+from whynan.launch.job_log import JobLog
+from whynan.launch.rehearsals import Rehearsal
+from whynan.launch.reruns import FailedJob
 from whynan.patch.files import Patch
 from whynan.records import Reading, Report
+from whynan.support.secrets import masked
 
 _INTERRUPTS = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT)
 
@@ -27,70 +30,56 @@ _INTERRUPTS = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT)
 class CheckedRun:
     """What came of one run."""
 
+    status: int
+    log: JobLog
     # By the number of their optimizer.
-    readings: dict[int, list[Reading]] = field(default_factory=dict)
-    steps: int = 0
+    readings: dict[int, list[Reading]]
+    steps: int
     # It was ended on purpose, at the last step that was asked for.
-    was_stopped: bool = False
-    status: int = 0
+    was_stopped: bool
+    was_watched: bool
     fault: Report | None = None
-    last_output: str = ""
-    was_watched: bool = False
-    # The patched files that no process ran.
+    # The patched files that no process read.
     unused: list[Path] = field(default_factory=list)
 
     @property
     def failure(self) -> str:
         has_failed = self.status and not self.was_stopped
-        return f"the job failed with status {self.status}: {self.last_output}" if has_failed else ""
+        return f"the job failed with status {self.status}: {masked(self.log.last_line)}" if has_failed else ""
 
 
-def run_with(
-    patch: Patch, plan: Plan, last_step: int, rank: int, fix_seconds: float, watching: dict[str, str] | None = None
-) -> CheckedRun:
-    """`watching` is the environment of a rerun, if this is to be one."""
-    log, run, reached_at = loss_log.LossLog(rank), CheckedRun(), list[float]()
-    columns = "  step", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with (
-        tempfile.TemporaryDirectory(prefix="whynan-check-") as name,
-        open(Path(name, "output"), "w+b") as output,
+class Checker:
+    """Runs the job out of sight, and reads the losses of the rank that failed."""
+
+    def __init__(self, failed: FailedJob, rehearsal: Rehearsal, rank: int) -> None:
+        self.failed, self.rehearsal, self._rank = failed, rehearsal, rank
+
+    def run(self, patch: Patch, last_step: int, fix_seconds: float, plan: Plan | None = None) -> CheckedRun:
+        losses, reached_at = loss_log.LossLog(self._rank), list[float]()
+        columns = "  step", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
+        console = Console(stderr=True)
         # Refreshed from `meanwhile` and not from a thread, since the launcher forks.
-        Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar,
-    ):
-        folder, task = Path(name), bar.add_task("", total=last_step + 1)
-        copies = {str(path): str(folder / f"{number}.py") for number, path in enumerate(patch.files)}
-        for file, copy in zip(patch.files.values(), copies.values(), strict=True):
-            Path(copy).write_bytes(file.encoded())
+        bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+        task = bar.add_task("", total=last_step + 1)
 
         def meanwhile(scratch: str, child: subprocess.Popen[bytes]) -> None:
-            log.catch_up(scratch)
-            bar.update(task, completed=log.steps, refresh=True)
-            reached_at.extend([time.monotonic()] if not reached_at and marks.is_left(scratch, loss_log.REACHED) else [])
+            losses.catch_up(scratch)
+            bar.update(task, completed=losses.steps, refresh=True)
+            if not reached_at and marks.is_left(scratch, loss_log.REACHED):
+                reached_at.append(time.monotonic())
             if reached_at and time.monotonic() - reached_at[0] > stopping.CLEAN_UP_SECONDS:
                 child.terminate()  # Only a worker has ended, and its parent would wait for ever.
 
-        def afterwards(scratch: str, status: int) -> int:
-            log.catch_up(scratch)
-            run.was_stopped, run.was_watched = (
-                marks.is_left(scratch, mark) for mark in (loss_log.REACHED, marks.WATCHED)
-            )
-            if status in _INTERRUPTS and not run.was_stopped:
+        plan = (plan or self.failed.plan())._replace(last_step=last_step)
+        settings = self.failed.watching_like_the_run(config.Settings(fix_seconds=fix_seconds, tape_all=True))
+        patched = {path: file.encoded() for path, file in patch.files.items()}
+        with bar, self.rehearsal.run(plan, settings, patched, meanwhile) as (status, scratch, log):
+            losses.catch_up(scratch)
+            was_stopped, was_watched = (marks.is_left(scratch, mark) for mark in (loss_log.REACHED, marks.WATCHED))
+            if status in _INTERRUPTS and not was_stopped:
                 raise KeyboardInterrupt
-            run.unused = [
-                Path(path) for path, copy in copies.items() if not marks.is_left(scratch, stand_ins.mark_of(copy))
-            ]
-            run.status = status
-            return 0
-
-        variables = {**plan.variables(), stand_ins.VARIABLE: json.dumps(copies), loss_log.VARIABLE: str(last_step)}
-        variables |= watching or {}
-        settings = config.Settings(out=folder / "incidents", fix_seconds=fix_seconds, tape_all=True)
-        settings = plan.watching_like_the_run(settings)
-        launcher.launch(plan.command, settings, variables, plan.folder, afterwards, launcher.Hidden(output, meanwhile))
-        if any(settings.out.glob("*/report.json")):
-            run.fault = store.read_report(store.locate(None, settings.out))
-        output.seek(max(0, output.seek(0, 2) - 4096))
-        run.last_output = "".join(output.read().decode(errors="replace").strip().splitlines()[-1:])
-    run.readings, run.steps = log.readings, log.steps
-    return run
+            run = CheckedRun(status, log, losses.readings, losses.steps, was_stopped, was_watched)
+            run.unused = [path for at, path in enumerate(patched) if not marks.is_left(scratch, marks.was_read(at))]
+            if any(Path(scratch).glob("*/report.json")):
+                run.fault = store.read_report(store.locate(None, Path(scratch)))
+        return run

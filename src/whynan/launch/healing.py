@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from whynan.launch.checking import CheckedRun, run_with
-from whynan.launch.reruns import Plan
+from whynan.launch.checking import CheckedRun, Checker
+from whynan.launch.rehearsals import say_where_log_is
 from whynan.patch import health
 from whynan.patch.files import Patch
 from whynan.records import Fix, Reading, Report
@@ -37,13 +38,13 @@ def candidates(report: Report) -> list[Fix]:
 class Healer:
     """A search with a limit on the number of runs. It says what it tries as it goes."""
 
-    def __init__(self, report: Report, plan: Plan, steps: int, fix_seconds: float) -> None:
-        self._report, self._plan, self._steps, self._fix_seconds = report, plan, steps, fix_seconds
+    def __init__(self, report: Report, checker: Checker, unchanged: Patch, steps: int, fix_seconds: float) -> None:
+        self._report, self._checker, self._unchanged = report, checker, unchanged
+        self._steps, self._fix_seconds = steps, fix_seconds
         self._runs = 0
-        self._recurs: bool | None = None
 
-    def heal(self, unchanged: Patch) -> Healed | None:
-        return next(self._healed(unchanged, (), self._report, self._report.symptom.step), None)
+    def heal(self) -> Healed | None:
+        return next(self._healed(self._unchanged, (), self._report, self._report.symptom.step), None)
 
     def _healed(self, base: Patch, earlier: tuple[Fix, ...], fault: Report, failing_step: int) -> Iterator[Healed]:
         ranked = candidates(fault)[: _FURTHER_CANDIDATES if earlier else None]
@@ -55,12 +56,16 @@ class Healer:
             say(f"{'adding' if earlier else 'trying'} {printable(outline.fix_title(fix))}")
             if fix.verified:
                 say(f"  on the failing step: {printable(outline.fix_remark(fix), 600)}")
-            run = run_with(patch, self._plan, failing_step + self._steps, self._report.rank, self._fix_seconds)
+            run = self._checker.run(patch, failing_step + self._steps, self._fix_seconds)
             complaint = self._complaint(run, fixes, failing_step)
             if not complaint:
                 yield Healed(patch, fixes, run)
                 return
             say(f"  no: {printable(complaint, 300)}")
+            say_where_log_is(run.log, "  ")
+            if run.log.refusals and run.failure and run.fault is None and self._unpatched.fault is None:
+                say("the job fails like that without the patch too, so no patch can be judged.")
+                self._runs = _MOST_RUNS
             # The next candidate may be a stronger dose of this one, as a still lower rate is.
             has_successor = any(_same_places(fix, later) for later in ranked[position + 1 :])
             if run.fault is None or len(fixes) >= _MOST_FIXES or (has_successor and not fix.verified):
@@ -70,7 +75,7 @@ class Healer:
 
     def _complaint(self, run: CheckedRun, fixes: Sequence[Fix], failing_step: int) -> str:
         if run.unused:
-            return f"the job did not load {run.unused[0].name} in a way that lets a patched copy stand in"
+            return f"the job never read the patched {run.unused[0].name}"
         if run.fault is not None:
             birth = run.fault.birth
             return f"{outline.headline(run.fault)}{f', in `{birth.expression}`' if birth.expression else ''}"
@@ -78,13 +83,16 @@ class Healer:
             return run.failure
         if not run.was_watched:
             return "no process of the job was watched"
+        if complaint := self._loss_complaint(run, fixes[0]):
+            return complaint
+        if not self._starts_alike(run) and (self._report.step or not fixes[0].verified):
+            if self._unpatched.fault is None:
+                return "the fault does not recur without the patch either, so this run shows nothing"
+            # A job that resumes from a checkpoint now meets the fault sooner.
+            failing_step += self._unpatched.fault.symptom.step - self._report.symptom.step
         # Leaving items out shortens an epoch, so the failing step's number need not be reached.
         if 2 * run.steps < failing_step:
             return f"the job ended after {plural(run.steps, 'step')}, long before the step that failed"
-        if complaint := self._loss_complaint(run, fixes[0]):
-            return complaint
-        if not fixes[0].verified and not self._starts_alike(run) and not self._recurs_unpatched():
-            return "the fault does not recur without the patch either, so this run shows nothing"
         return ""
 
     def _loss_complaint(self, run: CheckedRun, fix: Fix) -> str:
@@ -109,12 +117,13 @@ class Healer:
         pairs = ((r.loss, patched.get(r.step)) for r in self._report.history[:1] if r.step < self._report.step)
         return any(old is not None and new is not None and math.isclose(old, new, rel_tol=1e-3) for old, new in pairs)
 
-    def _recurs_unpatched(self) -> bool:
-        if self._recurs is None:
-            say("  the losses cannot show that this is the same run, so the job runs once more without the patch")
-            unchanged, last_step = Patch(self._plan.path, True), self._report.symptom.step + self._steps
-            self._recurs = run_with(unchanged, self._plan, last_step, self._report.rank, 0).fault is not None
-        return self._recurs
+    @functools.cached_property
+    def _unpatched(self) -> CheckedRun:
+        say("  to compare, the job runs once more without the patch")
+        run = self._checker.run(self._unchanged, self._report.symptom.step + self._steps, 0)
+        if run.fault is None:
+            say_where_log_is(run.log, "  ")
+        return run
 
 
 def _same_places(first: Fix, second: Fix) -> bool:

@@ -3,107 +3,108 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from typing import IO, NamedTuple
+from collections.abc import Callable
 
 from whynan import config
+from whynan.channel import marks
+from whynan.channel import plan as plans
+from whynan.channel.plan import Job, Plan
 from whynan.errors import FAULT_STATUS, USAGE_STATUS, UsageError
-from whynan.launch import interpreter, marks
+from whynan.launch import environments, interpreter
 from whynan.launch.signals import forwarded_to
 from whynan.support.messages import say
 
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
-_POLL_SECONDS = 0.2
+
+# Starts a job in an environment, waits for it, and returns its process id and its exit status.
+Runner = Callable[[Job, dict[str, str]], tuple[int, int]]
 
 
-class Hidden(NamedTuple):
-    """For a run that is out of the user's sight: where its output goes, and what is called while it lasts."""
+def launch(command: list[str], settings: config.Settings, folder: str | None = None) -> int:
+    """Run the user's own job, watched, in their own files."""
+    with temporary_folder() as scratch:
+        status = watch(Plan(Job(command, folder or os.getcwd())), settings, scratch, _run_in_the_open)
+    return exit_status(status)
 
-    output: IO[bytes]
-    meanwhile: Callable[[str, subprocess.Popen[bytes]], None]
 
-
-def launch(
-    command: list[str],
-    settings: config.Settings,
-    variables: Mapping[str, str] | None = None,
-    folder: str | None = None,
-    afterwards: Callable[[str, int], int] | None = None,
-    hidden: Hidden | None = None,
-) -> int:
-    """Run `command` watched, in `folder`. `afterwards` sees the run's scratch folder, and may change the status."""
-    interpreter.refuse_if_unreachable(command)
+def temporary_folder() -> tempfile.TemporaryDirectory[str]:
     try:
-        scratch_folder = tempfile.TemporaryDirectory(prefix="whynan-", ignore_cleanup_errors=True)
+        return tempfile.TemporaryDirectory(prefix="whynan-", ignore_cleanup_errors=True)
     except OSError as error:
-        advice = "Set TMPDIR to one that is writable."
-        raise UsageError(f"cannot make a temporary folder: {error.strerror}. {advice}") from None
-    with scratch_folder as scratch:
-        start_folder = folder or os.getcwd()
-        environment = _environment(scratch, start_folder, {**settings.as_variables(), **(variables or {})})
-        with contextlib.suppress(OSError), open(os.path.join(scratch, marks.LAUNCH), "w", encoding="utf-8") as file:
-            json.dump({"command": command, "folder": start_folder, "hash_seed": environment["PYTHONHASHSEED"]}, file)
-        command_id, status = _wait_for(command, environment, folder, hidden)
-        if marks.is_left(scratch, marks.FAULT) or (status > 0 and marks.is_left(scratch, marks.UNCAUGHT)):
-            status = FAULT_STATUS
-            if hidden is None and (last_word := marks.last_word(scratch, command_id)):
-                say(last_word)
-        elif marks.is_left(scratch, marks.REFUSED):
-            status = USAGE_STATUS
-        elif not marks.is_left(scratch, marks.WATCHED) and status >= 0:
-            say(
-                "nothing was watched: no process of this command imported torch where whynan could see it. "
-                "If a wrapper replaces PYTHONPATH, keep its old value, or install whynan into the script's environment."
-            )
-        if afterwards is not None:
-            status = afterwards(scratch, status)
-    return _die_of(-status) if status < 0 else status
+        raise no_temporary_folder(error) from None
 
 
-def _environment(scratch: str, start_folder: str, variables: dict[str, str]) -> dict[str, str]:
-    # A run that is launched from inside a rerun, a check or a survey is not one itself.
-    special = ("WHYNAN_RERUN", "WHYNAN_CHECK", "WHYNAN_HEADROOM")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(special)} | variables
-    if not environment.get("PYTHONHASHSEED", "").isdigit():
+def no_temporary_folder(error: OSError) -> UsageError:
+    return UsageError(f"cannot make a temporary folder: {error.strerror}. Set TMPDIR to one that is writable.")
+
+
+def watch(plan: Plan, settings: config.Settings, scratch: str, run: Runner, is_shown: bool = True) -> int:
+    """The job's status, or whynan's own for it. A signal that ended it gives its negative number."""
+    interpreter.refuse_if_unreachable(plan.job.command)
+    environment = environments.restored(plan.job, os.environ)
+    job = plan.job if plan.job.environment is not None else environments.recorded(plan.job, environment)
+    hash_seed = job.hash_seed or environment.get("PYTHONHASHSEED", "")
+    if not hash_seed.isdigit():
         # Still random, but known, so that a rerun iterates over sets in the same order. 0 would turn it off.
-        environment["PYTHONHASHSEED"] = str(int.from_bytes(os.urandom(4)) or 1)
-    search_path = os.pathsep.join(filter(None, (_SITE_FOLDER, environment.get("PYTHONPATH"))))
-    environment["WHYNAN_HOME"] = sys.prefix
-    return environment | {"PYTHONPATH": search_path, "WHYNAN_RUN": scratch, "WHYNAN_START_FOLDER": start_folder}
+        hash_seed = str(int.from_bytes(os.urandom(4)) or 1)
+    job = job._replace(hash_seed=hash_seed)
+    with contextlib.suppress(OSError):
+        plans.write(scratch, plan._replace(job=job))
+    environment |= settings.as_variables() | {
+        "PYTHONHASHSEED": hash_seed,
+        "PYTHONPATH": os.pathsep.join(filter(None, (_SITE_FOLDER, environment.get("PYTHONPATH")))),
+        plans.RUN_VARIABLE: scratch,
+        "WHYNAN_HOME": sys.prefix,
+        "WHYNAN_START_FOLDER": job.folder,
+    }
+    command_id, status = run(job, environment)
+    has_fault = marks.is_left(scratch, marks.FAULT) or (status > 0 and marks.is_left(scratch, marks.UNCAUGHT))
+    # A job that a signal ended, long after a fault in evaluation, has to look so to its scheduler.
+    if has_fault or (0 <= status < 128 and marks.is_left(scratch, marks.WENT_ON)):
+        if is_shown and (last_word := marks.last_word(scratch, command_id)):
+            say(last_word)
+        return FAULT_STATUS
+    if marks.is_left(scratch, marks.REFUSED):
+        return USAGE_STATUS
+    if plan.is_watched and not marks.is_left(scratch, marks.WATCHED) and status >= 0:
+        say(
+            "nothing was watched: no process of this command imported torch where whynan could see it. "
+            "If a wrapper replaces PYTHONPATH, keep its old value, or install whynan into the script's environment."
+        )
+    return status
 
 
-def _wait_for(
-    command: list[str], environment: dict[str, str], folder: str | None, hidden: Hidden | None
-) -> tuple[int, int]:
-    """The command's process id and its exit status."""
-    # A question that nobody sees must not wait for an answer.
-    source, sink = (None, None) if hidden is None else (subprocess.DEVNULL, hidden.output)
+def start(
+    job: Job, environment: dict[str, str], streams: tuple[int | None, int | None, int | None] = (None, None, None)
+) -> subprocess.Popen[bytes]:
+    source, output, errors = streams
     try:
-        child = subprocess.Popen(
-            command, env=environment, cwd=folder, close_fds=False, stdin=source, stdout=sink, stderr=sink
+        return subprocess.Popen(
+            job.command, env=environment, cwd=job.folder, close_fds=False, stdin=source, stdout=output, stderr=errors
         )
     except OSError as error:
-        hint = " To run a script, put `python` before it." if command[0].endswith(".py") else ""
-        raise UsageError(f"cannot run {command[0]}: {error.strerror}.{hint}") from None
+        hint = " To run a script, put `python` before it." if job.command[0].endswith(".py") else ""
+        raise UsageError(f"cannot run {job.command[0]}: {error.strerror}.{hint}") from None
+
+
+def _run_in_the_open(job: Job, environment: dict[str, str]) -> tuple[int, int]:
+    child = start(job, environment)
     with forwarded_to(child):
-        while hidden is not None and child.poll() is None:
-            hidden.meanwhile(environment["WHYNAN_RUN"], child)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_POLL_SECONDS)
         return child.pid, child.wait()
 
 
-def _die_of(number: int) -> int:
-    """Die of the signal that ended the command, so that a shell sees the same status."""
+def exit_status(status: int) -> int:
+    """Dies of the signal that ended the command, if one did, so that a shell sees the same status."""
+    if status >= 0:
+        return status
     with contextlib.suppress(OSError, ValueError):
-        signal.signal(number, signal.SIG_DFL)
+        signal.signal(-status, signal.SIG_DFL)
     with contextlib.suppress(AttributeError, OSError):
         sys.stderr.flush()
-    os.kill(os.getpid(), number)
-    return 128 + number
+    os.kill(os.getpid(), -status)
+    return 128 - status

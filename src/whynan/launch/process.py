@@ -18,11 +18,13 @@ import torch
 from whynan import config
 from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
+from whynan.channel import loss_log, marks
+from whynan.channel import plan as plans
 from whynan.errors import FAULT_STATUS
-from whynan.launch import loss_log, marks, reruns, seeds, stopping, tracebacks
+from whynan.incident import store
+from whynan.launch import reruns, seeds, stopping, tracebacks
 from whynan.records import Report
 from whynan.report import outline
-from whynan.session.filing import pointer_to
 from whynan.session.ranks import own_rank
 from whynan.session.session import Session
 from whynan.support.excerpts import printable
@@ -38,7 +40,8 @@ class WatchedProcess:
     writes_incident = True
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._folder, self._plan = folder, plans.read(folder)
+        self.trains_on = self._plan is None or self._plan.starts_file is None
         self._session = Session(config.load(), self, folder)
         self._is_ending = self._has_failed = False
         self._stops = 0
@@ -53,20 +56,22 @@ class WatchedProcess:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
         self._hook_exits()
-        if last_step := os.environ.get(loss_log.VARIABLE):
-            self._log_losses_until(int(last_step))
-        if os.environ.get("WHYNAN_RERUN_FROM"):
+        if self._plan is not None:
+            self._follow(self._plan)
+
+    def _follow(self, plan: plans.Plan) -> None:
+        watcher = self._session.watcher
+        watcher.onset_step = plan.onset_step
+        if plan.last_step is not None:
+            self._log_losses_until(plan.last_step)
+        if plan.thorough_from is not None:
             from whynan.launch import thorough
 
-            thorough.arm(
-                self._session.watcher, int(os.environ["WHYNAN_RERUN_FROM"]), "WHYNAN_RERUN_CHECKS" in os.environ
-            )
-        if onset := os.environ.get("WHYNAN_RERUN_ONSET"):
-            self._session.watcher.onset_step = int(onset)
-        if os.environ.get("WHYNAN_HEADROOM"):
+            thorough.arm(watcher, plan.thorough_from, plan.checks_asserts)
+        if plan.survey_steps is not None:
             from whynan.tools.headroom import survey
 
-            survey.arm(self._session.watcher, self._folder, int(os.environ["WHYNAN_HEADROOM"]), self._at_end)
+            survey.arm(watcher, self._folder, plan.survey_steps, self._at_end)
 
     def _log_losses_until(self, last_step: int) -> None:
         watcher = self._session.watcher
@@ -129,21 +134,30 @@ class WatchedProcess:
     def mark_uncaught_fault(self) -> None:
         marks.leave(self._folder, marks.UNCAUGHT)
 
+    def fail_at_end(self, report: Report, folder: Path | None) -> None:
+        marks.leave(self._folder, marks.WENT_ON)
+        self._leave_last_word(report, folder, is_last=False)
+
+    def _leave_last_word(self, report: Report, folder: Path | None, is_last: bool) -> None:
+        if folder is not None:
+            pointer = f"More: whynan show {store.as_argument(folder)}"
+            line = printable(f"see the report above: {outline.headline(report)}. {pointer}", 1000)
+            marks.leave_last_word(self._folder, line, is_alone=is_last and "ranks" not in report.environment)
+
     def extras(self, report: Report) -> dict[str, bytes]:
+        watcher = self._session.watcher
         with contextlib.suppress(OSError, ValueError):
-            recorded, last_clean = seeds.all_recorded(self._folder), self._session.watcher.last_clean_step
-            return {
-                reruns.FILE: reruns.describe(self._folder, recorded, report, last_clean, self._session.watcher.settings)
-            }
+            if self._plan is not None:
+                starts = seeds.all_recorded(self._folder)
+                described = reruns.describe(self._plan.job, starts, report, watcher.last_clean_step, watcher.settings)
+                return {reruns.FILE: described}
         return {}
 
     def stop(self, report: Report, folder: Path | None) -> None:
         self._session.watcher.retire()
         try:
             self.mark_fault()
-            if folder is not None:
-                line = printable(f"see the report above: {outline.headline(report)}. {pointer_to(folder)}", 1000)
-                marks.leave_last_word(self._folder, line, is_alone="ranks" not in report.environment)
+            self._leave_last_word(report, folder, is_last=True)
             if not self._is_ending:
                 self._spread_stop()
         finally:

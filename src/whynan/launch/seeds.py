@@ -12,6 +12,8 @@ _MOST_PROCESSES = 64
 
 _python_state: tuple[object, ...] | None = None
 _own_identity = ""
+# In a rerun, the file with the states to start from.
+starts_file: str | None = None
 
 
 def at_start() -> None:
@@ -20,7 +22,7 @@ def at_start() -> None:
     random = sys.modules["random"]
     if not hasattr(random, "getstate"):
         return  # The script's own module of that name.
-    if os.environ.get("WHYNAN_RERUN") and not _is_spawned():
+    if starts_file and not _is_spawned():
         _restore_python(_recorded(_identity(claim=False)))
     _python_state = random.getstate()
 
@@ -93,12 +95,11 @@ def _identity(claim: bool) -> str:
 
 
 def _recorded(identity: str) -> Any:
-    path = os.environ.get("WHYNAN_RERUN")
-    if not path:
+    if not starts_file:
         return None
     import json
 
-    with open(path, encoding="utf-8") as file:
+    with open(starts_file, encoding="utf-8") as file:
         return json.load(file)["starts"].get(identity)
 
 

@@ -12,8 +12,8 @@ import signal
 import sys
 from types import FrameType
 
+from whynan.channel import marks
 from whynan.errors import FAULT_STATUS
-from whynan.launch import marks
 
 # Ignored by default, so it does no harm to a process without whynan. Windows has none.
 _WAKE = getattr(signal, "SIGURG", None)

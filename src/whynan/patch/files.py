@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import io
 import os
-import shutil
 import tokenize
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from whynan.errors import UsageError
-from whynan.incident.files import staged
 from whynan.patch.text import Misfit, digest_of, edited, lines_of
+from whynan.patch.writing import write_all
 from whynan.records import Edit
 from whynan.support.excerpts import printable
 from whynan.support.sites import IS_USER_FILE
@@ -100,28 +98,15 @@ class Patch:
         return b"".join(line for path, file in sorted(self.files.items()) for line in _diff(path, file, self.base()))
 
     def write(self) -> None:
-        written: list[Path] = []
         try:
             for path, file in self.files.items():
                 if path.read_bytes() != file.stored:
                     raise Refusal(f"{path} has changed meanwhile, so nothing was written")
                 if not os.access(path, os.W_OK):
                     raise Refusal(f"{path} is read-only, so nothing was written")
-            for path, file in self.files.items():
-                _replace(path, file.encoded())
-                written.append(path)
+            write_all({path: (file.stored, file.encoded()) for path, file in self.files.items()})
         except OSError as error:
-            raise Refusal(f"cannot write {path}: {error.strerror}. Nothing was changed.") from None
-        finally:
-            for path in written if len(written) < len(self.files) else ():
-                with contextlib.suppress(OSError):
-                    _replace(path, self.files[path].stored)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    with staged(path) as scratch:
-        scratch.write_bytes(data)
-        shutil.copymode(path, scratch)
+            raise Refusal(f"cannot write {error.filename}: {error.strerror}. Nothing was changed.") from None
 
 
 def _diff(path: Path, file: PatchedFile, base: Path) -> Iterator[bytes]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 
 from whynan.backend.module_names import Names
-from whynan.backend.tensors import write_quietly
+from whynan.backend.tensors import HALF_TYPES, write_quietly
 from whynan.portable import policy
 from whynan.portable.stored_trace import StoredOp, StoredTrace, Summary, Target
-from whynan.portable.views import tensor_at
+from whynan.portable.views import summary_of, tensor_at
 from whynan.support.source import line_key, place_of
 from whynan.support.trees import map_leaves
 from whynan.trace.graph import Element, Op, OutOfReach, Point, Trace, Value
@@ -33,8 +34,11 @@ class _Builder:
         self._storages: dict[int, torch.Tensor] = {}
         self._live: set[int] = set()
         self._labels: dict[Any, str] = {}
+        # By the index of each operator that computes with data alone: the size of the largest tensor behind it.
+        self._largest_of_data: dict[int, int] = {}
 
     def build(self, value: Value, element: Element) -> StoredTrace:
+        self._note_data(value)
         ops = self._ancestors(value)
         # Latest first, so that what was read first is what remains.
         for read in [value, *(read for op in reversed(ops) if not self._is_constant(op) for read in op.inputs)]:
@@ -46,16 +50,43 @@ class _Builder:
             self._add_constants(op) if self._is_constant(op) else self._add(op)
             if self._birth is not None and op is self._birth.op and not self._is_constant(op):
                 birth = Target(len(self._steps) - 1, self._birth.value.view, self._birth.element)
+        if self._is_drawn(value):
+            self._add_constant(value, "")
         operands = operands_of(self._birth.op) if birth is not None and self._birth is not None else None
         return StoredTrace(
             self._steps, self._storages, birth, Target(len(self._steps) - 1, value.view, element), operands
         )
 
+    def _note_data(self, symptom: Value) -> None:
+        """Find the operators that neither a weight nor the birth has a part in."""
+        for op in self._trace.ops[: symptom.time]:
+            sizes = [self._largest_behind(value) for value in op.inputs]
+            if None not in sizes and (self._birth is None or op is not self._birth.op):
+                self._largest_of_data[op.index] = max([*filter(None, sizes), *(out.numel for out in op.outputs), 0])
+
+    def _largest_behind(self, value: Value) -> int | None:
+        """The size of the largest tensor that it was computed from. None unless all of them are data."""
+        memory = value.memory
+        owned = self._names.owner_of(memory.storage()) if memory.is_leaf else None
+        is_weight = (owned is not None and owned.is_parameter) or (memory.held is not None and memory.held[0].live)
+        sizes = [self._largest_of_data.get(op.index) for op, _ in self._trace.writers_of(value)]
+        return None if is_weight or None in sizes else max([value.numel, *filter(None, sizes)])
+
+    def _is_drawn(self, value: Value) -> bool:
+        """Whether it is a batch, or a statistic, of a larger table. It is stored as it is, and the table is not."""
+        writers = self._trace.writers_of(value)
+        if not writers or value.layout is not torch.strided or (self._largest_behind(value) or 0) <= value.numel:
+            return False
+        op, written = writers[0]
+        # A replay in another dtype has to compute a half-precision result again.
+        return value.dtype not in HALF_TYPES or op.name in _LOOKUPS or value.numel < written.numel
+
     def _ancestors(self, value: Value) -> list[Op]:
         found: dict[int, Op] = {}
         waiting = [value]
         while waiting:
-            for op, _ in self._trace.writers_of(waiting.pop()):
+            value = waiting.pop()
+            for op, _ in () if self._is_drawn(value) else self._trace.writers_of(value):
                 if op.index not in found:
                     found[op.index] = op
                     waiting += [] if self._is_constant(op) else op.inputs
@@ -68,7 +99,7 @@ class _Builder:
         if any(value.layout is not torch.strided for value in (*op.inputs, *op.outputs)):
             return True
         if op.name in _LOOKUPS and op.inputs[0].memory.is_leaf and op.outputs[0].data is not None:
-            # A batch that is drawn from a large tensor: the incident holds the rows, and not the tensor.
+            # Of a large embedding, the incident holds only the rows that were looked up.
             table, rows = op.inputs[0], op.outputs[0]
             is_birth = self._birth is not None and op is self._birth.op
             if table.memory.nbytes > _LARGE_BYTES and rows.numel * _LOOKUP_SHARE < table.numel and not is_birth:
@@ -85,6 +116,8 @@ class _Builder:
 
     def _add(self, op: Op) -> None:
         for value in op.inputs:
+            if self._is_drawn(value):
+                self._add_constant(self._loaded(op, value), self._label(op))
             self._ensure_live(value)
         args, kwargs = map_leaves((op.args, op.kwargs), Value, lambda value: value.view)
         state = op.random.get(op.outputs[0].device) if isinstance(op.random, dict) and op.outputs else op.random
@@ -102,25 +135,30 @@ class _Builder:
             self._live.add(value.memory.number)
 
     def _add_constants(self, op: Op) -> None:
-        for value in self._trace.load(op).outputs if any(v.data is None for v in op.outputs) else op.outputs:
-            if value.data is None:
-                raise OutOfReach
-            data = value.data.resolve_conj().resolve_neg().contiguous()
-            stored = View(10**9 + len(self._storages), data.dtype, value.size, data.stride(), 0, value.device)
-            self._store(stored, data.nbytes, data)
-            self._ensure_live(value)
-            summary = Summary(value.low, value.high) if value.numel else None
-            self._steps.append(
-                StoredOp(
-                    torch.ops.aten.copy_.default,
-                    (value.view, stored),
-                    {},
-                    (value.view,),
-                    (summary,),
-                    None,
-                    self._label(op),
-                )
-            )
+        for value in op.outputs:
+            self._add_constant(self._loaded(op, value), self._label(op))
+
+    def _loaded(self, op: Op, value: Value) -> Value:
+        if value.data is None:
+            self._trace.load(op)
+        return value
+
+    def _add_constant(self, value: Value, label: str) -> None:
+        if value.data is None:
+            raise OutOfReach
+        data, view = value.data.resolve_conj().resolve_neg(), value.view
+        if 0 in view.stride:
+            # The elements of an expanded view share their addresses, so only one of each can be written.
+            axes = zip(view.size, view.stride, strict=True)
+            size = tuple(length if stride else min(length, 1) for length, stride in axes)
+            data, view = data[tuple(map(slice, size))], replace(view, size=size)
+        data = data.contiguous()
+        stored = View(10**9 + len(self._storages), data.dtype, view.size, data.stride(), 0, value.device)
+        self._store(stored, data.nbytes, data)
+        self._ensure_live(value)
+        self._steps.append(
+            StoredOp(torch.ops.aten.copy_.default, (view, stored), {}, (view,), (summary_of(data),), None, label)
+        )
 
     def _label(self, op: Op) -> str:
         site = op.where.site

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy
 import torch
 
+from whynan.backend.tensors import write_quietly
 from whynan.portable.stored_trace import StoredOp, StoredTrace, Target
-from whynan.portable.views import bytes_of, inputs_of, map_views, storage_spans
+from whynan.portable.views import inputs_of, map_views, storage_spans, tensor_at
 from whynan.support.trees import leaves, map_leaves
 from whynan.trace.view import View
 
@@ -52,8 +54,13 @@ def birth_operator(trace: StoredTrace, birth: Target) -> StoredTrace:
 
     def stored(tensor: torch.Tensor) -> View:
         number = numbers.setdefault((tensor.device, tensor.untyped_storage().data_ptr()), len(numbers))
-        storages[number] = bytes_of(tensor)
-        return View.of(tensor, number)
+        view = View.of(tensor, number)
+        if number not in storages:
+            # Not the storage itself: what lies between a view's elements may be the rest of a table.
+            storages[number] = torch.from_numpy(numpy.zeros(tensor.untyped_storage().nbytes(), numpy.uint8))
+        if tensor.numel():
+            write_quietly(tensor_at(view, storages[number]), tensor)
+        return view
 
     args, kwargs = map_leaves(trace.birth_operands, torch.Tensor, stored)
     # The operands may be copies, laid out differently from the views in the trace.

@@ -23,14 +23,15 @@ from whynan.backend.tensors import same_bits
 from whynan.capture.batches import Fetch, WorkerStates
 from whynan.capture.capture import Capture
 from whynan.capture.provenance import NumpyWarning
+from whynan.rehearsal import in_process
 from whynan.replay.locator import Locator, ReplayContext
 from whynan.replay.sandbox import isolated
 from whynan.replay.tracer import Tracer
-from whynan.support import opened_files
 from whynan.support.sites import IS_USER_FILE, Site, user_site
 from whynan.trace.graph import Trace, Value, Where
 
 _BUDGET = 256 << 20
+_CODE = (".py", ".pyc", ".so", ".pyd")
 
 
 @dataclass
@@ -148,11 +149,15 @@ def _listening(fetch: Fetch, result: Refetched, position: int | None) -> Iterato
         ):
             result.returns[position] = code, frame.f_lasti
 
+    def note_file(path: str) -> None:
+        if IS_USER_FILE[path] and not path.endswith(_CODE) and not path.startswith(("/proc/", "/sys/", "/dev/")):
+            result.files.setdefault(position, []).append(path)
+
     profiler = sys.getprofile()
     with (
         warnings.catch_warnings(),
         numpy.errstate(divide="warn", invalid="warn", over="warn"),
-        opened_files.into(result.files.setdefault(position, [])),
+        in_process.hearing_of_opened_files(note_file),
     ):
         warnings.simplefilter("always")
         warnings.showwarning = hear  # type: ignore[assignment]

@@ -155,8 +155,8 @@ class Replayer:
         for slot, offset in self._escapes.get((id(tape), number), ()):
             self._slots.catch(slot, first_node + offset)
         returned = self._run(entry.context, function, args, kwargs)
-        if entry.kind == calls.MODULE or number in tape.compiled_calls:
-            undo_mode.note_module_output(returned)
+        if number in tape.training_calls or number in tape.evaluation_calls:
+            undo_mode.note_model_output(returned)
         if entry.kind == calls.BACKWARD:
             self._run(entry.context._replace(grad=False), self._hand_over_gradients, (), {})
             self._exchange_gradients(entry.context)

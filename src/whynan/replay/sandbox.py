@@ -24,6 +24,7 @@ from whynan.backend.random_state import (
 from whynan.backend.tensors import is_backed, is_bad, place_in_memory, same_bits, write_quietly
 from whynan.capture.context import autocast_as
 from whynan.capture.tape import ABSENT, Entry, Tape
+from whynan.rehearsal import in_process
 from whynan.replay import keeping
 from whynan.replay.undo_mode import UndoMode, copy_on_host
 from whynan.trace import parking
@@ -162,9 +163,10 @@ def _saved_values(tape: Tape) -> list[tuple[Tensor, Tensor]]:
 
 @contextlib.contextmanager
 def isolated(tensors: list[Tensor], own_generators: list[Any]) -> Iterator[None]:
-    """Run the user's code again in silence, from a neutral state, without moving any random generator."""
+    """Run the user's code again in silence, from a neutral state, with no trace in a file or a generator."""
     disabled = logging.root.manager.disable
     with (
+        in_process.from_the_same_files(),
         KeptRandomness({tensor.device for tensor in tensors}, own_generators),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),

@@ -160,8 +160,8 @@ class Tracer(UndoMode):
         if value is not None:
             self.trace.time_major.append(value)
 
-    def note_module_output(self, result: Any) -> None:
-        self.trace.module_outputs += filter(None, (self._between_ops(t, with_data=False) for t in tensors_in(result)))
+    def note_model_output(self, result: Any) -> None:
+        self.trace.model_outputs += filter(None, (self._between_ops(t, with_data=False) for t in tensors_in(result)))
 
     def note_readout(self, tensor: Tensor) -> None:
         value = self._between_ops(tensor)

@@ -134,7 +134,7 @@ class UndoMode(torch_compat.EagerDispatchMode):
     def note_time_major(self, sequence: Any) -> None:
         pass
 
-    def note_module_output(self, result: Any) -> None:
+    def note_model_output(self, result: Any) -> None:
         pass
 
     def note_readout(self, tensor: Tensor) -> None:

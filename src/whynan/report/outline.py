@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from whynan.records import Fix, Place, Report, Stop
@@ -61,12 +63,25 @@ _REPLAYS = {
 _WEIGHTS = {
     "intact": "Weights are intact.",
     "restored": "The weights had changed and were put back.",
-    "overwritten": "Weights were overwritten.",
+    "overwritten": "Weights were overwritten, and could not be put back.",
     "non-finite": "Some parameters or buffers are not finite.",
     "diverged": "The weights are finite, but training has spoiled them.",
 }
 _EFFECTS = {"cures": "cures the fault", "hides": "hides the cause"}
 _LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS, _LISTED_PLACES = 6, 2, 100, 3
+_ON_AN_INCIDENT = re.compile(r"(?<=`)whynan (?:rerun|fix|show|replay|export)(?: --[a-z]+)*(?=`)")
+
+
+def naming_incident(report: Report, incident: str | None) -> Report:
+    """With `incident` added to each command in its advice, which would otherwise act on the newest."""
+    if incident is None:
+        return report
+
+    def named(sentence: str) -> str:
+        return _ON_AN_INCIDENT.sub(lambda command: f"{command[0]} {incident}", sentence)
+
+    fixes = tuple(replace(fix, remark=named(fix.remark)) for fix in report.fixes)
+    return replace(report, unseen=tuple(map(named, report.unseen)), notes=tuple(map(named, report.notes)), fixes=fixes)
 
 
 def headline(report: Report) -> str:

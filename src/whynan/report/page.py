@@ -18,7 +18,7 @@ import jinja2
 from markupsafe import Markup
 
 from whynan.records import Pattern, Peak, Reading, Report
-from whynan.report import charts, outline, page_text
+from whynan.report import charts, outline, page_text, sharing
 from whynan.report.causes import CAUSES
 from whynan.report.pattern_map import plane_axes, sample_axes, second_axis
 from whynan.report.previews import Preview
@@ -36,7 +36,9 @@ class _Figure:
     svg: Markup
 
 
-def render(report: Report, previews: Sequence[Preview] = ()) -> str:
+def render(report: Report, previews: Sequence[Preview] = (), incident: str | None = None) -> str:
+    """`incident` is how a command names it."""
+    report = outline.naming_incident(sharing.without_secrets(report), incident)
     style, script = _asset("page.css"), _asset("page.js")
     history = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
     series = {key: title for key, title in _SERIES.items() if any(getattr(at, key) is not None for at in history)}
@@ -44,6 +46,7 @@ def render(report: Report, previews: Sequence[Preview] = ()) -> str:
     template = _environment().get_template("page.html")
     return template.render(
         report=report,
+        incident=incident or "INCIDENT",
         sections=_sections(report, bool(previews), bool(series)),
         titles=outline.TITLES,
         previews=previews,

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from whynan.records import Batch, Birth, Fix, KernelEvidence, Place, Report, Stop
-from whynan.report import outline, pattern_map
+from whynan.report import outline, pattern_map, sharing
 from whynan.support.excerpts import escape
 from whynan.support.numbers import number
 
@@ -27,14 +27,21 @@ _TRAIL_LINES, _FIXES, _FIELDS, _CODE_LINES = 5, 6, 3, 3
 _SOURCE_INDENT = " " * 6
 # The characters kept in front of the expression when its line is too long.
 _LEAD_IN = 20
+_COMMAND = re.compile(r"`whynan [^`]+`")
 _OUTCOME_STYLES = {"works": "bold green", "no help": "red", "harmful": "red"}
 
 
 class Screen:
-    """Lays a report out as styled lines. With `full`, nothing is left out to fit one screen."""
+    """Lays a report out as styled lines. With `full`, nothing is left out to fit one screen.
 
-    def __init__(self, report: Report, full: bool = False, width: int | None = None) -> None:
-        self.report, self.full = report, full
+    `incident` is how a command names it. Without one, no command is offered: it would act on some other incident.
+    """
+
+    def __init__(
+        self, report: Report, full: bool = False, width: int | None = None, incident: str | None = None
+    ) -> None:
+        self.report = outline.naming_incident(sharing.without_secrets(report), incident)
+        self.full, self._incident = full, incident
         self.width = width or max(_MIN_WIDTH, min(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MAX_WIDTH))
 
     def verdict(self) -> Iterator[Text]:
@@ -76,12 +83,12 @@ class Screen:
         for before, fix in zip((None, *shown), shown, strict=False):
             is_repeat = not self.full and before is not None and fix.remark == before.remark
             yield from self._fix(replace(fix, remark="") if is_repeat else fix, self.full or before is None, is_advice)
-        if all(fix.outcome == "no help" for fix in shown if fix.edits) and any(fix.edits for fix in shown):
-            yield Text("  To try them with further fixes, on the whole run: whynan fix --check")
-        elif any(fix.edits for fix in shown):
-            yield Text(
-                "  As a patch: whynan fix. To try it on the whole run, and then write it: whynan fix --check --apply"
-            )
+        outcomes = {fix.outcome for fix in shown if fix.edits}
+        if outcomes and self._incident is not None:
+            purpose = "To try it on the whole run, and then write it: whynan fix --check --apply"
+            if outcomes == {"no help"}:
+                purpose = "To try them with further fixes, on the whole run: whynan fix --check"
+            yield Text(clean(f"  {purpose} {self._incident}"))
 
     def footer(self, more: str) -> Iterator[Text]:
         yield BLANK
@@ -182,12 +189,14 @@ class Screen:
             code = text.splitlines()
             if self.full or (len(code) <= _CODE_LINES and max(map(len, code)) + len(deeper) <= self.width):
                 yield from (Text(deeper + clean(line), "cyan") for line in code)
-            elif not fix.edits:
-                yield Text(deeper + "its code: whynan show --full", "cyan")
+            elif not fix.edits and self._incident is not None:
+                yield Text(clean(f"{deeper}its code: whynan show --full {self._incident}"), "cyan")
 
     def _paragraphs(self, *texts: str) -> list[Text]:
         wrapper = textwrap.TextWrapper(self.width, "  ", "  ", break_on_hyphens=False, break_long_words=False)
-        return [Text(line) for text in texts for line in wrapper.wrap(clean(text))]
+        # A command stays on one line, so that it can be pasted. `clean` leaves no such character in a text.
+        glued = (_COMMAND.sub(lambda found: found[0].replace(" ", "\0"), clean(text)) for text in texts)
+        return [Text(line.replace("\0", " ")) for text in glued for line in wrapper.wrap(text)]
 
 
 def _line_of(place: Birth | Stop) -> tuple[str, int]:
@@ -250,5 +259,5 @@ def show(lines: list[Text], stream: TextIO) -> None:
         stream.flush()
 
 
-def as_text(report: Report, more: str = "", full: bool = False) -> str:
-    return "\n".join(line.plain.rstrip() for line in Screen(report, full, _MAX_WIDTH).whole(more)).rstrip()
+def as_text(report: Report, more: str = "", full: bool = False, incident: str | None = None) -> str:
+    return "\n".join(line.plain.rstrip() for line in Screen(report, full, _MAX_WIDTH, incident).whole(more)).rstrip()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from whynan.incident import store
 from whynan.records import Report
 from whynan.support.excerpts import describe_error
 from whynan.support.messages import say, show_if_debugging
+
+_SHARE_OF_FREE_DISK = 0.05
 
 
 class Filing:
@@ -52,7 +54,7 @@ class Filing:
 
                 birth = diagnosis.blame.birth if diagnosis.blame.arrived is None and diagnosis.spike is None else None
                 stored = flattening.flatten(diagnosis.trace, symptom, birth and birth.point, diagnosis.capture.names)
-                self._attempt(lambda folder: portable.write(folder, stored))
+                self._attempt(lambda folder: portable.write(folder, stored, _room_in(folder)))
         except Exception as error:
             show_if_debugging()
             free_memory.release(error)
@@ -75,23 +77,20 @@ class Filing:
         def write_page(folder: Path) -> None:
             from whynan.report import page
 
-            store.write_file(folder, "report.html", page.render(report, self._previews).encode())
+            store.write_file(folder, "report.html", page.render(report, self._previews, self.argument()).encode())
 
         self.write_report(report)
         self._attempt(write_page)
         self._attempt(store.mark_complete)
 
-    def pointer(self) -> str:
-        return "" if self.folder is None or not (self.folder / "report.json").exists() else pointer_to(self.folder)
+    def argument(self) -> str | None:
+        """How a command names the incident. None if none was written."""
+        has_report = self.folder is not None and (self.folder / "report.json").exists()
+        return store.as_argument(self.folder) if self.folder is not None and has_report else None
 
 
-def pointer_to(folder: Path) -> str:
-    relative = str(folder.relative_to(start) if folder.is_relative_to(start := _current_folder()) else folder)
-    return f"More: whynan show {relative if ' ' not in relative else repr(relative)}"
+def _room_in(folder: Path) -> int:
+    """A sweep's incidents are all kept, and must not fill the disk that its checkpoints go to."""
+    from whynan.portable.writer import LIMIT_BYTES
 
-
-def _current_folder() -> Path:
-    try:
-        return Path(os.environ.get("WHYNAN_START_FOLDER") or Path.cwd())
-    except OSError:
-        return Path("\0")
+    return min(LIMIT_BYTES, int(shutil.disk_usage(folder).free * _SHARE_OF_FREE_DISK))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Protocol
 
@@ -15,12 +16,17 @@ class Host(Protocol):
 
     prints_report: bool
     writes_incident: bool
+    # False in a rehearsal, whose training is thrown away.
+    trains_on: bool
 
     def mark_fault(self) -> None:
         """Called as soon as a fault is sure to end the run, since the process may be killed before it gets further."""
 
     def mark_uncaught_fault(self) -> None:
         """A `Fault` that was raised into the script has ended it."""
+
+    def fail_at_end(self, report: Report, folder: Path | None) -> None:
+        """For a fault in evaluation, after which training goes on."""
 
     def extras(self, report: Report) -> dict[str, bytes]:
         """More files for the incident."""
@@ -33,7 +39,8 @@ def fault_of(report: Report, folder: Path | None) -> Fault:
     try:
         from whynan.report import terminal
 
-        text = terminal.as_text(report, "" if folder is None else f"More: whynan show {folder}")
+        incident = None if folder is None else shlex.quote(str(folder))
+        text = terminal.as_text(report, "" if incident is None else f"More: whynan show {incident}", incident=incident)
     except Exception:
         text = outline.in_one_line(report)
     return Fault(text.removeprefix("whynan: "), report, folder)

@@ -1,4 +1,4 @@
-"""`--save-state`: the last good weights and optimizer state, in one file beside the incident."""
+"""`--save-state`: the last good weights and optimizer state, in one file in the incident."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from whynan.backend import torch_compat
 from whynan.backend.tensors import has_nan
 from whynan.capture.alarms import Alarm
 from whynan.capture.symptoms import LostDevice
-from whynan.incident.files import staged
+from whynan.incident import store
+from whynan.incident.files import STATE, staged
 from whynan.replay.sandbox import modules_on
 from whynan.support.excerpts import describe_error
 from whynan.watcher.state import Watcher
@@ -32,7 +33,6 @@ def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None, is_sp
     if any(map(has_nan, parameters)):
         return "No state was saved: the weights hold NaN."
     state: dict[str, Any] = {"step": alarm.step}
-    path = watcher.settings.out / f"{'last' if incident is None else incident.name}-state.pt"
     try:
         for kind, owners in (
             ("model", [m for m in models if m.state_dict()]),
@@ -40,7 +40,7 @@ def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None, is_sp
             ("optimizer", [o for o, _ in watcher.optimizers.items() if alarm.engine is None]),
         ):
             state |= {kind + (f"_{index}" if index else ""): owner.state_dict() for index, owner in enumerate(owners)}
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = (incident or store.create(watcher.settings.out)) / STATE
         with staged(path) as scratch, scratch.open("wb") as file:
             torch.save(state, file)
     except (OSError, RuntimeError) as error:

@@ -21,6 +21,7 @@ _ACTIONS = {
     "continue": "The run goes on. ",
     "raise": "whynan.Fault is raised in the script. ",
 }
+_GOING_ON = "Training goes on, and the run will end as a failure. "
 
 
 def publish(
@@ -35,7 +36,7 @@ def publish(
     if is_printed:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
-        _print(report, None)
+        _print(report, filing.argument(), None)
     for name, data in host.extras(report).items():
         filing.write_extra(name, data)
     if diagnosis is not None and not is_over_the_cap:
@@ -47,17 +48,20 @@ def publish(
             response.report = report = with_fixes(report, diagnosis, seconds)
     filing.finish(report)
     if is_printed:
-        pointer = "No incident is written: this run has enough." if is_over_the_cap else filing.pointer()
-        _print(report, _ACTIONS.get(response.policy, "") + pointer)
+        incident = filing.argument()
+        action = _GOING_ON if response.fails_the_run else _ACTIONS.get(response.policy, "")
+        pointer = "" if incident is None else f"More: whynan show {incident}"
+        pointer = "No incident is written: this run has enough." if is_over_the_cap else pointer
+        _print(report, incident, action + pointer)
     return report, filing
 
 
-def _print(report: Report, ending: str | None) -> None:
+def _print(report: Report, incident: str | None, ending: str | None) -> None:
     """The verdict; or, with the words to end on, the rest."""
     try:
         from whynan.report import terminal
 
-        screen = terminal.Screen(report)
+        screen = terminal.Screen(report, incident=incident)
         lines = [terminal.BLANK, *screen.verdict()] if ending is None else [*screen.fixes(), *screen.footer(ending)]
         terminal.show(lines, sys.stderr)
     except Exception as error:

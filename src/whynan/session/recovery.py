@@ -22,7 +22,7 @@ def weights_after(alarm: Alarm, will_restore: bool) -> WeightsState:
             [] if alarm.optimizer is None else [p for p in parameters_of(alarm.optimizer) if p.grad is not None]
         )
         return "overwritten" if any(map(has_nan, parameters)) else "intact"
-    if will_restore and (alarm.snapshot is not None or _is_hand_update_undoable(alarm)):
+    if will_restore and (alarm.snapshot is not None or _is_hand_update_undoable(alarm) or _has_weights_before(alarm)):
         return "restored"
     return "unknown" if alarm.weights == "moved" else "overwritten"
 
@@ -51,6 +51,13 @@ def _is_hand_update_undoable(alarm: Alarm) -> bool:
     return bool(written) and all(id(parameter) in rebound or tape.was_copied(parameter) for parameter in written)
 
 
+def _has_weights_before(alarm: Alarm) -> bool:
+    tape, spoiled = alarm.tape, alarm.symptom.state_tensor
+    written = tape.written_parameters()
+    is_covered = tape.weights_before is not None and tape.weights_before.covers(written)
+    return is_covered and any(weight is spoiled for weight in written)
+
+
 def restore(alarm: Alarm, keeps_finite_buffers: bool) -> None:
     """A script that skips an update by itself keeps the statistics of that batch, which is right if they are finite."""
     if isinstance(alarm.symptom, LostDevice):
@@ -64,6 +71,8 @@ def restore(alarm: Alarm, keeps_finite_buffers: bool) -> None:
                 write_quietly(tensor, values)
         for parameter, data in reversed(alarm.tape.rebound):
             parameter.data = data
+    elif alarm.weights != "intact" and alarm.tape.weights_before is not None and _has_weights_before(alarm):
+        alarm.tape.weights_before.restore(alarm.tape.written_parameters())
     parts = [part for copy in reversed(alarm.tape.buffers) for part in copy.parts()]
     if keeps_finite_buffers and not any(_has_gone_bad(table.get(name), values) for (table, name), _, values in parts):
         return

@@ -12,6 +12,7 @@ import random
 import shutil
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -35,6 +36,9 @@ from whynan.support.excerpts import describe_error
 from whynan.support.messages import say, show_if_debugging
 from whynan.watcher.state import Watcher
 
+if TYPE_CHECKING:
+    from whynan.session.held_back import HeldBack
+
 MAX_INCIDENTS = 10
 
 
@@ -50,6 +54,7 @@ class Responder:
         self.repeats = Repeats(watcher)
         # The program is over, so there is nothing left to raise an error into.
         self.is_ending = False
+        self._held_back: HeldBack | None = None
 
     def __call__(self, alarm: Alarm) -> Answer:
         response = Response(alarm, Report(step=alarm.step), is_certain=not alarm.tentative)
@@ -66,6 +71,9 @@ class Responder:
                 # No call comes before the stop, since any call can run out of memory.
                 if response.is_certain and response.policy in ENDING_POLICIES:
                     self._host.stop(response.report, response.folder)
+        if response.is_certain and response.fails_the_run:
+            with self._neutral():
+                self._host.fail_at_end(response.report, response.folder)
         if not response.is_certain:
             return Answer.HARMLESS
         if response.policy == "raise":
@@ -73,6 +81,13 @@ class Responder:
                 fault = fault_of(response.report, response.folder)
             raise fault
         return Answer.SKIP if response.policy == "skip" else Answer.GO_ON
+
+    def close(self, is_process_ending: bool) -> None:
+        self.repeats.close()
+        if self._held_back is not None:
+            self._held_back.say_what_was_held()
+            if not is_process_ending:
+                self._held_back.lift()
 
     def _deliver_signals(self) -> None:
         try:
@@ -133,6 +148,8 @@ class Responder:
         wanted = response.policy = settings.on_fault
         if alarm.symptom.is_fatal or (wanted == "raise" and self.is_ending):
             response.policy = "pdb" if wanted == "pdb" else "stop"
+        elif wanted in ("stop", "skip") and self._can_train_on(alarm):
+            response.policy, response.fails_the_run = "continue", True
         elif wanted == "skip" and not alarm.symptom.has_update:
             response.policy = "continue"  # There is no update left to drop.
         elif wanted == "skip":
@@ -145,6 +162,10 @@ class Responder:
                 response.refusal = f"giving up after {settings.max_skips} skips in a row."
             else:
                 response.policy = "skip"
+
+    def _can_train_on(self, alarm: Alarm) -> bool:
+        has_training = bool(self._watcher.passes or len(self._watcher.optimizers))
+        return isinstance(alarm.symptom, BadOutput) and has_training and self._host.trains_on and not self.is_ending
 
     def _give_notice(self, response: Response, meeting: ranks.Meeting) -> None:
         alarm, host = response.alarm, self._host
@@ -183,6 +204,10 @@ class Responder:
             if not is_in_step:
                 response.policy = "stop"
                 response.refusal = "the other ranks did not see this fault and would make the update, so the run stops."
+        guilty = None if response.diagnosis is None else response.diagnosis.blame.state
+        if response.fails_the_run and guilty is not None and guilty.is_parameter and is_bad(guilty.tensor):
+            # It is no fault of evaluation alone, and the next checkpoint would hold it.
+            response.policy, response.fails_the_run = "stop", False
         if response.is_certain and response.ends_the_run:
             self._host.mark_fault()
         if response.is_certain and alarm.tentative and self._host.writes_incident and meeting.size == 1:
@@ -256,10 +281,23 @@ class Responder:
                 with self._neutral():
                     say(save_last_state(self._watcher, alarm, response.folder, response.report.weights == "diverged"))
         finally:
+            self._protect_files(response)
             meeting.part(response.folder)
             if response.refusal and meeting.is_writer:
                 birth = response.report.birth
                 say(f"{response.refusal} The fault: {response.report.cause} at {birth.file}:{birth.line}.")
+
+    def _protect_files(self, response: Response) -> None:
+        alarm, weights = response.alarm, response.report.weights
+        if weights == "unknown" and alarm.weights != "intact":
+            weights = recovery.weights_after(alarm, will_restore=response.policy != "continue")
+        is_spoiled = weights in ("overwritten", "non-finite")
+        is_let_through = response.policy == "continue" and alarm.symptom.has_update
+        self._watcher.has_reported_bad_weights |= is_spoiled or is_let_through
+        if is_spoiled and response.ends_the_run and not self.is_ending and self._held_back is None:
+            from whynan.session.held_back import HeldBack
+
+            self._held_back = HeldBack(response.folder, self._watcher.shared_folder)
 
     @contextlib.contextmanager
     def _neutral(self) -> Iterator[None]:

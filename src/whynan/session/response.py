@@ -28,6 +28,8 @@ class Response:
     diagnosis: Diagnosis | None = None
     folder: Path | None = None
     is_reported: bool = False
+    # The run goes on only because the fault leaves training unharmed, so it still has to end as a failure.
+    fails_the_run: bool = False
 
     @property
     def ends_the_run(self) -> bool:

@@ -101,7 +101,7 @@ class Session:
             self._attachment.detach()
             position = _active.index(self)
             del _active[position]
-            self._responder.repeats.close()
+            self._responder.close(is_process_ending=not self._owns_folder)
             if self._owns_folder and watcher.shared_folder is not None:
                 shutil.rmtree(watcher.shared_folder, ignore_errors=True)
             if position < len(_active):
@@ -119,7 +119,7 @@ class Session:
         )
         alarm = None
         if failure is not None and any(id(link) == failure[1] for link in errors):
-            alarm = watcher.alarm(FailedFetch(fetch=failure[0], error=errors[-1]), site=site)
+            alarm = watcher.alarm(FailedFetch(fetch=failure[0], error=errors[-1]), site=site, tentative=True)
         elif any(map(device_asserts.has_lost_device, errors)):
             alarm = watcher.alarm(LostDevice(error=errors[-1]), site=site)
         elif (tested := self._failed_test(errors, has_failed)) is not None:

@@ -30,7 +30,9 @@ class _Finder:
         if name != self.name:
             return None
         # Old packages still install finders that have only `find_module`.
-        others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _Finder))
+        finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+        # Only those behind this one, which may wait for the same module.
+        others = finders[finders.index(self) + 1 :] if self in finders else []
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         # The finder stays until the module really runs: libraries probe with `find_spec` and import later.
         if spec is not None and spec.loader is not None:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 
 from whynan.errors import UsageError
 from whynan.incident import archive, files, store, strict_json
-from whynan.records import Report
-from whynan.report import markdown
+from whynan.report import markdown, page, previews, sharing
+from whynan.support import janitor
 from whynan.support.numbers import describe_size
 from whynan.support.printout import columns
 
 # In the order in which they get room in the archive.
-_WITH_TENSORS = (files.TAPE, files.TENSORS, files.PREVIEWS, files.PAGE)
+_WITH_TENSORS = (files.TAPE, files.TENSORS, files.PREVIEWS)
 # Also written beside the archive.
 _LOOSE = {files.SUMMARY: "summary to paste", files.SCRIPT: "the failing operator; needs only torch"}
 
@@ -23,8 +22,12 @@ _PRIVATE = (
     "Share them only where you would share those. `whynan export --no-tensors` leaves them out."
 )
 _NO_TENSORS = (
-    "The archive holds no tensors, so it cannot be replayed. It still quotes source lines, file and module names\n"
-    "and single figures such as the loss: read the summary before you share it."
+    "The archive holds no tensors, so it cannot be replayed, and no value, key, text or file name of your data.\n"
+    "It quotes lines of your code with their strings blanked, module names, shapes and the losses."
+)
+_ONLY_REPORT = (
+    "The archive holds no tensors, so it cannot be replayed. Its report quotes values, texts and file names of your\n"
+    "data. `whynan export --no-tensors` leaves those out."
 )
 
 
@@ -33,8 +36,9 @@ def export_incident(folder: Path, destination: Path, *, with_tensors: bool) -> l
     report = store.read_report(folder)
     # The same incident always gets the same name, and two incidents never overwrite each other.
     stem = f"whynan-{hashlib.sha256(strict_json.encode(report)).hexdigest()[:8]}"
+    report = sharing.for_export(report)
     if not with_tensors:
-        report, stem = _without_data(report), f"{stem}-no-tensors"
+        report, stem = sharing.without_data(report), f"{stem}-no-tensors"
 
     generated = {files.REPORT: strict_json.encode(report), files.SUMMARY: markdown.render(report).encode()}
     copied: dict[str, Path] = {}
@@ -43,30 +47,31 @@ def export_incident(folder: Path, destination: Path, *, with_tensors: bool) -> l
         remarks.append("The incident is unfinished, so only its report was packed.")
     elif with_tensors:
         copied = _files_that_fit(folder, remarks)
+        # Drawn again: the stored page names the incident's path, and an older one may show a secret.
+        generated[files.PAGE] = page.render(report, previews.load(folder)).encode()
         generated |= _script(folder, remarks) if report.spike is None else {}
 
     try:
-        destination.mkdir(parents=True, exist_ok=True)
-        packed = destination / f"{stem}.zip"
-        archive.pack(packed, {**generated, **copied})
-        written = [(str(packed), f"archive to attach, {describe_size(packed.stat().st_size)}")]
-        for name, purpose in _LOOSE.items():
-            if name in generated:
-                path = packed.with_suffix(Path(name).suffix)
-                files.write_bytes(path, generated[name])
-                written.append((str(path), purpose))
+        written = _write(destination, stem, generated, copied)
     except OSError as error:
         raise UsageError(f"cannot write to {destination}: {error.strerror or error}") from None
-    return [*columns(written), "", *remarks, _PRIVATE if copied else _NO_TENSORS]
+    notice = _PRIVATE if copied else _ONLY_REPORT if with_tensors else _NO_TENSORS
+    return [*columns(written), "", *remarks, notice.replace("tensors`", f"tensors {store.as_argument(folder)}`")]
 
 
-def _without_data(report: Report) -> Report:
-    """Without the samples' text and files, and without ranges, whose ends are two actual values of the data."""
-    report = replace(report, samples=tuple(replace(s, fields={}, files=(), token=None) for s in report.samples))
-    if report.batch is None:
-        return report
-    fields = tuple(replace(field, finite_range=None) for field in report.batch.fields)
-    return replace(report, batch=replace(report.batch, fields=fields, oddity=""))
+def _write(destination: Path, stem: str, generated: dict[str, bytes], copied: dict[str, Path]) -> list[tuple[str, str]]:
+    """Each file's path and purpose. A kill leaves whole files, and nothing else."""
+    destination.mkdir(parents=True, exist_ok=True)
+    with janitor.scratch_folder(".whynan-", destination) as scratch:
+        packed = scratch / f"{stem}.zip"
+        archive.pack(packed, {**generated, **copied})
+        purposes = {packed: f"archive to attach, {describe_size(packed.stat().st_size)}"}
+        for name, purpose in _LOOSE.items():
+            if name in generated:
+                loose = packed.with_suffix(Path(name).suffix)
+                files.write_bytes(loose, generated[name])
+                purposes[loose] = purpose
+        return [(str(path.replace(destination / path.name)), purpose) for path, purpose in purposes.items()]
 
 
 def _files_that_fit(folder: Path, remarks: list[str]) -> dict[str, Path]:

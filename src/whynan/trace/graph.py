@@ -198,7 +198,7 @@ class Trace:
     seeds: list[BatchInput] = field(default_factory=list)
     # Values that the script read out, and results of module calls without gradients.
     readouts: list[Value] = field(default_factory=list)
-    module_outputs: list[Value] = field(default_factory=list)
+    model_outputs: list[Value] = field(default_factory=list)
     # Inputs of layers that take time on the first axis and samples on the second.
     time_major: list[Value] = field(default_factory=list)
     # The operator that raised, which has no outputs.

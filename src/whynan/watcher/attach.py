@@ -16,6 +16,7 @@ from whynan.watcher.hooks.mode import RecordingMode
 from whynan.watcher.hooks.modules import ModuleHooks
 from whynan.watcher.hooks.optimizer_steps import UpdateHooks
 from whynan.watcher.hooks.recorder import Recorder
+from whynan.watcher.hooks.saving import SavingHooks
 from whynan.watcher.hooks.setup import SetupHooks
 from whynan.watcher.hooks.special_calls import SpecialCalls
 from whynan.watcher.state import Watcher
@@ -43,6 +44,7 @@ class Attachment:
                 CallHooks(recorder, compiled),
                 GradientHooks(recorder, special),
                 SetupHooks(recorder),
+                SavingHooks(self.updates),
                 LoaderHooks(recorder),
                 RecordingMode(recorder, special),
             ):

@@ -33,6 +33,11 @@ class Listener:
         # Set during a replay, to hear of the calls that the hooks otherwise pass straight on.
         self.observer: ReplayHooks | None = None
 
+    @property
+    def is_listening(self) -> bool:
+        """To this thread, now."""
+        return self.listening == get_ident()
+
     def pause(self) -> int:
         """Stop listening, and take the mode off: inside a module it would cost time and disable fast paths."""
         self.listening = BUSY

@@ -16,12 +16,8 @@ from whynan.capture.capture import SeenOptimizer
 from whynan.capture.moves import Moves
 from whynan.support.sites import Site
 
-_SNAPSHOT_BYTES = 8 << 20
-
-
-_HOST_SNAPSHOT_BYTES = 8 << 30
-
-
+# Up to this size, a copy of the weights costs less than any other precaution.
+_CHEAP_TO_COPY_BYTES = 8 << 20
 # Unlike an id, never given to a second optimizer.
 _serials = itertools.count(1)
 
@@ -39,7 +35,7 @@ class OptimizerNotes:
         self.earlier_steps = 0
         # Set when its parameters or state may have changed behind the watcher's back.
         self.needs_review = True
-        self.steps_when_compiled = False
+        self.steps_when_compiled = self.has_met_compiled_code = False
         self.is_small_and_plain = self.is_on_host = False
         # The tensors of its state when it was last looked at.
         self.state_ids: set[int] = set()
@@ -78,8 +74,5 @@ class OptimizerNotes:
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
         self.state_ids = {id(value) for state in states for value in state.values() if isinstance(value, Tensor)}
 
-    def fits_each_step(self) -> bool:
-        return self.size <= _SNAPSHOT_BYTES
-
-    def fits_on_host(self) -> bool:
-        return self.size <= _HOST_SNAPSHOT_BYTES
+    def is_cheap_to_copy(self) -> bool:
+        return self.size <= _CHEAP_TO_COPY_BYTES

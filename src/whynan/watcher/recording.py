@@ -19,7 +19,7 @@ from whynan.capture.history import History, PastUpdate
 from whynan.capture.provenance import Provenance
 from whynan.capture.symptoms import Symptom
 from whynan.capture.tape import Known, Tape
-from whynan.support.sites import calling_site
+from whynan.support.sites import Site, calling_site
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.roots import Roots
@@ -54,8 +54,12 @@ class Recording:
         # The same, after the script cleared some gradients, which need not be the ones that it goes on to apply.
         self.cleared_losses: list[tuple[Slot | None, PendingScalar]] = []
         self.last_reading = 0.0
-        # The slots that a NaN reached which a module returned, without gradients, on an earlier tape.
-        self.nan_reached: set[int] = set()
+        # The slots of the non-finite results that evaluation on earlier tapes has left behind.
+        self.bad_results: set[int] = set()
+        # The lines that compute the training loss from the models' outputs.
+        self.loss_lines: set[Site | None] = set()
+        # A fault has been reported that left weights non-finite, so finding them so is no news.
+        self.has_reported_bad_weights = False
         # What the script's clipping found since the last backward pass. A single one is the whole gradient's norm.
         self.norms_before_clipping: list[PendingScalar] = []
         # Under `--light`: the last step on which everything was checked and found finite.
@@ -104,6 +108,7 @@ class Recording:
         self.tape = new = Tape(self.updates or self.step, self.passes, old.next_slot)
         self.turns += 1
         old.deferred_frees.clear()
+        old.weights_before = None
         if self.updates >= self.thorough_from:
             new.keeps_everything = True
         elif old.large_inputs or old.overwritten:
@@ -154,7 +159,7 @@ class Recording:
         if symptom.has_update and not details.get("tentative"):
             # A NaN in the output of this step is not one that healthy training carries.
             for root in self.roots.by_id.values():
-                root.training_maxima = [] if root.first_trained == self.turns else root.training_maxima
+                root.training_maxima = [] if root.first_trained == self.step else root.training_maxima
         return Alarm(symptom, tapes=[*self.earlier, self.tape], tape=self.tape, **details)
 
     def clock(self, alarm: Alarm) -> Clock:

@@ -39,6 +39,8 @@ class Root:
         self.member_ids = [id(member) for member in members]
         self.has_weights = bool(parameters)
         self.is_metric = any(kind.__module__.startswith("torchmetrics") for kind in type(module).__mro__)
+        names = (kind.__name__.lower() for kind in type(module).__mro__)
+        self.is_loss = not parameters and any("loss" in name or "criterion" in name for name in names)
         self.accelerators = {device for device in {tensor.device for tensor in state} if has_generator(device)}
         self.buffers = Buffers(members)
         # torch's own layers have none.
@@ -52,7 +54,7 @@ class Root:
         # The tape of its last call, by number: the tape itself would keep a small module, and so this, for ever.
         self.turn = -1
         self.idle_tapes = 0
-        # The largest element of each output of its first call in training, and the tape of that call.
+        # The largest element of each output of its last call in the first step that trained it, and that step.
         self.training_maxima: list[PendingScalar] = []
         self.first_trained = -1
 

@@ -175,6 +175,7 @@ class Watcher(Stretches):
             },
             counts_passes=self.counts_passes,
             setup_ends=self.setup_ends,
+            loss_lines=frozenset(self.loss_lines),
             shared_folder=self.shared_folder,
             progress=self.progress,
             hooks_routed_to=self._hooks_routed_to,

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from whynan.backend.torch_compat import function_mode_count, has_foreign_function_mode, next_node_number
+from whynan.capture import flows
 from whynan.capture.tape import Tape
 from whynan.support.sites import Site
 from whynan.watcher.listener import Listener
@@ -28,6 +29,8 @@ _CALLS_BETWEEN_REVIEWS = 250
 # One visit in this many is taped all the same, to keep up with what the stretch writes to.
 _VISITS_BETWEEN_LOOKS = 512
 _STRETCHES_KEPT = 256
+# The calls of this many first visits are read for a score.
+_VISITS_READ = 2
 
 
 class Stretch:
@@ -39,6 +42,9 @@ class Stretch:
         self.visits = 0
 
         self.carries_gradients = False
+        # It computes a score from a model's output, which may overflow although that output is finite.
+        self.computes_a_score = False
+        self.follows_a_model = False
         self.updates_by_hand = False
         # The parameters that it writes to, by id. They are still checked while it rests.
         self.written: dict[int, weakref.ref[Tensor]] = {}
@@ -57,11 +63,11 @@ class Stretches(Listener, Recording):
         self.stretches: dict[int, Stretch] = {}
         self.stretch: Stretch | None = None
         self.may_rest = False
-        # Reads the modules' outputs that have not been read yet, and says whether none was NaN.
+        # Reads the modules' outputs that have not been read yet, and says whether all were finite.
         self.is_calm: Callable[[], bool] = bool
         self.dear: set[int] = set()
         self.rested: dict[Stretch, None] = {}
-        self._start: tuple[Tape, int] | None = None
+        self._start: tuple[Tape, int, int] | None = None
         self._calls, self._next_review = 0, _CALLS_BETWEEN_REVIEWS
         self._first_begun = self._reviewed = 0.0
 
@@ -74,8 +80,13 @@ class Stretches(Listener, Recording):
             if not self.may_rest or self.is_rerun or len(self.stretches) >= _STRETCHES_KEPT:
                 return
             stretch = self.stretches[key] = Stretch()
+            stretch.follows_a_model = spared_calls > 0
             self._first_begun = self._first_begun or time.perf_counter()
-        if stretch.carries_gradients or len(tape.training_calls) > tape.calls_before_backward:
+        if (
+            stretch.carries_gradients
+            or stretch.computes_a_score
+            or len(tape.training_calls) > tape.calls_before_backward
+        ):
             return
         self.stretch = stretch
         stretch.visits += 1
@@ -84,12 +95,12 @@ class Stretches(Listener, Recording):
             and stretch.visits % _VISITS_BETWEEN_LOOKS
             and self.failed_test is None
             and not (function_mode_count() and has_foreign_function_mode())
-            and (not (tape.output_flags or self.nan_reached) or self.is_calm())
+            and (not (tape.output_flags or self.bad_results) or self.is_calm())
             and (not self.losses if confirm is None else confirm(stretch))
         ):
             self._rest(stretch)
         else:
-            self._start = tape, len(tape.entries) - spared_calls
+            self._start = tape, len(tape.entries) - spared_calls, len(tape.entries)
 
     def _rest(self, stretch: Stretch) -> None:
         tape = self.tape
@@ -113,10 +124,14 @@ class Stretches(Listener, Recording):
         if start is None:
             self.is_resting, stretch.nodes = False, range(stretch.nodes.start, next_node_number())
             return
-        tape, first = start
+        tape, first, own_first = start
         if (calls := len(tape.entries) - first) > 0 and tape.entries:
             stretch.calls += calls + tape.random_calls
             stretch.lines = tape.entries[min(max(first, 0), len(tape.entries) - 1)][5], tape.entries[-1][5]
+            if stretch.follows_a_model and (
+                stretch.visits <= _VISITS_READ or not stretch.visits % _VISITS_BETWEEN_LOOKS
+            ):
+                stretch.computes_a_score |= flows.computes_a_score(tape.entries[own_first:])
             stretch.updates_by_hand |= tape.updated_by_hand
             stretch.written.update(tape.written)
             self._calls += calls

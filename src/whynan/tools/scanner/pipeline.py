@@ -14,6 +14,7 @@ from whynan.tools.scanner.progress import progress_bar
 from whynan.tools.scanner.results import ScanResult
 from whynan.tools.scanner.sources import Files, Items, Source, open_source
 from whynan.tools.scanner.tallies import ScanTallies
+from whynan.tools.scanner.user_code import without_a_trace
 from whynan.tools.scanner.workers import default_workers, examine_in_workers
 
 DEFAULT_TIMEOUT = 120.0
@@ -43,7 +44,20 @@ def scan(
             raise UsageError(f"{name} must be {least} or more, not {value}")
     if not timeout > 0:
         raise UsageError(f"timeout must be more than 0, not {timeout}")
-    opened = open_source(source)
+    ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    with without_a_trace(source):
+        return _scan(open_source(source), workers, limit, ScanTallies(max_listed, ignored), timeout, seed, progress)
+
+
+def _scan(
+    opened: Source,
+    workers: int | None,
+    limit: int | None,
+    totals: ScanTallies,
+    timeout: float,
+    seed: int,
+    progress: bool,
+) -> ScanResult:
     notes, unread = list[str](), list[str]()
     workers = default_workers() if workers is None else workers
     length = opened.length if opened.length is None or limit is None else min(opened.length, limit)
@@ -57,7 +71,6 @@ def scan(
     else:
         summaries = examine_in_order(opened, length, seed)
 
-    totals = ScanTallies(max_listed, frozenset([ignore] if isinstance(ignore, str) else ignore))
     with closing(summaries), progress_bar(length or limit, progress) as show:
         for position, summary in enumerate(islice(summaries, limit)):
             totals.add(opened.family(position), summary)

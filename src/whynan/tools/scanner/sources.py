@@ -19,7 +19,7 @@ from whynan.errors import UsageError
 from whynan.support.excerpts import printable
 from whynan.support.numbers import plural
 from whynan.tools.scanner.results import Index
-from whynan.tools.scanner.user_code import as_usage_error, import_attribute
+from whynan.tools.scanner.user_code import as_usage_error, import_attribute, names_attribute
 
 # Fewer files than this with one pattern of name are too few to compare with each other.
 _SMALLEST_FAMILY = 4
@@ -110,7 +110,7 @@ def open_source(source: object) -> Source:
     if os.path.isfile(text) and suffix_of(text):
         path = Path(text)
         return Files(name=text, folder=path.parent, paths=[path.name], families=[path.name])
-    if re.fullmatch(r".+:\w+(\.\w+)*", text):
+    if names_attribute(text):
         return _open_object(import_attribute(text), text)
     if text.endswith(".py"):
         raise UsageError(f"say which dataset to scan, as in {printable(text)}:dataset")

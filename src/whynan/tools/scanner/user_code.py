@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import operator
 import os
+import re
 import sys
 import traceback
 import zlib
@@ -14,7 +15,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
+from whynan.channel.plan import REHEARSAL_VARIABLE
 from whynan.errors import UsageError
+from whynan.rehearsal.in_process import rehearsing
 from whynan.support.excerpts import first_line_of, printable
 from whynan.support.sites import IS_USER_FILE
 
@@ -36,6 +39,27 @@ def as_usage_error(action: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         raise UsageError(f"{action} failed: {error_words(error)}") from error
+
+
+def names_attribute(source: str) -> bool:
+    return not os.path.exists(source) and re.fullmatch(r".+:\w+(\.\w+)*", source) is not None
+
+
+@contextmanager
+def without_a_trace(source: object) -> Iterator[None]:
+    """For a scan from Python that has to import the user's file, whose top level may train and save."""
+    if not (isinstance(source, str) and names_attribute(source)) or REHEARSAL_VARIABLE in os.environ:
+        yield
+        return
+    loaded = set(sys.modules)
+    try:
+        with rehearsing():
+            yield
+    finally:
+        # They would go on to look for the files that they wrote.
+        for name in sys.modules.keys() - loaded:
+            if IS_USER_FILE[getattr(sys.modules[name], "__dict__", {}).get("__file__") or "<built in>"]:
+                del sys.modules[name]
 
 
 def import_attribute(spec: str) -> object:

@@ -31,14 +31,16 @@ class CompiledUpdates:
             for found in () if len(updates.notes) else gc.get_objects():
                 if issubclass(type(found), torch.optim.Optimizer) and "param_groups" in vars(found):
                     updates.notes_of(found)
-        marks = [(o, notes, _version_mark(o), _snapshot_if_cheap(o, notes)) for o, notes in updates.notes.items()]
+        marks = [(o, notes, _version_mark(o), _snapshot(o, notes)) for o, notes in updates.notes.items()]
 
         def check() -> None:
             for optimizer, notes, mark, snapshot in marks if self.watcher.updates == count else ():
                 if _version_mark(optimizer) != mark:
                     notes.review(optimizer)
+                    update = Update(optimizer, notes, snapshot=snapshot, check_afterwards=True)
+                    update.lacks_room = snapshot is None and (notes.steps_when_compiled or not notes.steps)
                     notes.steps_when_compiled = True
-                    updates.finish(Update(optimizer, notes, snapshot=snapshot, check_afterwards=True))
+                    updates.finish(update)
 
         return check
 
@@ -48,9 +50,11 @@ def _version_mark(optimizer: Any) -> int:
     return sum(map(torch_compat.version_of, ends))
 
 
-def _snapshot_if_cheap(optimizer: Any, notes: OptimizerNotes) -> UpdateSnapshot | None:
-    """On an accelerator the copies would cost as many launches as the compiler saves, so only before a first step."""
+def _snapshot(optimizer: Any, notes: OptimizerNotes) -> UpdateSnapshot | None:
+    """Until compiled code has been seen to step it, only on the chance that it will."""
     if notes.needs_review:
         notes.review(optimizer)
-    is_due = notes.needs_review or (notes.steps_when_compiled and optimizer.param_groups[0]["params"][0].is_cpu)
-    return snapshot_if_room(optimizer, to_host=False) if is_due and notes.fits_each_step() else None
+    is_first_chance, notes.has_met_compiled_code = not notes.has_met_compiled_code, True
+    if notes.steps_when_compiled or (notes.needs_review and notes.is_cheap_to_copy()):
+        return snapshot_if_room(optimizer, to_host=False)
+    return snapshot_if_room(optimizer, to_host=True) if notes.needs_review and is_first_chance else None

@@ -13,6 +13,7 @@ from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar, all_finite, has_storage, read_scalars, squared_norms
 from whynan.backend.torch_compat import storage_id, without_function_modes
 from whynan.capture.alarms import Answer
+from whynan.capture.snapshots import weights_if_room
 from whynan.capture.symptoms import BadParameter
 from whynan.watcher.checks.updates import Updates, loss_alarm
 from whynan.watcher.stretches import Stretch
@@ -77,15 +78,18 @@ class HandUpdates:
 
     def _read(self, leaves: list[Tensor | None] | None = None) -> tuple[list[float], list[float]]:
         """The losses, and the squared norms of the gradients: by default, of all weights that the tape knows."""
-        watcher, tape = self._watcher, self._watcher.tape
-        if not leaves:
-            leaves = [held.fetch() for held in tape.held.values() if held.live]
-            leaves += [*tape.own_leaves().values()]
-            leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
+        watcher = self._watcher
+        leaves = leaves or self._all_leaves()
         gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
         squares = squared_norms([gradient for gradient in gradients if gradient is not None])
         losses, values = read_scalars([[figure for _, figure in watcher.losses], squares + self.returned])
         return losses, values
+
+    def _all_leaves(self) -> list[Tensor | None]:
+        tape = self._watcher.tape
+        leaves = [held.fetch() for held in tape.held.values() if held.live]
+        leaves += [*tape.own_leaves().values()]
+        return leaves + [parameter for module in tape.modules() for parameter in module.parameters()]
 
     def begin(self, readings: tuple[list[float], list[float]] | None = None) -> None:
         """Called before the first write."""
@@ -93,6 +97,11 @@ class HandUpdates:
         tape.updated_by_hand = True
         watcher.hand_updates += 1
         watcher.failed_test = None
+        if watcher.hand_updates == 1:
+            self._updates.note_start()
+        if tape.weights_before is None:
+            trained = (leaf for leaf in self._all_leaves() if leaf is not None and leaf.requires_grad and leaf.is_leaf)
+            tape.weights_before = weights_if_room(list({id(leaf): leaf for leaf in trained}.values()))
         losses, values = readings or self._read()
         total = sum(losses) if losses else None
         watcher.history.updates.append((watcher.step - watcher.counts_passes, total, sum(values), None, None, 0))
@@ -118,9 +127,11 @@ class HandUpdates:
 
     def end(self) -> None:
         """Called when the next step begins."""
-        side = self._updates.side
+        side, tape = self._updates.side, self._watcher.tape
         self.is_wary = self.is_skipping = False
-        alarms = side.alarms(read_scalars([side.pending_norms()])[0])
+        # The copy that is checked now is the one to go back to after the next update.
+        weights = weights_if_room(tape.written_parameters())
+        alarms = side.alarms(read_scalars([side.pending_norms(written=weights)])[0])
         alarms = [dataclasses.replace(alarm, step=alarm.step - self._watcher.counts_passes) for alarm in alarms]
         answer = Answer.SKIP
         try:
@@ -128,5 +139,6 @@ class HandUpdates:
         finally:
             side.commit(retake=answer is Answer.SKIP)
             self._watcher.start_new_tape()
+        self._watcher.tape.weights_before = weights if answer is Answer.HARMLESS else None
         for callback in self._watcher.after_update:
             callback()

@@ -1,124 +1,218 @@
-"""With gradients off there is no update to judge. A fault is a NaN from a module that the script reads out."""
+"""With gradients off there is no update to judge. A fault is a non-finite value of the model's that spoils a result.
+
+It does so when the script reads it out, or turns it into something that looks valid, such as a class or a mask.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+import sys
+import time
 
 import torch
 from torch import Tensor
 
-from whynan.backend.structures import Slot, slots_in, tensors_in
-from whynan.backend.tensors import PendingScalar, has_nan, has_storage, is_plain_float, pending_scalar, read_scalars
-from whynan.capture.alarms import Alarm
-from whynan.capture.calls import targets_of
-from whynan.capture.symptoms import BadOutput
-from whynan.capture.tape import Entry, Tape
+from whynan.backend.structures import Slot, tensors_in
+from whynan.backend.tensors import (
+    PendingScalar,
+    has_nan,
+    is_bad,
+    is_host,
+    is_plain_float,
+    pending_scalar,
+    read_scalars,
+)
+from whynan.capture import flows
+from whynan.capture.alarms import Alarm, Answer
+from whynan.capture.symptoms import BadOutput, ConvertedOutput
+from whynan.capture.tape import Tape
+from whynan.support.sites import Site, calling_site
+from whynan.watcher.checks.guard_clauses import Reaction, clause_at
 from whynan.watcher.roots import Root
 from whynan.watcher.state import Watcher
 
 _FLAGS_PER_CALL = 8
-_FEW_ELEMENTS = 2048
+_CONVERSIONS_JUDGED = 3
+# Each alarm costs a replay. After the first from a line, they get this long and this share of the run's time.
+_REPEAT_SECONDS, _REPEAT_SHARE = 5.0, 0.02
 
 
 class Outputs:
-    """Tracks NaN outputs of modules until the script reads one out."""
+    """Follows what models return without gradients, until the script makes a result of it."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        # An earlier tape on which a module returned NaN.
+        # An earlier tape that left a non-finite result behind.
         self._suspect: Alarm | None = None
+        self._alarmed: set[Site | None] = set()
+        self._began, self._spent_on_repeats = time.monotonic(), 0.0
 
     def note(self, entry: int, outputs: list[Tensor], root: Root | None = None) -> None:
+        tape = self._watcher.tape
+        tape.evaluation_calls.append(entry)
         if root is not None and root.training_maxima and self._watcher.step:
             # Read once. An output that held NaN in healthy training, as for land in a map of the sea, is meant to.
-            root.training_maxima = [math.nan] * any(map(math.isnan, read_scalars([root.training_maxima])[0]))
+            root.training_maxima = [math.nan] * any(map(is_alarming, read_scalars([root.training_maxima])[0]))
             if root.training_maxima:
+                tape.carries_gaps = True
                 return
         if flags := maxima(outputs):
-            self._watcher.tape.output_flags[entry] = flags
+            tape.output_flags[entry] = flags
+            if type(flags[0]) is float:
+                # The verdict may come after the function that owns the model has returned.
+                tape.kept_alive += tape.modules()
 
     @property
     def is_alert(self) -> bool:
-        return bool(self._watcher.tape.output_flags or self._watcher.nan_reached)
+        return bool(self._watcher.tape.output_flags or self._watcher.bad_results)
 
     def are_finite(self) -> bool:
         """On a device this is a wait."""
-        if self._watcher.tape.output_flags:
-            self._settle(self._watcher.tape)
+        self._settle(self._watcher.tape)
         return not self.is_alert
 
-    def _settle(self, tape: Tape) -> None:
-        entries = list(tape.output_flags)
-        values = read_scalars([tape.output_flags[entry] for entry in entries])
-        tape.output_flags = {
-            entry: [math.nan] for entry, flags in zip(entries, values, strict=True) if any(map(math.isnan, flags))
-        }
+    def pending_flags(self) -> list[PendingScalar]:
+        """For a caller that is about to wait for the device anyway."""
+        return [flag for flags in self._watcher.tape.output_flags.values() for flag in flags]
 
-    def judge_readout(self, tensor: Tensor, slot: Slot) -> None:
-        tape = self._watcher.tape
-        if tensor.requires_grad or not tensor.is_floating_point():
+    def _settle(self, tape: Tape) -> None:
+        if tape.output_flags:
+            entries = list(tape.output_flags)
+            values = read_scalars([tape.output_flags[entry] for entry in entries])
+            pairs = zip(entries, values, strict=True)
+            tape.output_flags = {entry: [math.nan] for entry, flags in pairs if any(map(is_alarming, flags))}
+
+    def judge_readout(self, tensor: Tensor, slot: Slot, result: object) -> None:
+        """`result` is what the script got."""
+        watcher, tape = self._watcher, self._watcher.tape
+        if tensor.requires_grad or not (self.is_alert or self._may_have_evaluated()):
+            return
+        if not tensor.is_floating_point() or not self._shows_bad_value(tensor, result):
+            self.judge_conversions()
             return
         self._settle(tape)
-        if not self.is_alert or not has_nan(tensor):
-            return
-        from_here, from_earlier = self._spread(tape, own=True), self._spread(tape, own=False)
-        if slot in from_earlier and self._suspect is not None:
-            alarm = dataclasses.replace(self._suspect, site=self._watcher.alarm(BadOutput()).site)
-        elif slot in from_here:
-            alarm = self._watcher.alarm(BadOutput(slot=slot), tentative=True)
+        is_number = tensor.numel() == 1
+        found = clause_at(sys._getframe(1)) if is_number else None
+        is_tested = found is not None and found[0].reaction is not Reaction.GIVES_UP
+        symptom = BadOutput(slot=slot, is_number=is_number, is_tested=is_tested)
+        if self._suspect is not None and slot in self._from_earlier(tape).reached:
+            earlier = self._suspect.symptom
+            symptom = dataclasses.replace(symptom, slot=earlier.slot, is_seen=earlier.stands_without_replay())
+            self._raise(dataclasses.replace(self._suspect, symptom=symptom, site=calling_site()))
+        elif slot in flows.of(tape, calls=tape.output_flags).reached:
+            self._raise(watcher.alarm(dataclasses.replace(symptom, is_seen=has_nan(tensor)), tentative=True))
+        elif slot in self._from_any_evaluation():
+            self._raise(watcher.alarm(symptom, tentative=True))
         else:
+            self.judge_conversions()
+
+    def _may_have_evaluated(self) -> bool:
+        watcher = self._watcher
+        return any(tape.evaluation_calls or tape.untaped_calls for tape in (watcher.tape, *watcher.earlier[-1:]))
+
+    def _shows_bad_value(self, tensor: Tensor, result: object) -> bool:
+        """Without a further wait for the device, unless an output is known to be bad."""
+        if type(result) is float:
+            return not math.isfinite(result)
+        if type(result) is str:
+            return "nan" in result or "inf" in result
+        if type(result) in (bool, int) or not is_plain_float(tensor):
+            return False
+        return (is_host(tensor) or not self.are_finite()) and is_bad(tensor)
+
+    def judge_conversions(self) -> None:
+        """A comparison, an `argmax` or a cast to integers leaves no trace of the value, so the tape has to tell."""
+        watcher, tape = self._watcher, self._watcher.tape
+        self._settle(tape)
+        flagged = [entry for entry in tape.output_flags if entry >= tape.conversions_judged]
+        if not flagged or not (conversions := flows.of(tape, calls=flagged).conversions):
             return
-        self._suspect, self._watcher.nan_reached, tape.output_flags = None, set(), {}
-        self._watcher.respond(alarm)
+        outputs = {slot for entry in flagged for slot in tape.results_of(entry)}
+        tape.conversions_judged = len(tape.entries)
+        first_by_line: dict[Site | None, flows.Conversion] = {}
+        for conversion in conversions:
+            first_by_line.setdefault(conversion.site, conversion)
+        for site, conversion in list(first_by_line.items())[:_CONVERSIONS_JUDGED]:
+            symptom = ConvertedOutput(
+                slot=conversion.operand, by=conversion.name, is_seen=conversion.operand in outputs
+            )
+            if self._raise(watcher.alarm(symptom, site=site, tentative=True)) is not Answer.HARMLESS:
+                return
 
     def before_turn(self) -> None:
-        """Keep a tape on which a module returned NaN, since a running total may be read long after."""
-        tape = self._watcher.tape
-        self._settle(tape)
-        if not self.is_alert:
+        """Keep a tape that leaves a non-finite result behind, since a running total may be read long after."""
+        watcher, tape = self._watcher, self._watcher.tape
+        if not (tape.evaluation_calls or watcher.bad_results):
             return
-        alive = {known[1] for known in tape.known.values() if _is_live_nan(known[0]())}
-        earlier, own = self._spread(tape, own=False) & alive, self._spread(tape, own=True) & alive
+        self.judge_conversions()
+        survivors = tape.survivors().items()
+        # A loss on a finite output is one number, and those are cheap to look at.
+        suspects = [(s, t) for s, t in survivors if is_plain_float(t) and (self.is_alert or t.dim() == 0)]
+        extremes = read_scalars([[pending_scalar(tensor.detach().max())] for _, tensor in suspects])
+        bad = {slot for (slot, _), (largest,) in zip(suspects, extremes, strict=True) if is_alarming(largest)}
+        if not bad:
+            return
+        earlier = self._from_earlier(tape).reached & bad
+        seen = flows.of(tape, calls=tape.output_flags).reached & bad
+        own = seen or flows.of(tape, calls=tape.evaluation_calls).reached & bad
         if own and not earlier and not self._still_reached():
-            symptom, self._watcher.nan_reached = BadOutput(slot=Slot(max(own))), set()
-            self._suspect = self._watcher.alarm(symptom, tentative=True, kept_alive=tape.modules())
-        self._watcher.nan_reached |= earlier | own
+            slot, watcher.bad_results = Slot(max(own)), set()
+            symptom = BadOutput(slot=slot, is_seen=bool(seen) and has_nan(dict(suspects)[slot]))
+            self._suspect = watcher.alarm(symptom, tentative=True, kept_alive=tape.modules())
+        watcher.bad_results |= earlier | own
 
     def _still_reached(self) -> bool:
-        return any(
-            known[1] in self._watcher.nan_reached and known[0]() is not None for known in self._watcher.older.values()
+        watcher = self._watcher
+        return any(known[1] in watcher.bad_results and known[0]() is not None for known in watcher.older.values())
+
+    def _from_earlier(self, tape: Tape) -> flows.Flow:
+        return flows.of(
+            tape, slots=[slot for slot, held in tape.held.items() if held.origin in self._watcher.bad_results]
         )
 
-    def _spread(self, tape: Tape, own: bool) -> set[int]:
-        """The slots that follow from this tape's NaN outputs, or from the earlier tape's, and from no training."""
-        reached: set[int] = (
-            set() if own else {slot for slot, held in tape.held.items() if held.origin in self._watcher.nan_reached}
-        )
-        trained: set[int] = set()
-        for number, entry in enumerate(map(Entry._make, tape.entries)):
-            inputs = set(slots_in((entry.args, entry.kwargs)))
-            changed = {*tape.results_of(number), *slots_in(targets_of(*entry[:3], entry.kwargs or {}))}
-            if inputs & reached or (own and number in tape.output_flags):
-                reached |= changed
-            if inputs & trained or number in tape.training_calls:
-                trained |= changed
-        return reached - trained
+    def _from_any_evaluation(self) -> set[int]:
+        """The slots that follow from any model's output, finite or not."""
+        watcher, reached = self._watcher, set[int]()
+        for tape in (*watcher.earlier, watcher.tape):
+            # The result of a call that was not taped comes from nowhere.
+            held = [
+                slot
+                for slot, held in tape.held.items()
+                if held.origin in reached or (tape.untaped_calls and held.origin is None and held.source is None)
+            ]
+            reached |= flows.of(tape, calls=tape.evaluation_calls, slots=held).reached
+        return reached
+
+    def _raise(self, alarm: Alarm) -> Answer:
+        watcher, started = self._watcher, time.monotonic()
+        self._suspect, watcher.bad_results = None, set()
+        if not isinstance(alarm.symptom, ConvertedOutput):
+            watcher.tape.output_flags = {}
+        is_repeat = alarm.site in self._alarmed
+        if is_repeat and self._spent_on_repeats > _REPEAT_SECONDS + _REPEAT_SHARE * (started - self._began):
+            return Answer.GO_ON
+        self._alarmed.add(alarm.site)
+        answer = watcher.respond(alarm)
+        self._spent_on_repeats += (time.monotonic() - started) * is_repeat
+        if answer is not Answer.HARMLESS:
+            watcher.tape.output_flags = {}
+        return answer
+
+
+def is_alarming(maximum: float) -> bool:
+    """-inf is how an output marks what is ruled out."""
+    return not maximum < math.inf
 
 
 def maxima(outputs: list[Tensor]) -> list[PendingScalar]:
-    """Those that are or may be NaN. A maximum is NaN exactly when an element is, and needs no device sync."""
+    """Those that are or may be alarming. A maximum is NaN exactly when an element is, and needs no device sync."""
     found = [pending_scalar(output.detach().max()) for output in outputs[:_FLAGS_PER_CALL] if is_plain_float(output)]
-    return [maximum for maximum in found if type(maximum) is not float or math.isnan(maximum)]
+    return [maximum for maximum in found if type(maximum) is not float or is_alarming(maximum)]
 
 
-def may_hold_nan(result: object) -> bool:
-    """Whether a module's result may: a sum of infinities is NaN too. On a device this is a wait."""
+def may_be_alarming(result: object) -> bool:
+    """Whether a module's result may hold NaN or +inf. On a device this is a wait."""
     if type(result) is Tensor and result.dtype is torch.float32 and result.is_cpu and not result.is_nested:
-        # Only NaN differs from itself. That test makes no tensor, but is slower for each element.
-        return not result.equal(result) if result.numel() < _FEW_ELEMENTS else math.isnan(result.sum().item())
-    return any(map(math.isnan, read_scalars([maxima(tensors_in(result))])[0]))
-
-
-def _is_live_nan(tensor: Tensor | None) -> bool:
-    return tensor is not None and has_storage(tensor) and bool(torch.is_floating_point(tensor) and tensor.isnan().any())
+        return not result.sum().item() < math.inf
+    return any(map(is_alarming, read_scalars([maxima(tensors_in(result))])[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from whynan.backend import torch_compat
 from whynan.backend.tensors import PendingScalar, all_finite, has_nan, is_bad, read_scalars, squared_norms
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.buffers import BufferCopy
+from whynan.capture.snapshots import WeightsCopy
 from whynan.capture.symptoms import BadBuffer, BadParameter
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.roots import Root
@@ -29,7 +31,8 @@ class SideChecks:
         self._meant_in_buffers: dict[tuple[int, str], bool] = {}
         self._meant_in_parameters: WeakIdMap[bool] = WeakIdMap()
 
-    def pending_norms(self, is_last: bool = False) -> list[PendingScalar]:
+    def pending_norms(self, is_last: bool = False, written: WeightsCopy | None = None) -> list[PendingScalar]:
+        """`written` is a fresh copy of the parameters that the script wrote to, if the caller has one."""
         watcher = self.watcher
         figures: list[PendingScalar] = []
         if not (watcher.roots.active or watcher.tape.written):
@@ -37,7 +40,9 @@ class SideChecks:
         self._fresh = [(root, root.buffers.snapshot()) for root in watcher.roots.active]
         for root, copies in self._fresh:
             figures += root.buffers.pending_norms(copies, is_last or watcher.is_thorough)
-        if watcher.tape.written:
+        if written is not None and not len(self._meant_in_parameters):
+            figures += squared_norms(written.values)
+        elif watcher.tape.written:
             figures += self.parameter_norms(watcher.tape.written_parameters())
         return figures
 
@@ -48,9 +53,13 @@ class SideChecks:
         plain = [tensor if nan_too is None else tensor.clamp(-1, 1) for tensor, nan_too in meant if not nan_too]
         return squared_norms(plain)
 
-    def is_harmed(self, parameter: Tensor) -> bool:
-        meant = self._meant_in_parameters.get(parameter)
+    def is_harmed(self, parameter: Tensor, like: Tensor | None = None) -> bool:
+        """`like` is the tensor whose next value this is."""
+        meant = self._meant_in_parameters.get(parameter if like is None else like)
         return is_bad(parameter) if meant is None else not meant and has_nan(parameter)
+
+    def is_meant_in_buffer(self, table: dict[str, Any], name: str) -> bool:
+        return self._meant_in_buffers.get((id(table), name), False)
 
     def tolerate(self, parameter: Tensor) -> None:
         self._meant_in_parameters.set(parameter, has_nan(parameter))

@@ -22,6 +22,7 @@ class Update:
     closure: Any = None
     closure_calls: int = 0
     snapshot: UpdateSnapshot | None = None
+    lacks_room: bool = False
     check_afterwards: bool = False
     # A bad loss or gradient that this optimizer might cope with.
     doubt: Alarm | None = None
@@ -33,4 +34,4 @@ class Update:
     is_skipped: bool = False
 
     def snapshot_on_host(self) -> UpdateSnapshot | None:
-        return snapshot_if_room(self.optimizer, to_host=True) if self.notes.fits_on_host() else None
+        return snapshot_if_room(self.optimizer, to_host=True)

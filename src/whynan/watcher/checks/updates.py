@@ -21,6 +21,7 @@ from whynan.backend.tensors import (
     squared_norms,
     storage_of,
 )
+from whynan.capture import flows
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.history import PastUpdate
 from whynan.capture.symptoms import BadGradient, BadLoss, EndlessSkips, PeerFault
@@ -29,6 +30,8 @@ from whynan.support.messages import say
 from whynan.support.sites import calling_site
 from whynan.support.source import place_of
 from whynan.watcher.checks import update_results
+from whynan.watcher.checks.outputs import Outputs, is_alarming
+from whynan.watcher.checks.saved_weights import SavedWeights
 from whynan.watcher.checks.side_checks import SideChecks
 from whynan.watcher.checks.spikes import Spikes
 from whynan.watcher.checks.update import Update
@@ -47,6 +50,8 @@ class Updates:
         self.notes = watcher.optimizers
         self.side = SideChecks(watcher)
         self.spikes = Spikes(watcher)
+        self.outputs = Outputs(watcher)
+        self.saved = SavedWeights(self.side)
         # Only under `--light`. If an optimizer's update needs no check, this counts it and returns True.
         self.waves_through: Callable[[Any], bool] | None = None
         # DeepSpeed's engine, while it makes an update of one step for each parameter group.
@@ -74,6 +79,12 @@ class Updates:
                 notes.earlier_steps = max(notes.earlier_steps, earlier.total_steps)
             trained_by.set(storage, notes)
 
+    def note_start(self) -> None:
+        """Called before the first update of each optimizer, or by hand."""
+        watcher = self.watcher
+        self.saved.note_start()
+        watcher.loss_lines |= flows.lines_of_loss(watcher.tape, (slot for slot, _ in watcher.losses))
+
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
@@ -82,13 +93,15 @@ class Updates:
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
         if reviewing:
             notes.review(optimizer)
+            if not (notes.steps or watcher.settings.light):
+                self.note_start()
         elif self._passes_quickly(update):
             return
         others = self._other_optimizers(optimizer)
         is_doubted = not watcher.losses and bool(watcher.cleared_losses)
         is_untouched = watcher.tape.passes == len(watcher.cleared_losses) == 1 and not watcher.tape.gradients_read
         watcher.losses, watcher.cleared_losses = watcher.losses or watcher.cleared_losses, []
-        losses, squares, side, scales, foreign, unclipped = self._read(update, others)
+        losses, squares, side, scales, foreign, unclipped, outputs = self._read(update, others)
         squared_norm = sum(squares)
         if is_doubted and not (is_untouched and 0 < squared_norm < math.inf):
             # The gradients that the script cleared were these, or it may have put others in their place.
@@ -101,6 +114,8 @@ class Updates:
         elif notes.skips:
             notes.forget_skips()
         side_alarms = [] if alarm is not None else self.side.alarms(side)
+        if alarm is None and not side_alarms and any(map(is_alarming, outputs)):
+            self.outputs.judge_conversions()
         # A line search tries steps that are too long on purpose.
         is_plain = math.isfinite(squared_norm + sum(losses)) and update.closure_calls <= 1
         if watcher.looks_for_spikes and is_plain and not side_alarms:
@@ -137,8 +152,8 @@ class Updates:
             notes.moves.begin(update.optimizer, step, notes.steps, is_notable)
 
     def _read(self, update: Update, others: list[Any]) -> list[list[float]]:
-        """The losses, the squared norms of its gradients, the side checks, the loss scale, the others' norms, and the
-        norm before clipping."""
+        """The losses, the squared norms of its gradients, the side checks, the loss scale, the others' norms, the
+        norm before clipping, and the largest outputs without gradients."""
         measure = small_squared_norm if update.notes.is_small_and_plain else squared_norms
         losses, gradients = [loss for _, loss in self.watcher.losses], optimizers.gradients_of(update.optimizer)
         scale = None if update.scaler is None else torch_compat.scale_tensor(update.scaler)
@@ -148,13 +163,14 @@ class Updates:
             foreign = squared_norms([g for other in others for g in optimizers.gradients_of(other)])
             scaled_by = list(map(pending_scalar, scales))
             norms = unclipped if len(unclipped) == 1 else []
-            return read_scalars([losses, measure(gradients), self.side.pending_norms(), scaled_by, foreign, norms])
+            side, outputs = self.side.pending_norms(), self.outputs.pending_flags()
+            return read_scalars([losses, measure(gradients), side, scaled_by, foreign, norms, outputs])
         except (MemoryError, RuntimeError) as error:
             if not free_memory.is_out_of_memory(error):
                 raise
         # One wait for each, and next to no memory.
         squares = [math.nan] if any(map(is_bad, gradients)) else []
-        return [list(map(float, losses)), squares, [], list(map(float, scales)), [], []]
+        return [list(map(float, losses)), squares, [], list(map(float, scales)), [], [], []]
 
     def judge_engines_skip(self, update: Update, scale: float | None) -> None:
         """The engine found a non-finite gradient on some rank, and has cleared them all."""
@@ -186,7 +202,7 @@ class Updates:
         """A short cut for float32 on the CPU, where the general route would cost more than the check itself."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
         has_more = watcher.roots.active or watcher.tape.written or self.side.suspect or notes.skips
-        has_more = has_more or watcher.onset_step is not None
+        has_more = has_more or watcher.onset_step is not None or bool(watcher.tape.output_flags)
         if has_more or update.scaler or not notes.is_on_host or len(self.notes) > 1 or watcher.is_demanding:
             return False
         measure = small_squared_norm if notes.is_small_and_plain else squared_norms
@@ -291,7 +307,8 @@ class Updates:
         return answer
 
     def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:
-        update_results.prepare(self.side, update, squared_norm, reviewing)
+        if (alarm := update_results.prepare(self.side, update, squared_norm, reviewing)) is not None:
+            update.is_skipped = self.watcher.respond(_during(update, alarm)) is Answer.SKIP
 
     def next_closure_call(self, update: Update) -> None:
         """The optimizer has moved the weights and wants the loss again, as L-BFGS does."""
@@ -347,6 +364,8 @@ class Updates:
     def at_exit(self) -> None:
         side_alarms = self.side.alarms(read_scalars([self.side.pending_norms(is_last=True)])[0])
         self.side.raise_each(side_alarms, self.watcher.respond)
+        self.outputs.judge_conversions()
+        self.saved.at_exit()
         for _, notes in self.notes.items():
             if notes.last_skip is not None and _may_have_stopped_learning(notes.last_skip, notes.skips):
                 self.watcher.respond(dataclasses.replace(notes.last_skip, tentative=True))

@@ -74,6 +74,8 @@ class LoaderHooks:
                 if is_heard and isinstance(error, StopIteration):
                     with watcher.fail_open:
                         self.loaders.note_end(iterator)
+                        # What follows the loop is not what follows each of its steps.
+                        watcher.end_stretch()
                 elif is_heard and isinstance(error, Exception):
                     self._guarded(self._failed, iterator, error)
                 raise

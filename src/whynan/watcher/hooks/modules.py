@@ -22,7 +22,7 @@ from whynan.capture import calls
 from whynan.capture.tape import ABSENT, Tape
 from whynan.watcher import threads
 from whynan.watcher.checks.compiled_updates import CompiledUpdates
-from whynan.watcher.checks.outputs import maxima, may_hold_nan
+from whynan.watcher.checks.outputs import maxima, may_be_alarming
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.listener import BUSY
 from whynan.watcher.roots import Root
@@ -124,6 +124,8 @@ class ModuleHooks:
         if watcher.stretch is not None:
             if watcher.is_resting and root is not None and self._can_go_untaped(module, root, tape):
                 return self._untaped(root, tape, inputs, kwargs)
+            if root is not None and root.is_loss:
+                watcher.stretch.computes_a_score |= watcher.stretch.follows_a_model
             watcher.end_stretch()
         # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
         if (
@@ -146,7 +148,7 @@ class ModuleHooks:
             if (
                 root.writes_inputs is False
                 and not root.is_compiled
-                and (root.first_trained >= 0 or not root.has_weights)
+                and (0 <= root.first_trained < (watcher.updates or watcher.step) or not root.has_weights)
             ):
                 return recorder.register_last
         return None if is_being_traced() else self._watch_closely(root, tape, number, (inputs, kwargs))
@@ -156,16 +158,18 @@ class ModuleHooks:
         following = self.watcher.stretches.get(id(module))
         if following is None or id(module) not in self.watcher.dear or following.carries_gradients or following.written:
             return False
+        if following.computes_a_score:
+            return False
         is_routine = root.turn == self.watcher.turns and tape.untaped_calls < _UNTAPED_CALLS and not root.is_compiled
         return is_routine and not (is_grad_enabled() or tape.updated_by_hand or is_being_traced())
 
     def _untaped(self, root: Root, tape: Tape, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call without gradients, in a rest. It is taped after all if it returns NaN."""
+        """A call without gradients, in a rest. It is taped after all if it returns NaN or +inf."""
         recorder, watcher = self.recorder, self.watcher
         random = random_state(recorder.accelerators) if root.may_be_random else None
 
         def finish(result: Any) -> None:
-            if not may_hold_nan(result):
+            if not may_be_alarming(result):
                 tape.untaped_calls += 1
                 tape.calls_before += 1
             elif tape is watcher.tape:
@@ -211,14 +215,15 @@ class ModuleHooks:
             with without_function_modes():
                 root.writes_inputs = root.writes_inputs or any(torch_compat.version_of(t) != v for t, v in versions)
                 # A loss or metric without weights only measures what a model made.
-                is_model = root.has_weights or tape.module_calls == 1
+                is_model = root.has_weights or (tape.module_calls == 1 and not root.is_loss)
                 if is_model and not (is_grad_enabled() or root.is_metric) and tape is self.watcher.tape:
                     recorder.outputs.note(number, tensors_in(result), root)
-                elif is_model and is_grad_enabled() and root.first_trained < 0:
-                    root.training_maxima, root.first_trained = maxima(tensors_in(result)), self.watcher.turns
+                elif is_model and is_grad_enabled() and root.first_trained in (-1, self.watcher.step):
+                    # Each call replaces the last, whose batch the script may have dropped.
+                    root.training_maxima, root.first_trained = maxima(tensors_in(result)), self.watcher.step
                 if check_updates is not None:
                     check_updates()
-                if not is_grad_enabled():
+                if not (is_grad_enabled() or root.is_loss):
                     self.watcher.begin_stretch(id(root.alive()), _CALLS_PER_MODULE_CALL)
 
         return finish

@@ -21,7 +21,6 @@ from whynan.capture.context import WITH_GRAD, current_context
 from whynan.capture.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
 from whynan.support.sites import IS_LIBRARY_FILE, IS_USER_FILE, Site, user_site
 from whynan.watcher.checks.hand_updates import HandUpdates
-from whynan.watcher.checks.outputs import Outputs
 from whynan.watcher.checks.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
@@ -34,7 +33,7 @@ class Recorder:
     def __init__(self, updates: Updates) -> None:
         self.updates, self.watcher = updates, updates.watcher
         self.by_hand = HandUpdates(updates)
-        self.outputs = Outputs(self.watcher)
+        self.outputs = updates.outputs
         self.accelerators: set[torch.device] = set()
         # The tape and the line of the last entry.
         self._turn = 0

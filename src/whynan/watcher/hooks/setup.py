@@ -21,6 +21,7 @@ from whynan.backend.tensors import (
     HALF_TYPES,
     all_finite,
     as_float,
+    has_nan,
     has_storage,
     is_bad,
     read_scalars,
@@ -29,7 +30,9 @@ from whynan.backend.tensors import (
 )
 from whynan.capture.frameworks import calling_framework
 from whynan.capture.provenance import CastOverflow, Load, LoadedFile, Write, building_site
+from whynan.support.excerpts import printable
 from whynan.support.import_hooks import when_imported
+from whynan.support.numbers import plural
 from whynan.support.sites import calling_site
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.listener import BUSY
@@ -193,6 +196,9 @@ class SetupHooks:
             # A target network that is loaded on every step was judged the first time.
             if notes.loaded is None or any(map(self.provenance.file_of, state.values())):
                 notes.loaded = self._describe_load(list(state.items()))
+                if notes.loaded.bad_keys:
+                    self.recorder.updates.saved.note_loaded(list(module.modules()))
+                    self._say_if_nan(notes.loaded, state)
             self.provenance.last_load_step = self.watcher.step
             self.provenance.has_loaded_file |= notes.loaded.file is not None
             self.watcher.roots.forget_buffers_of(module)
@@ -202,6 +208,13 @@ class SetupHooks:
                 self.watcher.start_new_tape()
 
         return finish
+
+    def _say_if_nan(self, load: Load, state: Any) -> None:
+        """It is no fault yet, since nothing may ever use it."""
+        keys = [key for key in load.bad_keys if has_nan(state[key])]
+        if keys and load.file is not None and self.watcher.owner == get_ident():
+            more = f" and {plural(len(keys) - 1, 'more tensor')}" if keys[1:] else ""
+            self.watcher.say_once(printable(f"{load.file.path} holds NaN in `{keys[0]}`{more}.", 1000))
 
     def _load_optimizer(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state = args[1] if len(args) > 1 else kwargs["state_dict"]

@@ -263,10 +263,10 @@ class SpecialCalls:
             if is_on_tape and tape is watcher.tape and (type(result) is not float or not math.isfinite(result)):
                 with torch_compat.without_function_modes():
                     self._guards.note_reading(tape, number, result, frame)
-            is_value = type(result) is not bool and (type(result) is not float or result != result)
-            if is_value and outputs.is_alert:
+            is_ordinary = type(result) in (bool, int) or (type(result) is float and math.isfinite(result))
+            if (outputs.is_alert or not is_ordinary) and tape is watcher.tape:
                 with torch_compat.without_function_modes():
-                    outputs.judge_readout(tensor, tape.entries[number][2][0])
+                    outputs.judge_readout(tensor, tape.entries[number][2][0], result)
 
         return finish
 

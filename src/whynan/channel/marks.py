@@ -10,10 +10,15 @@ WATCHED, FAULT = "watched", "fault"
 REFUSED = "refused"
 # A process died of a `Fault`. That is the end of the run only if the command fails too.
 UNCAUGHT = "uncaught"
+# There was a fault in evaluation, and training went on.
+WENT_ON = "went-on"
 # Holds the id of the process that printed the report (0 if it was one of several ranks), and a line that points to it.
 _LAST_WORD = "last-word"
-# The one file that goes the other way: the command, for a rerun.
-LAUNCH = "launch.json"
+
+
+def was_read(number: int) -> str:
+    """Left by each process that reads the plan's patched file of that number."""
+    return f"read-{number}"
 
 
 def leave(folder: str, mark: str) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 from whynan.records import Reading
 
-VARIABLE = "WHYNAN_CHECK_UNTIL"
 # The run has made every update that was asked for.
 REACHED = "reached"
 

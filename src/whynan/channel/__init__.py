@@ -1,0 +1,1 @@
+"""What passes between the launcher and the processes that it watches."""

@@ -1,0 +1,153 @@
+"""A non-finite value that spoils a result of evaluation, or is about to be saved, is a fault. A metric's is none."""
+
+import runpy
+
+import pytest
+import torch
+from harness import reports_in, run_python, run_whynan
+
+import whynan
+from scripts import report_of, script
+from whynan.watcher import stretches
+
+START = """
+import copy, pickle, pathlib, numpy as np
+from torch.nn import functional as F
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 3)
+    def forward(self, x):
+        return self.linear(x / x.norm(dim=1, keepdim=True)) * x[:, :1].exp()  # MODEL
+def loss_of(out, y, weight):
+    return (F.cross_entropy(out, y, reduction="none") * weight).sum() / weight.sum()  # LOSS
+net, x, y, weight = Net(), torch.rand(8, 4), torch.tensor([0, 1] * 4), torch.ones(8)
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for _ in range(3):
+    update(loss_of(net(x), y, weight), optimizer)
+zero, huge, large, gap = x.clone(), x.clone(), x.clone(), x.clone()
+zero[2], huge[2, 0], large[2, 0], gap[2] = 0, 100, 80, math.nan
+"""
+FAULTS = {
+    "an infinite output as a number": ("net(huge).abs().mean().item()", "MODEL"),
+    "an infinite output as an array": ("net(huge).abs().numpy()", "MODEL"),
+    "a threshold": ("(net(zero).sigmoid() > 0.5).float().mean().item()", "MODEL"),
+    "an argmax that is never read": ("classes = net(zero).argmax(1)", "MODEL"),
+    "the indices of a maximum": ("(net(zero).max(1)[1] == y).sum().item()", "MODEL"),
+    "a cast to bytes": ("(net(zero) * 255).to(torch.uint8).numpy()", "MODEL"),
+    "a loss that overflows": ("f'{net(large).square().mean():.3f}'  # HERE", "HERE"),
+    "a loss module that overflows": ("nn.MSELoss()(net(large), x[:, :3]).item()  # HERE", "HERE"),
+    "the training loss on an empty mask": ("loss_of(net(x), y, weight * 0).item()", "LOSS"),
+    "a running total": ("sum(net(large if n == 3 else x).square().mean() for n in range(200)).item()  # HERE", "HERE"),
+    "a gap that nothing leaves out": ("net(gap).mean().item()", None),
+}
+HEALTHY = {
+    "an absent class": "found = net(x).argmax(1) == 7; ((found & (y == 7)).sum() / found.sum()).item()",
+    "an empty selection": "net(x).square()[y == 7].mean().item()",
+    "a soft score of an absent class": "p = net(x).softmax(1)[:, 2] * (y == 7); (p.sum() / p.sum()).item()",
+    "a perfect reconstruction": "out = net(x); (-10 * (out - out).square().mean().log10()).item()",
+    "a best score that starts infinite": "(torch.tensor(math.inf) - net(x).mean()).item()",
+    "a mask": "net(x).masked_fill(torch.tensor([True, False, False]), -math.inf).numpy()",
+    "an output that is cleaned first": "net(zero).nan_to_num().argmax(1).tolist()",
+    "rows that are left out first": "out = net(zero); out[out.isfinite().all(1)].argmax(1).tolist()",
+    "gaps that NumPy leaves out": "out = net(gap).numpy(); out[np.isfinite(out)].mean()",
+    "gaps that a mean passes over": "np.nanmean([net(row[None]).mean().item() for row in gap])",
+}
+
+
+def line_marked(path, mark):
+    return next(n for n, line in enumerate(path.read_text().splitlines(), 1) if line.endswith(f"# {mark}"))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_spoiled_result_is_reported_at_its_birth(name, tmp_path):
+    evaluation, mark = FAULTS[name]
+    report = report_of(tmp_path, f"{START}with torch.no_grad():\n    {evaluation}\n")
+    assert report.stage == "evaluation"
+    assert report.birth.line == line_marked(tmp_path / "train.py", mark) if mark else report.cause == "bad-input"
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_metric_a_mask_or_a_gap_is_no_fault(name, tmp_path, capsys):
+    with whynan.watch(incident=False):
+        runpy.run_path(str(script(tmp_path, f"{START}with torch.no_grad():\n    {HEALTHY[name]}\n")))
+    assert capsys.readouterr().err == ""
+
+
+def test_training_goes_on_as_it_would_unwatched_and_the_run_ends_with_status_3(tmp_path):
+    body = """
+for epoch in range(3):
+    update(loss_of(net(x), y, weight), optimizer)
+    with torch.no_grad():
+        print(net(zero).mean().item(), net(x).sum().item())
+"""
+    done = run_whynan("--fix-seconds=0", path := script(tmp_path, START + body), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (3, run_python(path, cwd=tmp_path).stdout)
+    assert [report["occurrences"] for report in reports_in(tmp_path)] == [3]
+    assert "Training goes on" in done.stderr and "see the report above" in done.stderr.splitlines()[-1]
+
+
+@pytest.fixture
+def aged(monkeypatch):
+    """As after the first seconds of a run."""
+    monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
+    monkeypatch.setattr(stretches, "ALLOWANCE_CALLS", 0)
+
+
+LONG_RUN = """
+average = torch.zeros(4)
+for _ in range(40):
+    update(loss_of(net(x), y, weight), optimizer)
+    for _ in range(50):
+        average = 0.9 * average + 0.1
+"""
+SAVES = {
+    "torch.save": ("torch.save(net.state_dict(), PATH)", True),
+    "a copy": ("torch.save({k: v.double() for k, v in copy.deepcopy(net).state_dict().items()}, PATH)", True),
+    "safetensors": ("from safetensors.torch import save_file; save_file(net.state_dict(), PATH)", True),
+    "pickle": ("PATH.write_bytes(pickle.dumps(net)); del net, optimizer", False),
+    "no file": ("", True),
+}
+
+
+@pytest.mark.parametrize("way", SAVES)
+def test_a_nan_that_no_tape_saw_written_is_found_when_the_weights_are_saved(way, tmp_path, aged):
+    save, is_in_time = SAVES[way]
+    (path := tmp_path / "best").write_text("good")
+    spoil = f"PATH = pathlib.Path({str(path)!r})\nnet.linear.bias.data.mul_(0).div_(0)\n"
+    with pytest.raises(whynan.Fault) as fault, whynan.watch(incident=False, fix_seconds=0):
+        kept = runpy.run_path(str(script(tmp_path, START + LONG_RUN + spoil + save)))  # noqa: F841
+    assert "linear.bias" in fault.value.report.symptom.text
+    assert (path.read_bytes() == b"good") == is_in_time
+
+
+def test_a_loss_that_overflows_late_in_a_long_evaluation_is_found(tmp_path, aged):
+    body = """
+with torch.no_grad():
+    for number in range(900):
+        net(large if number == 801 else x).square().mul(1).add(0).mean().item()  # HERE
+"""
+    report = report_of(tmp_path, START + LONG_RUN + body)
+    assert (report.cause, report.birth.line) == ("overflow", line_marked(tmp_path / "train.py", "HERE"))
+
+
+def test_a_nan_that_set_up_computed_is_a_fault_when_saved_and_a_literal_one_is_none(tmp_path):
+    body = "layer = nn.Linear(2, 2)\nlayer.register_buffer('best', torch.tensor(math.nan))\n{}\n"
+    body += f"torch.save(layer.state_dict(), {str(tmp_path / 'saved')!r})"
+    with whynan.watch(incident=False):
+        runpy.run_path(str(script(tmp_path, body.format("layer.bias.data.fill_(-math.inf)"))))
+    report = report_of(tmp_path, body.format("layer.weight.data.mul_(0).div_(layer.weight.data.std())"))
+    assert report.cause == "zero-division" and torch.load(tmp_path / "saved")["weight"].isfinite().all()
+
+
+def test_a_checkpoint_with_nan_gets_one_line_and_is_no_fault_while_unused(tmp_path, capsys):
+    state = {"weight": torch.tensor([[1.0], [torch.nan]])}
+    torch.save(state, tmp_path / "old.pt")
+    with whynan.watch(incident=False):
+        table = torch.nn.Embedding(2, 1)
+        for _ in range(2):
+            table.load_state_dict(torch.load(tmp_path / "old.pt"))
+        table(torch.tensor([0])).sum().backward()
+        torch.optim.SGD(table.parameters(), 0.1).step()
+        torch.save(table.state_dict(), tmp_path / "new.pt")
+    assert capsys.readouterr().err == f"whynan: {tmp_path / 'old.pt'} holds NaN in `weight`.\n"
