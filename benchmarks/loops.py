@@ -131,4 +131,16 @@ def factorisation() -> Program:
     return tables, turn
 
 
-PROGRAMS = {each.__name__: each for each in (actor_critic, q_learning, metrics, hand_written, decoding, factorisation)}
+class _Momentum(torch.optim.SGD):
+    """whynan cannot know what a class of the script's own does, so it copies the weights before each of its steps."""
+
+
+def own_optimizer() -> Program:
+    """32 MiB of weights and as much state, under an optimizer that is not torch's own, in batches of 256."""
+    model, inputs = _net(*[1024] * 9), torch.randn(256, 1024)
+    optimizer = _Momentum(model.parameters(), 1e-3, momentum=0.9)
+    return model, lambda look: _descend(optimizer, model(inputs).square().mean(), look)
+
+
+_ALL = actor_critic, q_learning, metrics, hand_written, decoding, factorisation, own_optimizer
+PROGRAMS = {each.__name__: each for each in _ALL}

@@ -6,7 +6,7 @@ from overhead import OTHER_TOOLS, cell
 from processes import PLAIN, WATCHED, command, is_installed, take_turns
 from results import Options, Result, describe_rounds
 
-NAMES = ("actor_critic", "q_learning", "metrics", "hand_written", "decoding", "factorisation")
+NAMES = ("actor_critic", "q_learning", "metrics", "hand_written", "decoding", "factorisation", "own_optimizer")
 _WARM_UP_SECONDS = 5
 # With each, the seconds of warm-up that it needs to settle.
 _PREFIXES = {

@@ -46,6 +46,7 @@ REASONS: dict[ReasonKind, tuple[str, str]] = {
     "batch": ("the batch arrived bad", "`{name}` already holds {held}."),
     "file": ("a file holds it", "`{file}`{key} holds {held}."),
     "input": ("the input arrived bad", "A tensor used here already holds {held}."),
+    "kept": ("a tensor that the module keeps was already bad", "It holds {held}, and is no input of this call."),
     "made unseen": ("birth not seen", "A tensor used here already holds {held}. It was made where no tape reaches."),
     "state": ("{state} was already bad", _STATE),
     "checkpoint": ("{state} was already bad", _STATE + " It was so in {source}, under the key `{key}`.{other_keys}"),

@@ -66,7 +66,10 @@ def _blame_source(capture: Capture, value: Value, owned: Owned | None, reader: L
     site = site or (None if reader is None else reader.point.op.where.site) or capture.alarm.site
     unseen = BlindSpot("earlier step for rerun" if leaf_tensors.can_rerun_reach(capture, value) else "outside torch")
     found = Blame(at_line(site, "data", step), "bad-input", reason, blind_spots=(unseen,))
-    if capture.untaped:
+    if held is None and reader is not None and reader.point.op.where.module is not None:
+        # No caller handed it over: the module keeps it, in an attribute, a container or a global.
+        found = replace(found, where=reader.point.op.where, cause="bad-state", reason=reason._replace(kind="kept"))
+    elif capture.untaped:
         found = made_unseen(found)
     return blame_first_warning(capture, reason, "data", step) or _blame_old_warning(capture, reason, step) or found
 

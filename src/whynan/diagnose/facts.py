@@ -17,7 +17,7 @@ ReasonKind = Literal[
     "kernel", "optimizer's kernel", "outside write", "undefined", "collective", "learning rate", "python number",
     "written infinity", "infinity meets", "masked row", "infinite operand", "empty", "never written", "partly written",
     "batch", "file", "input", "state", "checkpoint", "not seen", "compiled only", "does not recur", "lost device",
-    "cast overflow", "fast path", "written state", "spike", "made unseen",
+    "cast overflow", "fast path", "written state", "spike", "made unseen", "kept",
 ]  # fmt: skip
 SightingKind = Literal[
     "hop", "writes", "holds", "makes", "allocates", "wrote", "reads tensor", "reads file",

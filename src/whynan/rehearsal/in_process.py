@@ -54,18 +54,18 @@ class _Rehearsal:
 
     def _start_process(self, original: Any, *args: Any, **kwargs: Any) -> None:
         kwargs["env"] = {**(kwargs.get("env") or os.environ), "TMPDIR": self._private_temporary_folder()}
-        with self._lifted():
+        with self.lifted():
             fence.start_fenced(lambda: original(*args, **kwargs), self.view.layer.folder, *self._caches)
 
     def _private_temporary_folder(self) -> str:
         layer = self.view.layer
-        with self._lifted():
+        with self.lifted():
             if not os.path.islink(layer.temporary):
                 layer.mirror_temporary_folder(self._temporary)
         return layer.temporary
 
     @contextlib.contextmanager
-    def _lifted(self) -> Iterator[None]:
+    def lifted(self) -> Iterator[None]:
         self._is_lifted.now = True
         try:
             yield
@@ -78,7 +78,7 @@ class _Rehearsal:
             # A daemon serves the process for good, and is let go with the hooks.
             if thread.is_alive() and not thread.daemon:
                 thread.join(max(0, deadline - time.monotonic()))
-        with self._lifted():
+        with self.lifted():
             shutil.rmtree(self.view.layer.folder, ignore_errors=True)
 
 
@@ -104,7 +104,8 @@ def rehearsing() -> Iterator[None]:
 def from_the_same_files() -> Iterator[None]:
     """One replay of several. The next does not see what it wrote."""
     if not _running:
-        yield
+        with rehearsing():
+            yield
         return
     rehearsal = _running[-1]
     rehearsal.replays += 1
@@ -114,6 +115,15 @@ def from_the_same_files() -> Iterator[None]:
         rehearsal.replays -= 1
         if not rehearsal.replays:
             rehearsal.start_afresh()
+
+
+@contextlib.contextmanager
+def for_real() -> Iterator[None]:
+    """For what the user does by hand in the middle of a replay."""
+    with contextlib.ExitStack() as lifting:
+        for rehearsal in _running:
+            lifting.enter_context(rehearsal.lifted())
+        yield
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from whynan.diagnose import expressions
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.rehearsal.in_process import for_real
 from whynan.support import source
 from whynan.support.messages import say
 from whynan.support.sites import Site
@@ -49,7 +50,7 @@ def _interact(site: Site, names: dict[str, Any], streams: tuple[TextIO, TextIO])
         frame = frame.f_back
     if frame is None or frame.f_lineno != source.line_key(site)[1]:
         frame = _frame_at(site, frame)
-    with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]):
+    with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]), for_real():
         debugger = pdb.Pdb(nosigint=True)
         debugger.reset()
         local_names = frame.f_locals

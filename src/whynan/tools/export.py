@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from pathlib import Path
 
 from whynan.errors import UsageError
@@ -71,7 +72,16 @@ def _write(destination: Path, stem: str, generated: dict[str, bytes], copied: di
                 loose = packed.with_suffix(Path(name).suffix)
                 files.write_bytes(loose, generated[name])
                 purposes[loose] = purpose
-        return [(str(path.replace(destination / path.name)), purpose) for path, purpose in purposes.items()]
+        return [(str(path.replace(_place_for(path, destination))), purpose) for path, purpose in purposes.items()]
+
+
+def _place_for(written: Path, destination: Path) -> Path:
+    """An earlier summary or script of this name may have been edited since."""
+    others = (f"{written.stem}-{number}{written.suffix}" for number in itertools.count(2))
+    places = (destination / name for name in itertools.chain([written.name], others))
+    if written.suffix == ".zip":
+        return next(places)
+    return next(place for place in places if not place.exists() or place.read_bytes() == written.read_bytes())
 
 
 def _files_that_fit(folder: Path, remarks: list[str]) -> dict[str, Path]:
