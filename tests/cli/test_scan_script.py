@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import diagnose_script
+from harness import diagnose_script, run_whynan
 
 from scripts import screen_of
 from whynan.cli.main import main
@@ -61,6 +61,15 @@ def test_each_split_is_scanned_by_its_name_with_the_scripts_own_arguments(scan):
     arguments = list(sys.argv)
     assert scan(body, "--limit", "6")[:2] == (1, {'loaders["train"]': [6], 'loaders["valid"]': [], "test_loader": [1]})
     assert not Path("trained").exists() and sys.argv == arguments
+
+
+def test_a_module_is_run_as_python_runs_it(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/parts.py").write_text(START)
+    (tmp_path / "project/train.py").write_text("from .parts import *\ntrain(DataLoader(Rows(int(sys.argv[2]))))")
+    done = run_whynan("scan", "--json", "--workers=0", "-m", "project.train", "--bad", "5", cwd=tmp_path)
+    (split,) = json.loads(done.stdout)["splits"]
+    assert [item["index"] for finding in split["findings"] for item in finding["items"]] == [5]
 
 
 def test_the_scan_is_made_while_the_scripts_files_exist(scan):

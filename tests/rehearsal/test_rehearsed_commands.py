@@ -102,6 +102,26 @@ def test_a_shell_commands_write_fails_is_named_and_is_not_held_against_each_patc
     assert done.stderr.count("whynan: trying") == 1 and "without the patch too" in done.stderr
 
 
+def test_a_log_that_a_wrapper_cannot_write_is_not_held_against_the_patch(tmp_path):
+    failing(tmp_path)
+    wrapper = f"set -o pipefail; {sys.executable} train.py | tee train.log"
+    assert run_whynan("run", "--", "bash", "-c", wrapper, cwd=tmp_path).returncode == 3
+    done = run_whynan("fix", "--check", cwd=tmp_path)
+    assert done.returncode == 0 and "tee: train.log: Permission denied" in done.stderr, done.stderr
+
+
+def test_headroom_passes_over_an_export_and_says_last_that_the_job_failed(tmp_path):
+    script = """
+        import torch
+        layer, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
+        layer(x)
+        torch.export.export(layer, (x,))
+        raise SystemExit(7)
+    """
+    done = run_whynan("headroom", write_script(tmp_path, script), cwd=tmp_path)
+    assert done.returncode == 7 and "the job failed with status 7" in done.stderr.splitlines()[-1], done.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_a_rehearsal_that_is_cut_off_leaves_nothing(tmp_path, number):
     for name in ("job", "temporary"):

@@ -1,5 +1,6 @@
 """Under the view a program sees just what it would without one, and the real files never change."""
 
+import abc
 import contextlib
 import glob
 import io
@@ -123,6 +124,19 @@ def test_names_that_were_imported_earlier_are_redirected_too_and_put_back(tmp_pa
         assert pickle.loads(pickle.dumps(os.stat)) is os.stat
     assert fingerprint(tmp_path) == before
     assert tidy.remove is os.remove and type(open) is type(len)
+
+
+def test_a_class_that_is_redirected_is_still_a_class(tmp_path):
+    """dill, and so `datasets`, imports `_pyio`, which registers `FileIO` with an abstract class."""
+    with rehearsing():
+        abc.ABCMeta("Abstract", (), {}).register(io.FileIO)
+
+        class Derived(io.FileIO, abc.ABC):
+            pass
+
+        with io.FileIO(tmp_path / "new", "w") as file:
+            assert isinstance(file, io.FileIO | int) and issubclass(Derived, io.FileIO)
+    assert Derived.__bases__[0] is io.FileIO and not os.listdir(tmp_path)
 
 
 def test_an_error_names_the_path_that_was_given(tmp_path):

@@ -28,6 +28,9 @@ WITH_SECRETS = [
     f'wandb.login(key="{SECRET}")',
     f'use("hf_{SECRET}{SECRET}")',
     f'use("0a1b2c3d{SECRET}4e5f6a7b8c9d")',
+    f"connect(user='bob', pwd='{SECRET}')",
+    f"get(url, auth=('bob', '{SECRET}'))",
+    f"connect()  # the password is {SECRET} for now",
     f'run("upload --api-key {SECRET}")',
 ]
 WITHOUT_SECRETS = [
@@ -110,6 +113,12 @@ def test_without_data_no_home_folder_or_string_of_the_code_is_left():
     bare = sharing.without_data(records.Report(birth=birth)).birth
     assert (bare.file, bare.expression) == ("data.py", f'load("{"*" * 22}")')
     assert bare.source == f'rows = {bare.expression}["***"].to("cuda") / [{"*" * 19}]'
+
+
+@pytest.mark.parametrize("code", ['score("""Patient Ada,\nborn 1970""")', 'born 1970 """ and score(x) + """ Ada'])
+def test_without_data_no_part_of_a_string_of_several_lines_is_left(code):
+    bare = sharing.without_data(records.Report(birth=records.Birth(source=code, expression=code))).birth
+    assert not any(word in bare.source + bare.expression for word in ("Ada", "1970"))
 
 
 TABLE = """

@@ -11,7 +11,7 @@ from scripts import report_of, script
 from whynan.watcher import stretches
 
 START = """
-import copy, pickle, pathlib, numpy as np
+import copy, io, pickle, pathlib, numpy as np
 from torch.nn import functional as F
 class Net(nn.Module):
     def __init__(self):
@@ -19,6 +19,11 @@ class Net(nn.Module):
         self.linear = nn.Linear(4, 3)
     def forward(self, x):
         return self.linear(x / x.norm(dim=1, keepdim=True)) * x[:, :1].exp()  # MODEL
+class WithMetric(Net):
+    def forward(self, x, y):
+        out = super().forward(x)
+        found = (out.argmax(1) == 7).float()
+        return out, (found * (y == 7)).sum() / found.sum()
 def loss_of(out, y, weight):
     return (F.cross_entropy(out, y, reduction="none") * weight).sum() / weight.sum()  # LOSS
 net, x, y, weight = Net(), torch.rand(8, 4), torch.tensor([0, 1] * 4), torch.ones(8)
@@ -39,6 +44,7 @@ FAULTS = {
     "a loss module that overflows": ("nn.MSELoss()(net(large), x[:, :3]).item()  # HERE", "HERE"),
     "the training loss on an empty mask": ("loss_of(net(x), y, weight * 0).item()", "LOSS"),
     "a running total": ("sum(net(large if n == 3 else x).square().mean() for n in range(200)).item()  # HERE", "HERE"),
+    "predictions that are saved": ("torch.save(net(zero), io.BytesIO())", "MODEL"),
     "a gap that nothing leaves out": ("net(gap).mean().item()", None),
 }
 HEALTHY = {
@@ -50,6 +56,10 @@ HEALTHY = {
     "a mask": "net(x).masked_fill(torch.tensor([True, False, False]), -math.inf).numpy()",
     "an output that is cleaned first": "net(zero).nan_to_num().argmax(1).tolist()",
     "rows that are left out first": "out = net(zero); out[out.isfinite().all(1)].argmax(1).tolist()",
+    "a batch with no labels that a mean passes over": "np.nanmean([1, loss_of(net(x), y, weight * 0).item()])",
+    "an entropy that passes over 0 log 0": "p = (net(x) * 1e4).softmax(1); np.nansum((p * p.log()).numpy())",
+    "errors that are picked by their target": "(net(x).exp() * y[:, None]).log().neg().numpy()[y.numpy() > 0]",
+    "a metric that the model returns": "WithMetric()(x, y)[1].numpy()",
     "gaps that NumPy leaves out": "out = net(gap).numpy(); out[np.isfinite(out)].mean()",
     "gaps that a mean passes over": "np.nanmean([net(row[None]).mean().item() for row in gap])",
 }
@@ -119,6 +129,61 @@ def test_a_nan_that_no_tape_saw_written_is_found_when_the_weights_are_saved(way,
         kept = runpy.run_path(str(script(tmp_path, START + LONG_RUN + spoil + save)))  # noqa: F841
     assert "linear.bias" in fault.value.report.symptom.text
     assert (path.read_bytes() == b"good") == is_in_time
+
+
+SPOILED_COPIES = {
+    "an average in a dict": """
+average = {key: value.clone() for key, value in net.state_dict().items()}
+for count in range(8):
+    update(loss_of(net(x), y, weight), optimizer)
+    average = {key: (average[key] + value.abs()) / count for key, value in net.state_dict().items()}
+saved = average
+""",
+    "a dict that is cast": "saved = {key: value.half() for key, value in trained_norm().state_dict().items()}\n",
+    "a module that is cast": "saved = {'model': copy.deepcopy(trained_norm()).half()}\n",
+}
+
+
+@pytest.mark.parametrize("way", SPOILED_COPIES)
+def test_an_infinite_copy_of_finite_weights_is_not_saved(way, tmp_path):
+    body = """
+def trained_norm():
+    global norm
+    norm = nn.BatchNorm1d(4)
+    update(norm(x * 1e4).square().mean(), torch.optim.SGD(norm.parameters(), 0.01))
+    return norm
+"""
+    save = f"torch.save(saved, {str(tmp_path / 'best')!r})"
+    report = report_of(tmp_path, START + body + SPOILED_COPIES[way] + save)
+    assert "about to save" in report.symptom.text and not (tmp_path / "best").exists()
+
+
+def test_an_infinite_weight_from_an_optimizer_is_a_fault_though_no_replay_repeats_it(tmp_path):
+    body = """
+class Annealed(torch.optim.Optimizer):
+    left = 3
+    def step(self):
+        self.left -= 1
+        for p in self.param_groups[0]["params"]:
+            p.data.add_(p.grad.abs().add(1e-3) / self.left, alpha=1e-3)
+optimizer = Annealed(net.parameters(), {})
+for _ in range(3):
+    update(loss_of(net(x), y, weight), optimizer)
+"""
+    assert report_of(tmp_path, START + body).weights == "restored"
+
+
+def test_a_score_of_gathered_outputs_is_watched_late_in_a_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
+    body = """
+for epoch in range(40):
+    update(loss_of(net(x), y, weight), optimizer)
+    with torch.no_grad():
+        outputs = torch.cat([net(large if epoch == 39 else x).detach().cpu() for _ in range(30)])
+    outputs.square().mean().item()  # HERE
+"""
+    report = report_of(tmp_path, START + body)
+    assert (report.cause, report.birth.line) == ("overflow", line_marked(tmp_path / "train.py", "HERE"))
 
 
 def test_a_loss_that_overflows_late_in_a_long_evaluation_is_found(tmp_path, aged):

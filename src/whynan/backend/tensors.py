@@ -148,6 +148,11 @@ def has_nan(tensor: Tensor) -> bool:
     return any(map(math.isnan, _extremes(tensor)))
 
 
+def has_nan_or_positive_infinity(tensor: Tensor) -> bool:
+    """As against -inf alone, which is how a mask rules something out."""
+    return not all(extreme < math.inf for extreme in _extremes(tensor))
+
+
 def _extremes(tensor: Tensor) -> Iterator[float]:
     """Maxima and minima. They show any NaN or infinity, and unlike a mask they need no memory on a full GPU."""
     for part in torch_compat.plain_parts(tensor):

@@ -68,11 +68,15 @@ def lines_of_loss(tape: Tape, losses: Iterable[int | None]) -> set[Site | None]:
     return lines
 
 
-def computes_a_score(entries: Iterable[tuple[object, ...]]) -> bool:
+def computes_a_score(entries: Iterable[tuple[object, ...]], must_be_read: bool) -> bool:
     """Whether these calls boil something down, as a validation loss does. Sampling an action or a token does not."""
-    names = [_name_of(Entry._make(entry)) for entry in entries]
-    is_sampling = any(word in name for name in names for word in ("multinomial", "normal", "rand", "bernoulli"))
-    return not is_sampling and any(word in name for name in names for word in _REDUCTIONS)
+    made = list(map(Entry._make, entries))
+    names = list(map(_name_of, made))
+    if any(word in name for name in names for word in ("multinomial", "normal", "rand", "bernoulli")):
+        return False
+    reductions = [at for at, name in enumerate(names) if any(word in name for word in _REDUCTIONS)]
+    is_read = bool(reductions) and any(entry.kind == kinds.READOUT for entry in made[reductions[0] :])
+    return is_read if must_be_read else bool(reductions)
 
 
 def _name_of(entry: Entry) -> str:

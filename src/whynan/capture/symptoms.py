@@ -9,7 +9,7 @@ from torch import Tensor
 
 from whynan.backend import optimizers
 from whynan.backend.structures import Slot
-from whynan.backend.tensors import has_nan, is_bad, non_finite
+from whynan.backend.tensors import has_nan, has_nan_or_positive_infinity, is_bad, non_finite
 from whynan.capture.batches import Fetch
 from whynan.capture.buffers import BufferKey
 from whynan.records import SymptomKind
@@ -134,6 +134,17 @@ class BadParameter(Symptom):
     def state_tensor(self) -> Tensor | None:
         return self.parameter
 
+    def stands_without_replay(self) -> bool:
+        return has_nan_or_positive_infinity(self.parameter)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SavedCopy(BadParameter):
+    """The script is about to save a non-finite copy of a finite weight, under the key `key`."""
+
+    has_update = False
+    key: str
+
 
 class SavedFromSetUp(BadParameter):
     """A parameter that was about to be saved has been non-finite since before any training."""
@@ -145,9 +156,6 @@ class SavedFromSetUp(BadParameter):
 class BadUpdate(BadParameter):
     """An optimizer made, or was about to make, a non-finite weight from a finite loss and finite gradients."""
 
-    def stands_without_replay(self) -> bool:
-        return False
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BadOptimizerState(BadUpdate):
@@ -158,6 +166,9 @@ class BadOptimizerState(BadUpdate):
 
     def tensor_in(self, replay: ReplayedStep) -> Tensor | None:
         return dict(optimizers.state_tensors(replay.optimizer, self.parameter)).get(self.key)
+
+    def stands_without_replay(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

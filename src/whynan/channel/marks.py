@@ -12,6 +12,8 @@ REFUSED = "refused"
 UNCAUGHT = "uncaught"
 # There was a fault in evaluation, and training went on.
 WENT_ON = "went-on"
+# How a watched process ended.
+ENDED_WELL, ENDED_BADLY = "ended-well", "ended-badly"
 # Holds the id of the process that printed the report (0 if it was one of several ranks), and a line that points to it.
 _LAST_WORD = "last-word"
 

@@ -145,6 +145,9 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
         metavar="SOURCE",
         help="a training script, a file, a folder, or a Dataset or DataLoader as module:attribute or file.py:attribute",
     )
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="SOURCE is a module to run, as python -m does"
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="a script's own arguments")
     parser.add_argument(
         "--workers", type=int, metavar="N", help="worker processes; 0 loads in this one (default: one a core, up to 8)"
@@ -180,24 +183,26 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
     _add_unfenced(parser)
     options = vars(parser.parse_args(words))
     source, arguments = options["source"], options["arguments"]
-    if arguments and not source.endswith(".py"):
+    is_module = options["is_module"]
+    is_script = is_module or source.endswith(".py")
+    if arguments and not is_script:
         # Only a script has arguments of its own. After any other source they are whynan's options.
         options = vars(parser.parse_args([*words[: -len(arguments) - 1], *arguments, source]))
         if options["arguments"]:
             raise UsageError("scan one source at a time")
     as_json, lists_all, allows_unfenced = options.pop("json"), options.pop("all"), options.pop("unfenced")
-    if source.endswith(".py") and interpreter.is_installed_apart():
+    if is_script and interpreter.is_installed_apart():
         raise UsageError("a script is scanned inside its own environment: python -m pip install whynan")
-    is_code = os.path.isfile(source) if source.endswith(".py") else names_attribute(source)
+    is_code = is_module or (os.path.isfile(source) if is_script else names_attribute(source))
     if is_code and REHEARSAL_VARIABLE not in os.environ:
         return special_runs.rehearse_scan(words, allows_unfenced)
-    del options["source"], options["arguments"]
+    del options["source"], options["arguments"], options["is_module"]
     # What the user's module prints must not end up in the report.
     with redirect_stdout(sys.stderr):
-        if source.endswith(".py"):
+        if is_script:
             from whynan.tools.scanner.scripts import scan_script
 
-            results = scan_script(source, arguments, lambda split: pipeline.scan(split, **options))
+            results = scan_script(source, arguments, lambda split: pipeline.scan(split, **options), is_module)
             document = {"splits": list(map(dataclasses.asdict, results))}
         else:
             results = [pipeline.scan(source, **options)]

@@ -6,7 +6,7 @@ import math
 
 from whynan.capture.alarms import Alarm
 from whynan.capture.spikes import Spike
-from whynan.capture.symptoms import ConvertedOutput, FailedTest, Symptom
+from whynan.capture.symptoms import ConvertedOutput, FailedTest, SavedCopy, Symptom
 from whynan.records import Birth, Report, SymptomKind, SymptomRecord
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import number, plural, roughly
@@ -42,6 +42,9 @@ def symptom_record(alarm: Alarm, name: str | None = None) -> SymptomRecord:
         fields = place_fields(alarm.site)
         call = f"`{fields['expression']}` at {fields['file']}:{fields['line']}" if fields else f"`{symptom.by}`"
         text = f"With gradients off, {call} turned it into a result that looks valid."
+        return SymptomRecord(kind=kind, text=text, step=alarm.step)
+    elif isinstance(symptom, SavedCopy):
+        text = f"The script was about to save `{symptom.key}` with a non-finite value in it."
         return SymptomRecord(kind=kind, text=text, step=alarm.step)
     elif kind == "crash" and error is not None:
         template = SYMPTOMS["collate"]

@@ -6,7 +6,7 @@ import math
 
 from whynan.backend import optimizers
 from whynan.capture.capture import Capture
-from whynan.capture.symptoms import BadOutput, Crash, EndlessSkips, SavedFromSetUp
+from whynan.capture.symptoms import BadOutput, BadParameter, Crash, EndlessSkips, SavedCopy, SavedFromSetUp
 from whynan.diagnose import early_births, leaf_tensors, spoiled_results
 from whynan.trace.graph import Trace
 from whynan.trace.slicing import Chain
@@ -24,6 +24,9 @@ def is_harmless(capture: Capture, trace: Trace, chain: Chain) -> bool:
         return False  # An infinite learning rate reaches the operator as a literal, but nobody means it.
     if isinstance(symptom, SavedFromSetUp) and chain.end != "computed":
         return chain.leaf is None or early_births.follow(capture, *chain.leaf) is None
+    is_untaped_write = isinstance(symptom, BadParameter) and (not chain.links or isinstance(symptom, SavedCopy))
+    if is_untaped_write and chain.end == "leaf":
+        return not symptom.stands_without_replay()
     if isinstance(symptom, BadOutput) and not spoiled_results.is_fault(capture, symptom, trace, chain):
         return True
     return _is_meant(chain)

@@ -12,13 +12,14 @@ from types import FunctionType, ModuleType
 
 from whynan.capture.capture import Capture
 from whynan.capture.symptoms import BadOutput
-from whynan.diagnose import leaf_tensors
-from whynan.support.sites import IS_USER_FILE
+from whynan.diagnose import explaining, leaf_tensors
+from whynan.support.sites import IS_LIBRARY_FILE, IS_USER_FILE
 from whynan.trace.graph import Op, Trace, Value
 from whynan.trace.slicing import Chain
 
 # In metric code these fail on counts: an absent class, an empty selection, a single element, an error of exactly 0.
 _FAILING_ON_COUNTS = ("div", "reciprocal", "mean", "var", "std", "var_mean", "std_mean", "median", "log10", "log2")
+_CAUSES_OF_COUNTS = ("zero-division", "empty-reduction")
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 _GAP_TESTS = ("isnan", "isfinite", "isna", "notna", "isnull", "notnull")
 _GAP_HANDLERS = ("dropna", "fillna", "masked_invalid", "fix_invalid")
@@ -30,19 +31,34 @@ def is_fault(capture: Capture, symptom: BadOutput, trace: Trace, chain: Chain) -
         return False
     if is_gap and (symptom.is_tested or _leaves_gaps_out(symptom)):
         return False
+    birth = chain.links[-1] if chain.end == "computed" else chain.nan_maker
+    cause = explaining.explain_birth(birth.point)[0].cause if birth is not None and chain.end == "computed" else None
     if _leaves_a_model(trace, chain):
-        return True
+        return not (cause in _CAUSES_OF_COUNTS and _is_score_of_nothing(symptom, trace, chain))
     if symptom.is_tested or not chain.links:
         return False
     if is_gap:
         return symptom.is_number  # A missing target has reached a score.
-    birth = chain.links[-1] if chain.end == "computed" else chain.nan_maker
-    if birth is None:
+    if birth is None or (cause != "overflow" and _is_expected(symptom, chain)):
         return False
     op = birth.point.op
     if not capture.loss_lines.isdisjoint(op.where.stack[:1]):
         return True
     return chain.end == "computed" and op.name not in _FAILING_ON_COUNTS and _follows_from_a_model(capture, trace, op)
+
+
+def _is_score_of_nothing(symptom: BadOutput, trace: Trace, chain: Chain) -> bool:
+    """A model may return a metric beside its outputs, or the loss of a batch that has no labels."""
+    if not any(value.memory.is_leaf for value in _real_sources(trace, chain.links[0].point.op)):
+        return True
+    is_single_number = chain.links[-1].point.value.numel == 1 and all(link.seen.numel == 1 for link in chain.links[1:])
+    return is_single_number and (_leaves_gaps_out(symptom) or _library_leaves_gaps_out())
+
+
+def _is_expected(symptom: BadOutput, chain: Chain) -> bool:
+    """A map of errors is infinite where the target is 0, and the script picks from it what it wants."""
+    is_infinity_in_array = not symptom.is_number and math.isinf(chain.links[0].number)
+    return is_infinity_in_array or _leaves_gaps_out(symptom)
 
 
 def _is_data(capture: Capture, chain: Chain) -> bool:
@@ -59,19 +75,22 @@ def _leaves_a_model(trace: Trace, chain: Chain) -> bool:
 
 
 def _follows_from_a_model(capture: Capture, trace: Trace, op: Op) -> bool:
-    """By way of real numbers only, and not of classes, masks or counts."""
     outputs = {id(output.memory) for output in trace.model_outputs}
+    sources = _real_sources(trace, op)
+    return any(id(value.memory) in outputs or _may_be_an_earlier_output(capture, value) for value in sources)
+
+
+def _real_sources(trace: Trace, op: Op) -> Iterator[Value]:
+    """All that reaches `op` by way of real numbers only, and not of classes, masks or counts."""
     waiting, seen = list(op.inputs), set[int]()
     while waiting:
         if not (value := waiting.pop()).is_inexact or not value.numel:
             continue
-        if id(value.memory) in outputs or _may_be_an_earlier_output(capture, value):
-            return True
+        yield value
         for writer, _ in trace.writers_of(value):
             if writer.index not in seen and writer.name not in _ROUNDINGS:
                 seen.add(writer.index)
                 waiting += writer.inputs
-    return False
 
 
 def _may_be_an_earlier_output(capture: Capture, value: Value) -> bool:
@@ -89,6 +108,13 @@ def _leaves_gaps_out(symptom: BadOutput) -> bool:
             if is_reducer or (not symptom.is_number and name in (*_GAP_TESTS, "nan_to_num")):
                 return True
     return False
+
+
+def _library_leaves_gaps_out() -> bool:
+    """As Transformers' Trainer does with the losses of its evaluation."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    codes = (frame.f_code for frame in frames if IS_LIBRARY_FILE[frame.f_code.co_filename])
+    return any(name in ("isfinite", "nanmean") for code in codes for name in code.co_names)
 
 
 def _files_at_work() -> set[str]:

@@ -38,13 +38,17 @@ class CheckedRun:
     # It was ended on purpose, at the last step that was asked for.
     was_stopped: bool
     was_watched: bool
+    # The watched processes ended well, whatever became of a shell script around them.
+    ended_well: bool = False
     fault: Report | None = None
     # The patched files that no process read.
     unused: list[Path] = field(default_factory=list)
 
     @property
     def failure(self) -> str:
-        has_failed = self.status and not self.was_stopped
+        # A wrapper's `| tee train.log` fails on the fence, through no fault of the patch.
+        is_wrappers = self.ended_well and bool(self.log.refusals)
+        has_failed = self.status and not (self.was_stopped or is_wrappers)
         return f"the job failed with status {self.status}: {masked(self.log.last_line)}" if has_failed else ""
 
 
@@ -79,6 +83,7 @@ class Checker:
             if status in _INTERRUPTS and not was_stopped:
                 raise KeyboardInterrupt
             run = CheckedRun(status, log, losses.readings, losses.steps, was_stopped, was_watched)
+            run.ended_well = marks.is_left(scratch, marks.ENDED_WELL) and not marks.is_left(scratch, marks.ENDED_BADLY)
             run.unused = [path for at, path in enumerate(patched) if not marks.is_left(scratch, marks.was_read(at))]
             if any(Path(scratch).glob("*/report.json")):
                 run.fault = store.read_report(store.locate(None, Path(scratch)))

@@ -88,7 +88,14 @@ def _looked_at_closely(report: Report, checker: Checker, unchanged: Patch) -> Re
 def _checked(report: Report, checker: Checker, unchanged: Patch, steps: int) -> Patch | None:
     extent = f"{plural(steps, 'step')} past the failure" if report.history else "to its end"
     checker.rehearsal.announce(f"running {checker.rehearsal.shown_command} again with each patch, {extent}.")
-    healed = Healer(report, checker, unchanged, steps, config.load().fix_seconds).heal()
+    healer = Healer(report, checker, unchanged, steps, config.load().fix_seconds)
+    healed = healer.heal()
+    if healer.is_undecided:
+        say(
+            "the job fails like that without the patch too, so no patch can be judged, and nothing was changed. "
+            "If a shell script makes that write, start the Python command in it with whynan, and check that run."
+        )
+        return None
     if healed is None:
         say(f"no patch healed the run, so nothing was changed. {_other_ways(report)}")
         return None

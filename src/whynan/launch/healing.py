@@ -42,6 +42,8 @@ class Healer:
         self._report, self._checker, self._unchanged = report, checker, unchanged
         self._steps, self._fix_seconds = steps, fix_seconds
         self._runs = 0
+        # The job fails on the fence with or without a patch.
+        self.is_undecided = False
 
     def heal(self) -> Healed | None:
         return next(self._healed(self._unchanged, (), self._report, self._report.symptom.step), None)
@@ -64,8 +66,7 @@ class Healer:
             say(f"  no: {printable(complaint, 300)}")
             say_where_log_is(run.log, "  ")
             if run.log.refusals and run.failure and run.fault is None and self._unpatched.fault is None:
-                say("the job fails like that without the patch too, so no patch can be judged.")
-                self._runs = _MOST_RUNS
+                self.is_undecided, self._runs = True, _MOST_RUNS
             # The next candidate may be a stronger dose of this one, as a still lower rate is.
             has_successor = any(_same_places(fix, later) for later in ranked[position + 1 :])
             if run.fault is None or len(fixes) >= _MOST_FIXES or (has_successor and not fix.verified):
@@ -74,7 +75,7 @@ class Healer:
                 yield from self._healed(patch, fixes, run.fault, max(failing_step, run.fault.symptom.step))
 
     def _complaint(self, run: CheckedRun, fixes: Sequence[Fix], failing_step: int) -> str:
-        if run.unused:
+        if run.unused and not run.failure:
             return f"the job never read the patched {run.unused[0].name}"
         if run.fault is not None:
             birth = run.fault.birth

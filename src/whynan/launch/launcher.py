@@ -71,7 +71,7 @@ def watch(plan: Plan, settings: config.Settings, scratch: str, run: Runner, is_s
         return FAULT_STATUS
     if marks.is_left(scratch, marks.REFUSED):
         return USAGE_STATUS
-    if plan.is_watched and not marks.is_left(scratch, marks.WATCHED) and status >= 0:
+    if plan.is_watched and is_shown and not marks.is_left(scratch, marks.WATCHED) and status >= 0:
         say(
             "nothing was watched: no process of this command imported torch where whynan could see it. "
             "If a wrapper replaces PYTHONPATH, keep its old value, or install whynan into the script's environment."

@@ -126,6 +126,9 @@ class WatchedProcess:
         while self._at_end:
             self._at_end.pop()()
         has_failed = self._has_failed or (isinstance(error, SystemExit) and error.code not in (None, 0))
+        has_died = error is not None and not isinstance(error, SystemExit)
+        if multiprocessing.parent_process() is None:
+            marks.leave(self._folder, marks.ENDED_BADLY if has_failed or has_died else marks.ENDED_WELL)
         self._session.end(error, has_failed)
 
     def mark_fault(self) -> None:

@@ -67,6 +67,8 @@ def headroom(command: list[str], steps: int, json_file: Path | None, allows_unfe
         return launcher.exit_status(status)
     survey = risks.merged(surveys)
     say("\n".join(map(clean, risks.describe(survey, status == FAULT_STATUS))))
+    if status not in (0, FAULT_STATUS):
+        say(f"the job failed with status {status}, so this covers only what ran before that.")
     if json_file is not None:
         try:
             json_file.write_bytes(strict_json.encode(survey))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import inspect
@@ -26,7 +27,7 @@ class Hook(NamedTuple):
 
 
 class _Disguise:
-    """A hook that passes for the function or class that it replaces. Like a built-in, it binds to no instance."""
+    """A hook that passes for the function that it replaces. Like a built-in, it binds to no instance."""
 
     def __init__(self, original: Any, call: Callable[..., Any]) -> None:
         self.__wrapped__, self._call = original, call
@@ -48,20 +49,36 @@ class _Disguise:
     def __reduce__(self) -> str:
         return str(self.__wrapped__.__qualname__)
 
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self.__wrapped__)
 
-    def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(kind, self.__wrapped__)
+class _ClassDisguise(abc.ABCMeta):
+    """The same for a class. The hook is a class too, since `ABC.register` and type annotations take nothing else."""
 
-    def __mro_entries__(self, bases: object) -> tuple[Any, ...]:
-        return (inspect.unwrap(self.__wrapped__),)
+    _original: type
+    _call: Callable[..., Any]
 
-    def __or__(self, other: Any) -> Any:
-        return self.__wrapped__ | other
+    @classmethod
+    def of(cls, original: type, call: Callable[..., Any]) -> Any:
+        names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+        return cls(original.__name__, (), names | {"_original": original, "_call": staticmethod(call)})
 
-    def __ror__(self, other: Any) -> Any:
-        return other | self.__wrapped__
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
+        """A class that is derived from a hook gets the original for its base."""
+        if not bases:
+            return super().__new__(cls, name, bases, namespace)
+        originals = tuple(base._original if isinstance(base, _ClassDisguise) else base for base in bases)
+        return type(name, originals, namespace, **options)
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return cls._call(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls._original, name)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls._original)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return kind is cls or issubclass(kind, cls._original)
 
 
 class Hooks:
@@ -127,7 +144,7 @@ class Hooks:
                 if id(original) in self._pairs:
                     continue
                 call = self.guarded(original, replacement)
-                hook: Any = _Disguise(original, call)
+                hook: Any = (_ClassDisguise.of if isinstance(original, type) else _Disguise)(original, call)
                 if isinstance(owner, type):
                     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
                     hook = functools.update_wrapper(call, original)

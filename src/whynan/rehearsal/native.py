@@ -67,10 +67,10 @@ _CALLS = (
     _Paths("tokenizers", "Tokenizer.from_file", "read", 0, "path"),
     _Paths("tokenizers", "Tokenizer.train", "read", 1, "files"),
     _Paths("tokenizers", "models.Model.save", "fill", 1, "folder"),
-    _Paths("tokenizers", "models.BPE.from_file models.BPE.read_file", "read", 0, "vocab"),
-    _Paths("tokenizers", "models.BPE.from_file models.BPE.read_file", "read", 1, "merges"),
-    _Paths("tokenizers", "models.WordPiece.from_file models.WordPiece.read_file", "read", 0, "vocab"),
-    _Paths("tokenizers", "models.WordLevel.from_file models.WordLevel.read_file", "read", 0, "vocab"),
+    _Paths("tokenizers", "models.BPE models.BPE.from_file models.BPE.read_file", "read", 0, "vocab"),
+    _Paths("tokenizers", "models.BPE models.BPE.from_file models.BPE.read_file", "read", 1, "merges"),
+    _Paths("tokenizers", "models.WordPiece models.WordPiece.from_file models.WordPiece.read_file", "read", 0, "vocab"),
+    _Paths("tokenizers", "models.WordLevel models.WordLevel.from_file models.WordLevel.read_file", "read", 0, "vocab"),
     _Paths("sentencepiece", "SentencePieceProcessor.LoadFromFile", "read", 1, "arg"),
     _Paths("h5py", "File.__init__", _by_mode(2), 1, "name"),
     _Paths("h5py", "is_hdf5", "read", 0, "fname"),
@@ -109,6 +109,7 @@ def hooks(view: FileView) -> Iterator[Hook]:
     for (module, name), arguments in by_name.items():
         yield Hook(module, name, functools.partial(_redirected, view, arguments))
     yield Hook("sqlite3", "connect", functools.partial(_connect, view))
+    yield Hook("lmdb", "Environment", functools.partial(_open_lmdb, view))
 
 
 def _redirected(view: FileView, arguments: list[_Paths], original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +140,7 @@ def _place(view: FileView, path: Any, use: PathUse) -> Any:
     if use == "fill":
         os.makedirs(text, exist_ok=True)
         return view.layer.own_folder(view.find(text))
-    view.note_open(text)
+    view.note_open(text, use)
     try:
         entry = view.find(text)
     except OSError:
@@ -149,6 +150,18 @@ def _place(view: FileView, path: Any, use: PathUse) -> Any:
         place = view.layer.whole(entry) if use == "read" else view.layer.place_for(entry, use)
     # Under the temporary folder that is the same file, by a name that is short enough for a socket.
     return path if text.startswith(view.layer.temporary + os.sep) and place == entry.own else place
+
+
+def _open_lmdb(view: FileView, original: Any, /, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Even a reader writes to a lock file, which it can do without while nobody writes to the database."""
+    if kwargs.get("readonly"):
+        return original(_place(view, path, "read"), *args, **kwargs | {"lock": False})
+    if not kwargs.get("subdir", True):
+        return original(_place(view, path, "change"), *args, **kwargs)
+    folder = _place(view, path, "fill")
+    if os.path.exists(data := os.path.join(os.fsdecode(path), "data.mdb")):
+        _place(view, data, "change")
+    return original(folder, *args, **kwargs)
 
 
 def _connect(view: FileView, original: Any, /, database: Any, *args: Any, **kwargs: Any) -> Any:

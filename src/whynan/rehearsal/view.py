@@ -24,7 +24,7 @@ class FileView:
 
     def __init__(self, layer: Layer, lets_append: bool = False) -> None:
         self.layer, self._lets_append = layer, lets_append
-        # Told of each path that is opened, as the program spelled it.
+        # Told of each path that is opened to be read, as the program spelled it.
         self.on_open: Callable[[str], object] | None = None
         self._open, self._stat, self._readlink = os.open, os.stat, os.readlink
         # The folder that each descriptor was last opened on.
@@ -63,8 +63,8 @@ class FileView:
             text = os.path.join(self._folder_of(dir_fd), text)
         return self.layer.find(text, follows_link)
 
-    def note_open(self, path: Any) -> None:
-        if self.on_open is not None:
+    def note_open(self, path: Any, use: Use) -> None:
+        if self.on_open is not None and use in ("read", "change"):
             self.on_open(os.fsdecode(path))
 
     def working_place(self, path: Any) -> str:
@@ -83,8 +83,9 @@ class FileView:
     def _open_descriptor(
         self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
-        self.note_open(path)
         use = _use_of(flags)
+        if not flags & os.O_WRONLY:
+            self.note_open(path, use)
         with naming(path):
             entry = self.find(path, dir_fd, follows_link=use != "create" and not flags & _NO_FOLLOW)
             if _NAMELESS is not None and flags & _NAMELESS == _NAMELESS and entry.is_folder:
@@ -111,7 +112,7 @@ class FileView:
         return original(file, mode, closefd, opener or self._opener)
 
     def _open_code(self, original: Any, path: str) -> Any:
-        self.note_open(path)
+        self.note_open(path, "read")
         with naming(path):
             return original(self.layer.whole(self.find(path)))
 

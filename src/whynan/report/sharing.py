@@ -25,7 +25,8 @@ _SETTING = re.compile(
     r"|(bi|tri)?linear|nearest|bicubic|reflect|replicate|constant|circular|zeros|same|valid|[a-z., ]+->[a-z. ]*"
 )
 # A string may run on past the line's end.
-_STRING_OR_COMMENT = re.compile(r"(\"\"\"|'''|[\"'])((?:\\.|(?!\1).)*)(\1|$)|#.*", re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r"([\"'])((?:\\.|(?!\1).)*)(\1|$)|#.*", re.MULTILINE)
+_LONG_QUOTES = re.compile(r"\"\"\"|'''|\\\n")
 _ROW_OF_NUMBERS = re.compile(r"(?:[-+]?\d[\d_]*\.\d*(?:e[-+]?\d+)?,\s*){3,}[-+]?\d[\w.]*")
 _PLAIN_SUMMARIES = re.compile(r"0 / 0|b?float(16|32|64)|cast to bfloat16 and not to float16|no communication hook")
 _WHAT_WAS_LEFT_OUT = (
@@ -159,6 +160,10 @@ def _bare_path(file: str) -> str:
 
 def _bare_code(code: str) -> str:
     """Of the same length, less any comment. A string may be a key or a file name, and a row of numbers a record."""
+
+    if _LONG_QUOTES.search(code):
+        # The text may begin inside such a string, and then nothing tells code from data.
+        return re.sub(r"\S", "*", code)
 
     def blank(found: re.Match[str]) -> str:
         if found[1] is None:

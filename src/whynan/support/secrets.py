@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
 _HARMLESS_NAME = re.compile(
     r"(^|_)(pad|eos|bos|cls|sep|unk|mask|start|end|stop|special|image|class|per|next|last|first|blank)_token$"
     r"|(^|_)(sort|label|text|image|input|target|output|metric|monitor|data|feature|loss|cache|state|column)_key$"
-    r"|(^|_)(forward|backward|single|second|first|low|high|band|num|two)_pass(_|$)|^(old)?pwd$|_(path|file|dir|sock)$"
+    r"|(^|_)(forward|backward|single|second|first|low|high|band|num|two)_pass(_|$)|_(path|file|dir|sock)$"
 )
 _ISSUED = (
     r"hf_\w{20,}", r"api_org_\w{20,}", r"gh[pousr]_\w{20,}", r"github_pat_\w{20,}", r"glpat-[\w-]{20,}",
@@ -36,6 +36,10 @@ _NAMED_VALUES = (
     # getenv("KEY", "..."), add_argument("--key", default="..."), login("...")
     re.compile(rf"[\"'](?P<name>[\w-]+)[\"'],\s*(?:[^()]*?default\s*=\s*)?(?P<value>{_QUOTED})(?=[\"']\s*[,)\]])"),
     re.compile(rf"(?P<name>login)\(\s*(?P<value>{_QUOTED})"),
+    # auth=("user", "..."), HTTPBasicAuth("user", "...")
+    re.compile(rf"(?P<name>[Aa]uth)\s*=?\s*\([^(),]+,\s*(?P<value>{_QUOTED})"),
+    # A comment: the password is ..., token: ...
+    re.compile(r"#.*?(?P<name>(?i:password|passphrase|secret|api[_-]?key))(?: is|:| ?=) *(?P<value>\S+)"),
     # --api-key=..., --password ..., and a URL's ?token=...
     re.compile(r"--(?P<name>[\w-]+)[= ](?P<value>[^\s\"'`-][^\s\"'`]*)"),
     re.compile(r"[?&](?P<name>[\w-]+)=(?P<value>[^\s\"'`&]+)"),
@@ -51,7 +55,7 @@ def is_secret_name(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """For an environment variable. Paths often hold a hash, which is no secret."""
-    if is_secret_name(name):
+    if is_secret_name(name) and name not in ("PWD", "OLDPWD"):
         return True
     spans = _spans_by_look(value) + _spans_by_name(value)
     return bool(spans or (not re.search(r"[/\\]", value) and _random_words(value)))

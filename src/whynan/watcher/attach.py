@@ -44,7 +44,7 @@ class Attachment:
                 CallHooks(recorder, compiled),
                 GradientHooks(recorder, special),
                 SetupHooks(recorder),
-                SavingHooks(self.updates),
+                SavingHooks(recorder),
                 LoaderHooks(recorder),
                 RecordingMode(recorder, special),
             ):

@@ -29,8 +29,6 @@ _CALLS_BETWEEN_REVIEWS = 250
 # One visit in this many is taped all the same, to keep up with what the stretch writes to.
 _VISITS_BETWEEN_LOOKS = 512
 _STRETCHES_KEPT = 256
-# The calls of this many first visits are read for a score.
-_VISITS_READ = 2
 
 
 class Stretch:
@@ -45,6 +43,7 @@ class Stretch:
         # It computes a score from a model's output, which may overflow although that output is finite.
         self.computes_a_score = False
         self.follows_a_model = False
+        self.most_calls = 0
         self.updates_by_hand = False
         # The parameters that it writes to, by id. They are still checked while it rests.
         self.written: dict[int, weakref.ref[Tensor]] = {}
@@ -128,10 +127,10 @@ class Stretches(Listener, Recording):
         if (calls := len(tape.entries) - first) > 0 and tape.entries:
             stretch.calls += calls + tape.random_calls
             stretch.lines = tape.entries[min(max(first, 0), len(tape.entries) - 1)][5], tape.entries[-1][5]
-            if stretch.follows_a_model and (
-                stretch.visits <= _VISITS_READ or not stretch.visits % _VISITS_BETWEEN_LOOKS
-            ):
-                stretch.computes_a_score |= flows.computes_a_score(tape.entries[own_first:])
+            if stretch.follows_a_model and calls > stretch.most_calls:
+                # After the first visit, a longer one is the end of a loop, where gathered outputs may be scored.
+                is_first, stretch.most_calls = not stretch.most_calls, calls
+                stretch.computes_a_score |= flows.computes_a_score(tape.entries[own_first:], not is_first)
             stretch.updates_by_hand |= tape.updated_by_hand
             stretch.written.update(tape.written)
             self._calls += calls

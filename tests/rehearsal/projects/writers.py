@@ -34,6 +34,7 @@ def with_tokenizers(folder, number):
     tokenizer.save(f"{folder}/tokenizer.json")
     tokenizer.model.save(folder)
     assert models.BPE.from_file(f"{folder}/vocab.json", f"{folder}/merges.txt").token_to_id("a") == number
+    assert models.BPE(f"{folder}/vocab.json", f"{folder}/merges.txt").token_to_id("a") == number
     return Tokenizer.from_file(f"{folder}/tokenizer.json").token_to_id("a")
 
 
@@ -58,6 +59,17 @@ def with_sqlite(folder, number):
     database.close()
     assert scores[0] == 1, "the row of the real database is missing"
     return scores[-1]
+
+
+def with_lmdb(folder, number):
+    import lmdb
+
+    with lmdb.open(f"{folder}/cache.lmdb") as database, database.begin(write=True) as writing:
+        writing.put(bytes([number]), b"")
+    with lmdb.open(f"{folder}/cache.lmdb", readonly=True) as database, database.begin() as reading:
+        keys = [key[0] for key, _ in reading.cursor()]
+    assert keys[0] == 1, "the row of the real database is missing"
+    return keys[-1]
 
 
 def with_memmap(folder, number):

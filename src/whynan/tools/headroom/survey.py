@@ -44,6 +44,8 @@ class Surveyor(torch_compat.EagerDispatchMode):
         self._worst: dict[tuple[RiskKind, int, Site | None, str], tuple[float, float, Module | None]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_compat.is_being_traced():
+            return func(*args, **(kwargs or {}))  # As by `torch.export`, whose tensors have no values.
         if any(map(torch_compat.has_own_dispatch, types)):
             return NotImplemented
         traits = traits_of(func)
@@ -95,7 +97,7 @@ class Surveyor(torch_compat.EagerDispatchMode):
                 self._note("singularity", name, nearest, _NEAR_ZERO / max(float(distances.min()), 1e-45))
 
     def enter_module(self, module: Module, _: Any) -> None:
-        if self._watcher.observer is None:
+        if self._watcher.observer is None and not torch_compat.is_being_traced():
             if not self._modules:
                 self._calls += 1
                 if not len(self._watcher.optimizers) and self._calls > self._steps * _CALLS_PER_STEP:

@@ -7,6 +7,7 @@ the loaders that it builds later.
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import linecache
 import os
@@ -54,9 +55,11 @@ class _Built(NamedTuple):
     lines: tuple[Line, ...]
 
 
-def scan_script(path: str, arguments: list[str], scan: Callable[[object], ScanResult]) -> list[ScanResult]:
+def scan_script(
+    path: str, arguments: list[str], scan: Callable[[object], ScanResult], is_module: bool = False
+) -> list[ScanResult]:
     """The scans are made inside the script, while its temporary files and open handles still exist."""
-    if not os.path.isfile(path):
+    if not (is_module or os.path.isfile(path)):
         raise UsageError(f"{printable(path)} does not exist")
     run, patches = _ScriptRun(scan), Patches()
     patches.wrap(DataLoader, "__init__", run.noting_loader)
@@ -64,10 +67,11 @@ def scan_script(path: str, arguments: list[str], scan: Callable[[object], ScanRe
     for name in ("backward", "grad"):
         patches.wrap(torch.autograd, name, run.scanning_first)
     patches.replace(sys, "argv", [path, *arguments])
-    patches.replace(sys, "path", [os.path.dirname(os.path.realpath(path)), *sys.path])
+    patches.replace(sys, "path", [os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)), *sys.path])
+    start = functools.partial(runpy.run_module, alter_sys=True) if is_module else runpy.run_path
     ending, has_failed = "", False
     try:
-        run.scan_new([runpy.run_path(path, run_name="__main__")])
+        run.scan_new([start(path, run_name="__main__")])
     except _Stop:
         ending = f"was stopped after {TRAINING_SECONDS:g} s of training"
     except (Exception, SystemExit) as error:
@@ -193,6 +197,7 @@ class _ScriptRun:
     def never_built(self, script: str) -> list[str]:
         """The calls of `DataLoader` in the user's loaded files that have not run."""
         files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+        files |= {file for lines in self._built_from for file, _ in lines}
         ran = {(os.path.abspath(file), line) for lines in self._built_from for file, line in lines}
         found = []
         for file in sorted(os.path.abspath(file) for file in files | {script} if isinstance(file, str)):

@@ -13,15 +13,15 @@ from torch.nn import Module
 from whynan.backend import torch_compat
 from whynan.backend.patches import Patches
 from whynan.support.import_hooks import when_imported
-from whynan.watcher.checks.updates import Updates
+from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.wrap import Before, noting_hook, paused_hook
 
 
 class SavingHooks:
     """Has the weights looked at before they replace a good file."""
 
-    def __init__(self, updates: Updates) -> None:
-        self._updates, self._saved, self._watcher = updates, updates.saved, updates.watcher
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._saved, self._watcher = recorder, recorder.updates.saved, recorder.watcher
 
     def install(self, patches: Patches) -> None:
         watcher = self._watcher
@@ -44,8 +44,11 @@ class SavingHooks:
 
         def judge(_: object = None) -> None:
             with torch_compat.without_function_modes():
-                self._updates.outputs.judge_conversions()
-                self._saved.judge_before_saving(saved)
+                outputs = self._recorder.outputs
+                outputs.judge_conversions()
+                for result in self._saved.judge_before_saving(saved)[:1]:
+                    # Predictions that are saved are as much a result as those that are read out.
+                    outputs.judge_readout(result, self._recorder.slot_of(result), None)
 
         if isinstance(target, str | os.PathLike | io.BytesIO):
             judge()
