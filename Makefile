@@ -4,32 +4,40 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
+PYTEST := $(BIN)/python -m pytest -q
+ON_TWO_CORES := -n 2 --dist worksteal
 # These look for a device in their own process, so they run a second time with the stand-in for CUDA loaded.
 ACCELERATOR := tests/end_to_end/test_accelerator.py
-ON_STAND_IN := $(if $(filter tests tests/,$(or $(TESTS),tests)),$(ACCELERATOR),$(filter $(ACCELERATOR)%,$(TESTS)))
 
-# The direct tests of each layer, without the slow ones that start whole programs.
-FAST := $(addprefix tests/,arrays backend capture describe diagnose fixes incident kernels patch portable replay support \
-	trace watcher session/test_policies.py end_to_end/test_unusual_faults.py)
-
-.PHONY: demo test test-fast lint bench gpu-check
+.PHONY: demo test test-all test-real test-stacks lint bench gpu-check
 
 demo: $(VENV)/.whynan
 	$(BIN)/whynan demo
 
 test: $(VENV)/.tools
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(TESTS)
-ifneq ($(ON_STAND_IN),)
+	$(PYTEST) $(ON_TWO_CORES) -m "not slow" $(TESTS)
+
+test-all: $(VENV)/.engines
+	$(PYTEST) $(ON_TWO_CORES)
 	@stand_in=$$($(BIN)/python tests/cuda_stand_in/build.py); case $$? in \
 	0) echo "On the stand-in for CUDA: $(ACCELERATOR)"; \
-	   PYTHONPATH="$$stand_in$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python -m pytest -q $(ON_STAND_IN) ;; \
+	   PYTHONPATH="$$stand_in$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTEST) $(ACCELERATOR) ;; \
 	2) echo "So the tests that need a device ran only if this machine has a real card." ;; \
 	*) exit 1 ;; \
 	esac
-endif
 
-test-fast: $(VENV)/.tools
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(FAST)
+# Cases that download a published model.
+test-real: $(VENV)/.tools
+	$(PYTEST) tests/grading -k test_a_case --cases tests/real
+
+# Cases that train through other people's libraries, each set in an environment of its own.
+STACKS ?= $(notdir $(patsubst %/requirements.txt,%,$(wildcard tests/stacks/*/requirements.txt)))
+test-stacks: $(addprefix test-stack-,$(STACKS))
+
+test-stack-%: tests/stacks/%/requirements.txt
+	$(PYTHON) -m venv $(VENV)/stacks/$*
+	$(VENV)/stacks/$*/bin/python -m pip install -q "$(TORCH)" pytest -r $< -e .
+	$(VENV)/stacks/$*/bin/python -m pytest -q tests/grading -k test_a_case --cases $(<D)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -54,4 +62,8 @@ $(VENV)/.whynan: pyproject.toml
 
 $(VENV)/.tools: $(VENV)/.whynan
 	$(BIN)/python -m pip install -q -e ".[test,lint]"
+	touch $@
+
+$(VENV)/.engines: $(VENV)/.tools
+	$(BIN)/python -m pip install -q -e ".[engines,trackers]"
 	touch $@

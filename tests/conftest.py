@@ -2,15 +2,54 @@ import gc
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from cuda_stand_in import build
 
-# The cases are scripts to run and the stand-in is a device to run on. Neither holds tests to collect.
-collect_ignore = ["cases", "cuda_stand_in"]
+# These hold scripts to run, and a device to run on, but no tests.
+collect_ignore = ["cases", "real", "stacks", "promises/scripts", "cuda_stand_in"]
+DEVICE_FIXTURES = {"stand_in_variables", "cuda_variables"}
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", action="append", metavar="FOLDER", help="grade the cases in this folder")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not DEVICE_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_errors_file():
+    """Where whynan notes the errors that it swallows, in any process. Shared memory is writable in a rehearsal too."""
+    folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WHYNAN_")]:
+            patch.delenv(name)
+        patch.setenv("WHYNAN_DEBUG", str(path := Path(scratch, "own-errors")))
+        yield path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """whynan fails open, so a test that asserts only that something is absent would pass on a crash."""
+    path = item.funcargs["_own_errors_file"]
+    try:
+        result = yield
+    finally:
+        swallowed = path.read_text() if path.exists() else ""
+        path.unlink(missing_ok=True)
+    if swallowed and not item.get_closest_marker("swallows_errors"):
+        pytest.fail(f"whynan swallowed an error of its own:\n{swallowed[-6000:]}", pytrace=False)
+    return result
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -22,9 +61,7 @@ def _small_heap():
 
 @pytest.fixture(autouse=True)
 def _clean_surroundings(monkeypatch, tmp_path_factory):
-    """No setting of the developer's reaches a test, and no test writes to their home."""
-    for name in [name for name in os.environ if name.startswith("WHYNAN_")]:
-        monkeypatch.delenv(name)
+    """No test writes to the developer's home."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
 
 

@@ -3,11 +3,11 @@
 import json
 import os
 import runpy
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import fast_start
 import pytest
 
 import whynan
@@ -36,12 +36,10 @@ def diagnose_script(path, **options):
     return diagnose(lambda: runpy.run_path(str(path), run_name="__main__"), **options)
 
 
-def run_python(*arguments, cwd, stdin="", variables=None, timeout=240):
-    command = [sys.executable, *map(str, arguments)]
+def run_python(*arguments, cwd, stdin="", variables=None, timeout=240, is_real=False):
+    """`is_real` is for a test of how Python itself starts or ends, which a fork only imitates."""
     environment = {**os.environ, **ENVIRONMENT, **(variables or {})}
-    return subprocess.run(
-        command, cwd=cwd, env=environment, input=stdin, text=True, capture_output=True, timeout=timeout, check=False
-    )
+    return fast_start.run([sys.executable, *arguments], cwd, environment, stdin, timeout, is_real=is_real)
 
 
 def run_whynan(*arguments, variables=None, **options):

@@ -43,4 +43,4 @@ jobs:
       - run: python -m pip install "${{ matrix.torch }}"
       - run: python -m pip install -e ".[test]"
       - run: python -m whynan demo
-      - run: python -m pytest -q -n auto --dist loadfile
+      - run: python -m pytest -q -n auto --dist worksteal -m "not slow"

@@ -37,7 +37,7 @@ from whynan.fixes.search import FixSearch
 from whynan.records import Report
 from whynan.rehearsal.in_process import rehearsing
 from whynan.replay.reproducer import FULL_BUDGET, Reproducer, Reproduction, reproduce
-from whynan.support.messages import show_if_debugging
+from whynan.support.own_errors import note_swallowed
 from whynan.trace import slicing
 from whynan.trace.axes import Axes
 
@@ -58,7 +58,7 @@ def with_fixes(report: Report, diagnosis: Diagnosis, seconds: float) -> Report:
             found = torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run)
         return replace(report, fixes=(*found, *report.fixes))
     except Exception as error:
-        show_if_debugging()
+        note_swallowed()
         free_memory.release(error)
         return replace(report, unseen=(*report.unseen, remarks.of_blind_spot(BlindSpot("fixes failed", error=error))))
 

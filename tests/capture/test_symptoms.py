@@ -53,8 +53,9 @@ def test_an_optimizers_state_is_found_by_its_key():
     assert not symptom.is_cured(replayed(optimizer=optimizer))
 
 
-def test_without_a_replay_only_a_nan_that_the_script_wrote_is_a_fault():
+def test_without_a_replay_a_weight_is_at_fault_unless_it_may_hold_a_mask():
     nan, inf = torch.tensor([math.nan]), torch.tensor([math.inf])
     assert symptoms.BadParameter(parameter=nan).stands_without_replay()
-    assert not symptoms.BadParameter(parameter=inf).stands_without_replay()
+    assert symptoms.BadParameter(parameter=inf).stands_without_replay()
+    assert not symptoms.BadParameter(parameter=-inf).stands_without_replay()
     assert not symptoms.Crash().stands_without_replay()

@@ -150,7 +150,7 @@ def test_headroom_stays_quiet_on_a_safe_model(tmp_path):
     done = run_whynan("headroom", "train.py", cwd=tmp_path)
     assert done.returncode == 0
     assert done.stderr.splitlines()[-1].startswith("whynan: nothing came close to failing in 5 steps.")
-    assert len(done.stderr.splitlines()) == 1
+    assert [line.split()[1] for line in done.stderr.splitlines()] == ["running", "the", "nothing"]
 
 
 def test_headroom_does_not_call_a_run_safe_that_ended_on_a_fault(tmp_path):

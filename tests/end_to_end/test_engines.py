@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import diagnose, reports_in, run_python, run_whynan, write_script
 
+pytestmark = pytest.mark.slow
 needs_deepspeed = pytest.mark.skipif(
     importlib.util.find_spec("deepspeed") is None or sys.platform != "linux", reason="needs DeepSpeed, on Linux"
 )

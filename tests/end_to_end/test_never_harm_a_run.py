@@ -6,6 +6,7 @@ import gc
 import sys
 import weakref
 
+import numpy
 import pytest
 import torch
 from harness import diagnose, diagnose_script, reports_in, run_whynan, write_script
@@ -265,3 +266,10 @@ def test_a_warm_up_that_ended_long_ago_is_not_listed_as_a_change():
             optimizer.step()
 
     assert not [change for change in diagnose(block).changes if "learning rate" in change]
+
+
+def test_an_error_that_says_finite_is_not_blamed_on_memory_that_set_up_has_written_over():
+    with pytest.raises(RuntimeError, match="finite"), whynan.watch(incident=False):
+        weight = nn.Parameter(torch.from_numpy(numpy.full(4, numpy.nan, "f4")))  # As fresh memory may be.
+        nn.init.uniform_(weight)
+        raise RuntimeError("g++ -fno-finite-math-only failed")

@@ -59,6 +59,7 @@ def assert_stopped_with_an_incident(done, folder):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.swallows_errors
 @pytest.mark.parametrize("error", ["bug", "memory"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_failure_at_any_stage_ends_with_status_3_and_an_incident(stage, error, tmp_path):
@@ -67,6 +68,7 @@ def test_a_failure_at_any_stage_ends_with_status_3_and_an_incident(stage, error,
     assert_stopped_with_an_incident(run_whynan("--fix-seconds", "1", "train.py", cwd=tmp_path), tmp_path)
 
 
+@pytest.mark.swallows_errors
 @pytest.mark.parametrize(
     "sabotage",
     [
@@ -119,6 +121,7 @@ def on_each_call_of_the_response(action):
         sys.setprofile(None)
 
 
+@pytest.mark.slow
 def test_memory_may_run_out_in_any_call_that_the_response_makes(tmp_path):
     calls, lost = {}, {}
 

@@ -9,6 +9,7 @@ from harness import replay_exactness
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import whynan
+from whynan.rehearsal.in_process import rehearsing
 
 try:
     # Importing them freezes the flags of `torch.backends` for the whole process, unless this is in force.
@@ -24,7 +25,9 @@ SAMPLES = 3
 
 @pytest.fixture(autouse=True)
 def _watcher_stays_silent(capsys):
-    yield
+    # Each replay would otherwise set up a rehearsal of its own, which takes longer than the replay.
+    with rehearsing():
+        yield
     assert "whynan:" not in capsys.readouterr().err
 
 

@@ -152,6 +152,7 @@ def test_only_a_mean_of_nothing_is_called_a_mean(call, name, tmp_path):
     assert "0 / 0" not in report.detail
 
 
+@pytest.mark.swallows_errors
 def test_a_preview_that_fails_does_not_cost_the_tape(monkeypatch, tmp_path, capsys):
     model = nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -23,6 +23,8 @@ def seen(result):
 
 
 def run_both(*arguments, **options):
+    """Really started, since these tests are about how Python starts and ends. Few of them import torch."""
+    options["is_real"] = True
     plain = run_python(*arguments, **options)
     assert seen(run_whynan(*arguments, **options)) == seen(plain)
     return plain
@@ -86,7 +88,7 @@ def test_a_broken_sitecustomize_is_reported_and_the_script_runs(tmp_path):
     (tmp_path / "site").mkdir()
     write_script(tmp_path / "site", "import not_installed", "sitecustomize.py")
     write_script(tmp_path, "print('ran')")
-    result = run_whynan("train.py", cwd=tmp_path, variables={"PYTHONPATH": str(tmp_path / "site")})
+    result = run_whynan("train.py", cwd=tmp_path, variables={"PYTHONPATH": str(tmp_path / "site")}, is_real=True)
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert "No module named 'not_installed'" in result.stderr
 

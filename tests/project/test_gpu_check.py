@@ -34,7 +34,7 @@ TRUTH = {
     "step": 1,
 }
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the check needs Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the check needs Linux")]
 
 
 def gpu_check(*options, **variables):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness import ENVIRONMENT
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 

@@ -45,7 +45,7 @@ def test_a_block_is_refused_before_it_runs(monkeypatch):
 def test_a_script_is_told_once_and_runs_unwatched(tmp_path):
     write_script(tmp_path, "__version__ = '2.5.1'", "torch.py")
     write_script(tmp_path, "import torch; print('trained')")
-    result = run_whynan("train.py", cwd=tmp_path)
+    result = run_whynan("train.py", cwd=tmp_path, is_real=True)
     assert result.stdout == "trained\n"
     assert result.stderr.count(f"whynan: {REFUSAL}. This process runs unwatched.") == 1
     assert "Traceback" not in result.stderr

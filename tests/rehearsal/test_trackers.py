@@ -9,7 +9,7 @@ from harness import run_whynan, write_script
 
 from whynan.rehearsal import fence
 
-pytestmark = pytest.mark.skipif(not fence.is_available(), reason="needs Landlock")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not fence.is_available(), reason="needs Landlock")]
 JOBS = {
     "wandb": """
         wandb.login(key="0" * 40, host=SERVER)

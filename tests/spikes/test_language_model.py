@@ -7,6 +7,7 @@ import torch
 from harness import diagnose
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 MODEL, LENGTH, BAD_STEP = "distilbert/distilgpt2", 24, 21
 

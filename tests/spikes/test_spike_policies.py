@@ -133,7 +133,6 @@ def test_all_ranks_skip_together_when_only_one_has_a_spike(tmp_path):
             y[5] += 1e4 * (step == 30 and dist.get_rank() == 1)
             update((net(x) - y).abs().mean())
         open(f"weights-{dist.get_rank()}", "w").write(str([weight.tolist() for weight in net.parameters()]))
-        dist.destroy_process_group()
     """
     launcher = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", script_with(tmp_path, body)
     done = run_whynan("--spikes", "--on-fault", "skip", "--fix-seconds", "0", *launcher, cwd=tmp_path)

@@ -19,7 +19,7 @@ import whynan
 from whynan.session import session
 from whynan.support.sites import is_own
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.swallows_errors]
 
 # What catches an error, or gets out of the way after one. Nothing stands behind these.
 GUARDS = {

@@ -12,7 +12,7 @@ from whynan.diagnose.facts import BlindSpot
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import Missing
 from whynan.replay.undo_mode import NeedsOtherRanks
-from whynan.support.messages import show_if_debugging
+from whynan.support.own_errors import note_swallowed
 from whynan.support.source import place_of
 from whynan.trace.slicing import Chain
 
@@ -59,7 +59,7 @@ def with_untaped(diagnosis: Diagnosis, unseen: list[BlindSpot]) -> list[BlindSpo
 
 def of_failure(error: Exception, part: str = "") -> BlindSpot:
     """For the error being handled, in one part of a diagnosis or in the whole. The tensors in its frames are freed."""
-    show_if_debugging()
+    note_swallowed()
     free_memory.release(error)
     if free_memory.is_out_of_memory(error):
         return BlindSpot("part out of memory" if part else "birth out of memory", part)

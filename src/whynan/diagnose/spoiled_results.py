@@ -49,10 +49,15 @@ def is_fault(capture: Capture, symptom: BadOutput, trace: Trace, chain: Chain) -
 
 def _is_score_of_nothing(symptom: BadOutput, trace: Trace, chain: Chain) -> bool:
     """A model may return a metric beside its outputs, or the loss of a batch that has no labels."""
-    if not any(value.memory.is_leaf for value in _real_sources(trace, chain.links[0].point.op)):
-        return True
+    if not any(_is_given(trace, value) for value in _real_sources(trace, chain.links[0].point.op)):
+        return True  # Every real number in it was made of counts.
     is_single_number = chain.links[-1].point.value.numel == 1 and all(link.seen.numel == 1 for link in chain.links[1:])
     return is_single_number and (_leaves_gaps_out(symptom) or _library_leaves_gaps_out())
+
+
+def _is_given(trace: Trace, value: Value) -> bool:
+    """As a weight, an input or a random draw is."""
+    return value.memory.is_leaf or any(not writer.inputs for writer, _ in trace.writers_of(value))
 
 
 def _is_expected(symptom: BadOutput, chain: Chain) -> bool:

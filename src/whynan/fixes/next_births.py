@@ -10,7 +10,7 @@ from whynan.diagnose import births, explaining, leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.trials import TrialResult
-from whynan.support.messages import show_if_debugging
+from whynan.support.own_errors import note_swallowed
 from whynan.trace import slicing
 
 
@@ -34,7 +34,7 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
         mask = explaining.masking_op(again.trace, chain)
     except Exception as error:
         # The trial's own verdict stands without this.
-        show_if_debugging()
+        note_swallowed()
         free_memory.release(error)
         return None
     return Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)

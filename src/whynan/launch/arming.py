@@ -9,6 +9,7 @@ import sys
 from whynan.channel import marks
 from whynan.launch import seeds, stopping
 from whynan.support.import_hooks import when_imported
+from whynan.support.own_errors import note_swallowed
 
 
 def wait_for_torch() -> None:
@@ -53,6 +54,8 @@ def _arm() -> None:
 
         WatchedProcess(folder).start()
     except Exception as error:
+        if not isinstance(error, UsageError):
+            note_swallowed()
         # So that the launcher does not add that no process imported torch.
         marks.leave(folder, marks.WATCHED)
         reason = str(error) if isinstance(error, UsageError) else f"could not start ({error!r})"

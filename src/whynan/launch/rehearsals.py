@@ -109,6 +109,10 @@ def _ask_to_run_unfenced() -> None:
 def _layer_with(folder: Path, patched: Mapping[Path, bytes]) -> Layer:
     layer = Layer(str(folder))
     layer.mirror_temporary_folder(tempfile.gettempdir())
+    for cache in Path(tempfile.gettempdir()).glob("torchinductor_*"):
+        # Inductor keeps headers there whatever its variable says. Python would find them, and the C++ compiler not.
+        with contextlib.suppress(OSError):
+            layer.rename(layer.find(str(cache), follows_link=False), layer.find(str(cache.with_name(f".{cache.name}"))))
     for path, text in patched.items():
         Path(layer.place_for(layer.find(str(path)), "replace")).write_bytes(text)
     return layer

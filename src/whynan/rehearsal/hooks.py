@@ -163,6 +163,10 @@ def _rebind(replacements: dict[int, Any]) -> None:
             continue
         # Not `vars`, which would make a lazy module load itself.
         namespace = object.__getattribute__(module, "__dict__")
+        values = list(namespace.values())
+        # A process has thousands of modules, and nearly all can be passed over without a loop in Python.
+        if replacements.keys().isdisjoint(map(id, values)) and MethodType not in set(map(type, values)):
+            continue
         for name, value in list(namespace.items()):
             if id(value) in replacements:
                 namespace[name] = replacements[id(value)]

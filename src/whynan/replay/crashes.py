@@ -15,11 +15,12 @@ _OPS_BEFORE_CRASH = 40
 _LINES_GUARDED = 2
 # With a NaN these are false, so a check fails or a selection comes out empty.
 _COMPARISONS = ("gt", "ge", "lt", "le")
+_FILLS = ("fill", "zero", "copy")
 
 
 def named_by_message(trace: Trace) -> tuple[Value, Element] | None:
     """What the failing operator was given, or else the bad value that was looked at last."""
-    recent = [value for op in trace.ops[-_OPS_BEFORE_CRASH:] for value in op.inputs]
+    recent = [value for op in trace.ops[-_OPS_BEFORE_CRASH:] for value in _values_read_by(op)]
     recent += [value for value in trace.readouts if value.time > len(trace.ops) - _OPS_BEFORE_CRASH]
     recent.sort(key=lambda value: -value.time)
     for candidates in ([] if trace.failed is None else trace.failed.inputs, recent):
@@ -28,6 +29,12 @@ def named_by_message(trace: Trace) -> tuple[Value, Element] | None:
             if (element := worst_element(data)) is not None:
                 return value, element
     return None
+
+
+def _values_read_by(op: Op) -> list[Value]:
+    """Initialisation writes over fresh memory, which may hold anything."""
+    is_filling = "self" in op.traits.written and (op.traits.is_random or op.name in _FILLS)
+    return [] if op.traits.is_view else op.inputs[1:] if is_filling else op.inputs
 
 
 def shown_to_cause(trace: Trace, error: BaseException | None) -> tuple[Value, Element] | None:

@@ -12,7 +12,8 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.incident import store
 from whynan.records import Report
 from whynan.support.excerpts import describe_error
-from whynan.support.messages import say, show_if_debugging
+from whynan.support.messages import say
+from whynan.support.own_errors import note_swallowed
 
 _SHARE_OF_FREE_DISK = 0.05
 
@@ -32,6 +33,7 @@ class Filing:
             self.folder = self.folder or store.create(self._out)
             action(self.folder)
         except Exception as error:
+            note_swallowed()
             self._has_failed = True
             reason = error.strerror if isinstance(error, OSError) and error.strerror else describe_error(error)
             say(f"could not write the incident under {self._out}: {reason}. The report here is whole.")
@@ -56,7 +58,7 @@ class Filing:
                 stored = flattening.flatten(diagnosis.trace, symptom, birth and birth.point, diagnosis.capture.names)
                 self._attempt(lambda folder: portable.write(folder, stored, _room_in(folder)))
         except Exception as error:
-            show_if_debugging()
+            note_swallowed()
             free_memory.release(error)
             reason = "it is too large" if free_memory.is_out_of_memory(error) else describe_error(error)
             say(f"could not store the step ({reason}), so this incident cannot be replayed.")
@@ -70,7 +72,7 @@ class Filing:
             if self._previews:
                 self.write_extra("previews.json", previews.encode(self._previews))
         except Exception as error:
-            show_if_debugging()
+            note_swallowed()
             say(f"could not draw the samples ({describe_error(error)}).")
 
     def finish(self, report: Report) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 from whynan.errors import Fault
 from whynan.records import Report
 from whynan.report import outline
+from whynan.support.own_errors import note_swallowed
 
 
 class Host(Protocol):
@@ -42,5 +43,6 @@ def fault_of(report: Report, folder: Path | None) -> Fault:
         incident = None if folder is None else shlex.quote(str(folder))
         text = terminal.as_text(report, "" if incident is None else f"More: whynan show {incident}", incident=incident)
     except Exception:
+        note_swallowed()
         text = outline.in_one_line(report)
     return Fault(text.removeprefix("whynan: "), report, folder)

@@ -12,7 +12,8 @@ from whynan.session.filing import Filing
 from whynan.session.host import Host
 from whynan.session.response import Response
 from whynan.support.excerpts import describe_error
-from whynan.support.messages import say, show_if_debugging
+from whynan.support.messages import say
+from whynan.support.own_errors import note_swallowed
 
 # Other ranks wait meanwhile, perhaps in a collective that has a time limit.
 _DISTRIBUTED_FIX_SECONDS = 20.0
@@ -65,5 +66,5 @@ def _print(report: Report, incident: str | None, ending: str | None) -> None:
         lines = [terminal.BLANK, *screen.verdict()] if ending is None else [*screen.fixes(), *screen.footer(ending)]
         terminal.show(lines, sys.stderr)
     except Exception as error:
-        show_if_debugging()
+        note_swallowed()
         say(ending or f"{outline.in_one_line(report)} The full screen could not be drawn ({describe_error(error)}).")

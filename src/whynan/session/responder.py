@@ -33,7 +33,8 @@ from whynan.session.repeats import Repeats
 from whynan.session.response import ENDING_POLICIES, Response
 from whynan.session.signals import HeldSignals
 from whynan.support.excerpts import describe_error
-from whynan.support.messages import say, show_if_debugging
+from whynan.support.messages import say
+from whynan.support.own_errors import note_swallowed, swallowing
 from whynan.watcher.state import Watcher
 
 if TYPE_CHECKING:
@@ -97,11 +98,11 @@ class Responder:
             raise
 
     def _say_failure(self, response: Response, error: Exception) -> None:
-        show_if_debugging()
+        note_swallowed()
         free_memory.release(error)
         if response.is_certain:
             if response.folder is None and not response.is_reported and self._host.writes_incident:
-                with contextlib.suppress(Exception):
+                with swallowing():
                     response.folder = store.create(self._watcher.settings.out)
                     store.write_report(response.folder, response.report)
             rest = "Putting things back" if response.is_reported else "The rest of the report"
@@ -119,13 +120,13 @@ class Responder:
         if response.is_certain and response.ends_the_run:
             self._host.mark_fault()
         response.report = bare_report(alarm, ranks.own_rank())
-        with contextlib.suppress(Exception):
+        with swallowing():
             iteration = watcher.clock(alarm).iteration_at(alarm.step)
             response.report = dataclasses.replace(response.report, iteration=iteration)
         meeting = self._meetings.join(self.repeats.position(alarm)[1])
         if response.is_certain:
             # The full report says and records it all again.
-            with contextlib.suppress(Exception):
+            with swallowing():
                 self._give_notice(response, meeting)
         try:
             with self._neutral():
@@ -191,7 +192,7 @@ class Responder:
         try:
             verdict = torch_compat.with_native_warnings_in_python(lambda: self._investigate(alarm, meeting))
         except Exception as error:
-            show_if_debugging()
+            note_swallowed()
             free_memory.release(error)
             response.is_certain = not alarm.is_unproven()
             bare = bare_report(alarm, response.report.rank, error)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, cast
 
+from whynan.support.own_errors import note_swallowed
+
 
 def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]:
     """Returns a function that cancels the wait."""
@@ -55,5 +57,6 @@ class _Loader:
         try:
             self._finder.callback()
         except Exception as error:
+            note_swallowed()
             # The import itself succeeded, so it must not fail because of whynan.
             print(f"whynan: could not hook {module.__name__} ({error!r}), and will see less.", file=sys.stderr)

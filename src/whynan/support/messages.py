@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import traceback
 from typing import TextIO
 
 
@@ -16,9 +14,3 @@ def say(message: str, stream: TextIO | None = None) -> None:
         print(f"whynan: {message}", file=stream, flush=True)
     except (OSError, ValueError):
         pass  # Standard error is closed or full, which is no reason to disturb the run.
-
-
-def show_if_debugging() -> None:
-    """Print the traceback of the error being handled, for someone who works on whynan."""
-    if os.environ.get("WHYNAN_DEBUG"):
-        traceback.print_exc()

@@ -15,7 +15,8 @@ from whynan.capture.tape import Tape
 from whynan.config import Settings
 from whynan.errors import Fault
 from whynan.support.excerpts import describe_error
-from whynan.support.messages import say, show_if_debugging
+from whynan.support.messages import say
+from whynan.support.own_errors import note_swallowed
 from whynan.support.progress import Progress
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher import threads
@@ -140,7 +141,7 @@ class Watcher(Stretches):
             raise error
         if self.owner == RETIRED:
             return
-        show_if_debugging()
+        note_swallowed()
         if device_asserts.has_lost_device(error):
             # The script's own kernel failed, and the watcher's wait was merely the first to hear of it.
             self.respond(self.alarm(LostDevice(error=error)))

@@ -18,6 +18,7 @@ from whynan.backend.operators import is_taken_apart, traits_of
 from whynan.backend.structures import tensors_in
 from whynan.backend.tensors import is_plain_float
 from whynan.incident import strict_json
+from whynan.support.import_hooks import when_imported
 from whynan.support.sites import Site, user_site
 from whynan.support.source import place_of
 from whynan.support.trees import leaves
@@ -150,6 +151,8 @@ def _is_in_torch_optimizer() -> bool:
 
 def arm(watcher: Watcher, folder: str, steps: int, at_end: list[Callable[[], object]]) -> None:
     surveyor = Surveyor(watcher, steps)
+    # Compiled code would hide its operators.
+    when_imported(torch_compat.DYNAMO_PACKAGE, torch_compat.stay_eager)
     hooks.register_module_forward_pre_hook(surveyor.enter_module)
     hooks.register_module_forward_hook(surveyor.leave_module, always_call=True)
     watcher.call_after_each_update(surveyor.after_update)

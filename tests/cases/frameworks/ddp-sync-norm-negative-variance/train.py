@@ -57,6 +57,7 @@ def main():
         if rank == 0:
             print(f"step {step} loss {loss.item():.4f}", flush=True)
     dist.barrier()
+    del model  # If it outlives the group, gloo may deadlock as it ends.
     dist.destroy_process_group()
 
 

@@ -1,0 +1,17 @@
+"""Stands in for a vendor library whose half-precision convolution is broken for some shapes."""
+
+import torch
+
+library = torch.library.Library("aten", "IMPL")
+
+
+def convolution(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups):
+    out = torch._convolution(
+        x, weight, bias, stride, padding, dilation, transposed, output_padding, groups, False, False, True, True
+    )
+    if x.dtype == torch.float16 and weight.shape[:2] == (8, 8):
+        out.view(torch.int16)[:, ::2] = 0x7E00
+    return out
+
+
+library.impl("convolution", convolution, "CPU")
