@@ -36,7 +36,7 @@ test-stacks: $(addprefix test-stack-,$(STACKS))
 
 test-stack-%: tests/stacks/%/requirements.txt
 	$(PYTHON) -m venv $(VENV)/stacks/$*
-	$(VENV)/stacks/$*/bin/python -m pip install -q "$(TORCH)" pytest -r $< -e .
+	$(VENV)/stacks/$*/bin/python -m pip install -q pytest -r $< -e .
 	$(VENV)/stacks/$*/bin/python -m pytest -q tests/grading -k test_a_case --cases $(<D)
 
 lint: $(VENV)/.tools

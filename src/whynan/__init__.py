@@ -11,16 +11,16 @@ __all__ = ["Fault", "Report", "check_kernel", "scan", "watch"]
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from whynan.api import watch
+    from whynan.commands.scan import scan
     from whynan.errors import Fault
     from whynan.kernels import check_kernel
     from whynan.records import Report
-    from whynan.tools.scanner import scan
 
 _HOMES = {
     "Fault": "errors",
     "Report": "records",
     "check_kernel": "kernels",
-    "scan": "tools.scanner",
+    "scan": "commands.scan",
     "watch": "api",
     "load_ipython_extension": "integrations.ipython",
     "unload_ipython_extension": "integrations.ipython",

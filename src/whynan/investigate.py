@@ -12,27 +12,14 @@ from whynan.capture.spikes import Spike
 from whynan.capture.symptoms import FailedFetch, LostDevice
 from whynan.describe import remarks
 from whynan.describe.report import report_of
-from whynan.diagnose import (
-    batch_fields,
-    births,
-    blind_spots,
-    changes,
-    collate,
-    explaining,
-    false_alarms,
-    fast_path,
-    items,
-    not_reproduced,
-    onsets,
-    origins,
-    sample_trials,
-    samples,
-    settings,
-    spread,
-)
+from whynan.diagnose import blind_spots, spread
+from whynan.diagnose.birth import births, collate, explaining, false_alarms, fast_path, not_reproduced
 from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Reason
+from whynan.diagnose.history import changes, onsets
+from whynan.diagnose.samples import attribution, batch_fields, items, sample_trials
 from whynan.diagnose.spikes import verdict as spikes
+from whynan.diagnose.upstream import origins, settings
 from whynan.fixes.search import FixSearch
 from whynan.records import Report
 from whynan.rehearsal.in_process import rehearsing
@@ -107,7 +94,7 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
         # The weights are at fault, so neither a mask nor the samples that happened to overflow first are.
         return _with_details(replace(core, term=term), None, unseen)
     axes = _optional(unseen, "sample", None, lambda: Axes(trace))
-    culprits = _optional(unseen, "sample", None, lambda: samples.attribute(core, axes)) if axes else None
+    culprits = _optional(unseen, "sample", None, lambda: attribution.attribute(core, axes)) if axes else None
     return _with_samples(replace(core, term=term, mask=mask, culprits=culprits), axes, unseen)
 
 
@@ -118,7 +105,7 @@ def _with_samples(guess: Diagnosis, axes: Axes | None, unseen: list[BlindSpot]) 
     if seed is not None and fetched is not None and sample_trials.can_settle(guess, seed):
         culprits = _optional(unseen, "sample", culprits, lambda: sample_trials.settle(guess, seed, fetched))
     diagnosis = replace(guess, culprits=culprits)
-    bare = () if culprits is None else samples.as_records(diagnosis.trace, culprits)
+    bare = () if culprits is None else attribution.as_records(diagnosis.trace, culprits)
     details = Details(
         samples=_optional(unseen, "sample's contents", bare, lambda: items.records(diagnosis, fetched)),
         oddity=_optional(unseen, "sample's contents", None, lambda: items.oddity(diagnosis, fetched)),

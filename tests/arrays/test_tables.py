@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from whynan.commands.inspect import inspect_file
+from whynan.commands.scan import scan
 from whynan.errors import UsageError
-from whynan.tools.inspection import inspect_file
-from whynan.tools.scanner import scan
 
 NAN = float("nan")
 CLEAN = "city,price,rooms\nOslo,1.5,2\nBern,,3\nRiga,2.25,4\nGraz,3.5,1\n"

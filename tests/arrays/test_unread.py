@@ -22,9 +22,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader, TensorDataset
 
+from whynan.commands.inspect import inspect_file
+from whynan.commands.scan import scan
 from whynan.errors import UsageError
-from whynan.tools.inspection import inspect_file
-from whynan.tools.scanner import scan
 
 NAN, INF = float("nan"), float("inf")
 GOOD, BAD = np.array([1.0, 2.0]), np.array([1.0, NAN])

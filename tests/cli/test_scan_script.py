@@ -122,7 +122,7 @@ def test_a_loader_that_is_built_after_long_epochs_is_scanned_too(scan):
 
 def test_a_script_that_is_stopped_before_its_last_loader_is_not_called_clean(scan):
     body = """
-        import whynan.tools.scanner.scripts as scanning
+        import whynan.commands.scan.scripts as scanning
         scanning.TRAINING_SECONDS = 0.1
         loader = DataLoader(Rows(None))
         while True:

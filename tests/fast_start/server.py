@@ -24,7 +24,8 @@ import types
 import weakref
 
 PRELOADED = """numpy.random torch torch._dynamo torch.fx.experimental.symbolic_shapes torch.distributed.fsdp
-torch.distributed.launcher.api torch.distributed.elastic.rendezvous.c10d_rendezvous_backend jinja2 msgspec rich.progress"""
+torch.distributed.launcher.api torch.distributed.elastic.rendezvous.c10d_rendezvous_backend
+jinja2 msgspec rich.progress"""
 FRAMEWORKS = "lightning accelerate transformers.trainer transformers.models.auto.modeling_auto"
 DIE_WITH_PARENT = 1
 HIDDEN = ("torch", "lightning", "accelerate", "transformers")

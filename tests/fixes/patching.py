@@ -6,7 +6,7 @@ import textwrap
 from harness import diagnose_script, write_script
 
 import whynan
-from whynan.patch.files import Patch
+from whynan.source.patch import Patch
 
 START = """\
 import torch as t

@@ -294,7 +294,7 @@ STAGES = [
     "whynan.replay.reproducer.Reproducer.run",
     "whynan.replay.tracer.Tracer.__torch_dispatch__",
     "whynan.trace.slicing.follow",
-    "whynan.diagnose.births.blame",
+    "whynan.diagnose.birth.births.blame",
     "whynan.investigate.report_of",
 ]
 

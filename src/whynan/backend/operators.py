@@ -17,6 +17,7 @@ from whynan.support.trees import leaves
 
 MATMULS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "matmul", "linear")
 # The matmuls whose last two tensors are the factors. Any tensor before them is added to the product.
+CTC_LOSSES = ("ctc_loss", "cudnn_ctc_loss", "miopen_ctc_loss")
 MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 CONVOLUTIONS = ("convolution", "convolution_backward", "conv1d", "conv2d", "conv3d")
 POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d")

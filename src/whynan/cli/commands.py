@@ -63,7 +63,7 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def fix(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.launch.fixing import Request, choose_patch
+    from whynan.commands.fix.choose import Request, choose_patch
 
     parser.add_argument("--check", action="store_true", help="try the patch on the job, leaving your files alone")
     parser.add_argument("--apply", action="store_true", help="write the patch into your files")
@@ -87,7 +87,7 @@ def fix(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def rerun(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.launch import special_runs
+    from whynan.commands.rerun import rerun_incident
 
     parser.add_argument("--from-step", type=int, metavar="N", help="watch in full from this step on")
     parser.add_argument("--out", metavar="DIR", help="where the new incident goes (default: beside the old one)")
@@ -96,11 +96,11 @@ def rerun(parser: ArgumentParser, words: list[str]) -> int:
     )
     _add_unfenced(parser)
     options, folder = _parse_with_incident(parser, words, "an incident folder")
-    return special_runs.rerun(folder.absolute(), options.from_step, options.out, options.trust, options.unfenced)
+    return rerun_incident(folder.absolute(), options.from_step, options.out, options.trust, options.unfenced)
 
 
 def replay(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.tools.replaying import replay_incident
+    from whynan.commands.replay import replay_incident
 
     dtypes = ("float16", "bfloat16", "float32", "float64")
     parser.add_argument("--json", action="store_true", help="print the outcome as JSON")
@@ -115,7 +115,7 @@ def replay(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def export(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.tools.export import export_incident
+    from whynan.commands.export import export_incident
 
     parser.add_argument("--no-tensors", action="store_true", help="leave out all weights and training data")
     parser.add_argument(
@@ -136,9 +136,9 @@ def explain(parser: ArgumentParser, words: list[str]) -> int:
 
 def scan(parser: ArgumentParser, words: list[str]) -> int:
     from whynan.channel.plan import REHEARSAL_VARIABLE
-    from whynan.launch import special_runs
-    from whynan.tools.scanner import KINDS, pipeline
-    from whynan.tools.scanner.user_code import names_attribute
+    from whynan.commands.scan import KINDS, pipeline
+    from whynan.commands.scan.rehearsed import rehearse_scan
+    from whynan.commands.scan.user_code import names_attribute
 
     parser.add_argument(
         "source",
@@ -195,12 +195,12 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
         raise UsageError("a script is scanned inside its own environment: python -m pip install whynan")
     is_code = is_module or (os.path.isfile(source) if is_script else names_attribute(source))
     if is_code and REHEARSAL_VARIABLE not in os.environ:
-        return special_runs.rehearse_scan(words, allows_unfenced)
+        return rehearse_scan(words, allows_unfenced)
     del options["source"], options["arguments"], options["is_module"]
     # What the user's module prints must not end up in the report.
     with redirect_stdout(sys.stderr):
         if is_script:
-            from whynan.tools.scanner.scripts import scan_script
+            from whynan.commands.scan.scripts import scan_script
 
             results = scan_script(source, arguments, lambda split: pipeline.scan(split, **options), is_module)
             document = {"splits": list(map(dataclasses.asdict, results))}
@@ -212,7 +212,7 @@ def scan(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def inspect(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.tools.inspection import BatchAxis, inspect_file
+    from whynan.commands.inspect import BatchAxis, inspect_file
 
     def batch_axis(text: str) -> BatchAxis:
         try:
@@ -240,17 +240,17 @@ def inspect(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def headroom(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.launch import special_runs
+    from whynan.commands.headroom import survey_job
 
     parser.add_argument("--steps", type=int, default=5, metavar="N", help="end the script after N updates (default: 5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every finding to FILE")
     _add_unfenced(parser)
     options, command = _parse_with_script(parser, words)
-    return special_runs.headroom(command, options.steps, options.json, options.unfenced)
+    return survey_job(command, options.steps, options.json, options.unfenced)
 
 
 def doctor(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.tools.doctor.machine import compare, examine
+    from whynan.commands.doctor.machine import compare, examine
 
     parser.add_argument("--device", help="the device to check (default: the accelerator if there is one, else cpu)")
     parser.add_argument("--json", action="store_true", help="print JSON, which --compare can read later")
@@ -267,10 +267,10 @@ def doctor(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def demo(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.launch import special_runs
+    from whynan.commands.demo.run import run_demo
 
     parser.add_argument("--out", metavar="DIR", help="where the incident goes (default: .whynan)")
-    return special_runs.demo(parser.parse_args(words).out)
+    return run_demo(parser.parse_args(words).out)
 
 
 def _parse_with_incident(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from whynan import __version__
 from whynan.cli import commands
 from whynan.errors import USAGE_STATUS, UsageError
-from whynan.patch.writing import undo_unfinished
+from whynan.source.writing import undo_unfinished
 from whynan.support.messages import say
 
 COMMANDS = {

@@ -8,8 +8,8 @@ from whynan.capture.clock import Clock
 from whynan.describe.phrases import fill
 from whynan.diagnose.facts import Moved, Onset, OnsetKind, Sighting
 from whynan.records import OnsetRecord, ParameterMove
+from whynan.source.places import place_of
 from whynan.support.numbers import number, roughly
-from whynan.support.source import place_of
 
 # For each kind: the end of the headline, the sentence, and what its line does.
 _KINDS: dict[OnsetKind, tuple[str, str, str]] = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
+from whynan.source.places import place_of
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import number
-from whynan.support.source import place_of
 
 
 def fill(template: str, fact: NamedTuple, **extra: object) -> str:

@@ -8,10 +8,10 @@ import re
 from whynan.describe import onsets, spikes
 from whynan.describe.kernel import kernel_detail, kernel_evidence
 from whynan.describe.phrases import fill, shape_or_absence
-from whynan.diagnose import expressions
 from whynan.diagnose.diagnosis import Blame, Diagnosis
 from whynan.diagnose.facts import RaggedItems, Reason, ReasonKind
 from whynan.records import KernelEvidence
+from whynan.source import expressions
 from whynan.support.numbers import dtype_name, number, places, plural
 
 _UNWRITTEN, _FROM_OUTSIDE = "memory that was never written", "a write from outside torch"

@@ -7,13 +7,14 @@ from dataclasses import replace
 from whynan.backend import environment
 from whynan.describe import onsets, reasons, remarks, spikes, stops
 from whynan.describe.symptoms import symptom_record, value_name
-from whynan.diagnose import place_in_run, spread
+from whynan.diagnose import spread
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Note
+from whynan.diagnose.history import place_in_run
 from whynan.records import Birth, Fix, Report
 from whynan.report.causes import PADDING_COLLATE
+from whynan.source.places import library_place, place_fields
 from whynan.support.numbers import dtype_name
-from whynan.support.source import library_place, place_fields
 
 # One step cannot try these, so they are given as advice.
 _FOR_RAGGED_BATCH = (

@@ -10,9 +10,9 @@ from whynan.backend.module_names import Names
 from whynan.describe.phrases import fill, shape_or_absence
 from whynan.diagnose.facts import Passage, Sighting, SightingKind
 from whynan.records import Stop
+from whynan.source.places import library_place, line_key, place_fields
 from whynan.support.numbers import dtype_name, number, places, plural
 from whynan.support.sites import Site
-from whynan.support.source import library_place, line_key, place_fields
 from whynan.trace.graph import Op
 from whynan.trace.trail import Hop, HopKind
 

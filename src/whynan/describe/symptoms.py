@@ -8,9 +8,9 @@ from whynan.capture.alarms import Alarm
 from whynan.capture.spikes import Spike
 from whynan.capture.symptoms import ConvertedOutput, FailedTest, SavedCopy, Symptom
 from whynan.records import Birth, Report, SymptomKind, SymptomRecord
+from whynan.source.places import place_fields
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import number, plural, roughly
-from whynan.support.source import place_fields
 
 SYMPTOMS: dict[SymptomKind, str] = {
     "loss": "The loss was {value} when the update was due.",

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from whynan.backend import free_memory, torch_compat
 from whynan.capture.symptoms import Crash
-from whynan.diagnose import leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import BlindSpot
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import Missing
 from whynan.replay.undo_mode import NeedsOtherRanks
+from whynan.source.places import place_of
 from whynan.support.own_errors import note_swallowed
-from whynan.support.source import place_of
+from whynan.trace.graph import batch_part
 from whynan.trace.slicing import Chain
 
 
@@ -47,7 +47,7 @@ def with_untaped(diagnosis: Diagnosis, unseen: list[BlindSpot]) -> list[BlindSpo
         diagnosis.cause == "inf-arithmetic" and diagnosis.chain is not None and diagnosis.chain.end == "leaf"
     )
     if leaf is not None and leaf.sought != "value" and leaf.value.memory.held is not None:
-        is_from_outside |= leaf_tensors.batch_part(leaf.value) is None
+        is_from_outside |= batch_part(leaf.value) is None
     if not (untaped and is_from_outside) or diagnosis.cause == "ragged-batch":
         return unseen
     ends = [[f"{(place := place_of(site)).file}:{place.line}" for site in lines if site] for lines in untaped]

@@ -13,11 +13,10 @@ from whynan.backend.module_names import Owned
 from whynan.backend.tensors import HALF_TYPES, non_finite
 from whynan.capture.capture import Capture
 from whynan.capture.frameworks import Framework
-from whynan.diagnose import leaf_tensors
-from whynan.diagnose.explaining import born_mask
 from whynan.diagnose.facts import (
     BlindSpot,
     Difference,
+    Explanation,
     Note,
     Oddity,
     Onset,
@@ -27,14 +26,14 @@ from whynan.diagnose.facts import (
     Sighting,
     SpikeEvidence,
 )
-from whynan.diagnose.rules import Explanation
 from whynan.kernels import Judgement
 from whynan.records import Batch, CauseName, Exactness, Pattern, Peak, Phase, Reading, Sample
 from whynan.replay.reproducer import Reproduction
 from whynan.support.sites import Site
 from whynan.trace.axes import MicroBatch
-from whynan.trace.graph import Op, Trace, Value, Where
+from whynan.trace.graph import Op, Trace, Value, Where, batch_part
 from whynan.trace.probe import Operand
+from whynan.trace.reach import born_mask
 from whynan.trace.slicing import Chain, Link
 from whynan.trace.trail import Flush, Lead, Sought, Trail
 
@@ -165,7 +164,7 @@ class Diagnosis:
         arrived, chain = self.blame.arrived, self.chain
         if self.spike is not None:
             return 2 if self.cause != "unknown" else int(self.spike.replayed is not None)
-        if self.cause in ("ragged-batch", "kernel") or (arrived is not None and leaf_tensors.batch_part(arrived)):
+        if self.cause in ("ragged-batch", "kernel") or (arrived is not None and batch_part(arrived)):
             return 2
         return 0 if chain is None or chain.end == "collective" else 1 if chain.end in ("leaf", "unseen") else 2
 

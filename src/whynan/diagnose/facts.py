@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from whynan.capture.spikes import Figures
-from whynan.records import Role
+from whynan.records import CauseName, Role
 from whynan.support.sites import Site
 from whynan.trace.graph import Op
-from whynan.trace.trail import Hop
+from whynan.trace.trail import Hop, Sought
 
 ReasonKind = Literal[
     "kernel", "optimizer's kernel", "outside write", "undefined", "collective", "learning rate", "python number",
@@ -64,6 +64,17 @@ class Reason(NamedTuple):
     # Whether it came on an earlier step than the value's use.
     is_old_warning: bool = False
     dtype: str = ""
+
+
+class Explanation(NamedTuple):
+    """What a rule concludes."""
+
+    cause: CauseName
+    summary: str
+    detail: str
+    # The position of the operand to trace upstream, and what about it is to be explained.
+    guilty: int | None = None
+    sought: Sought = "value"
 
 
 class Sighting(NamedTuple):

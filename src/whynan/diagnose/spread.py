@@ -9,13 +9,14 @@ from dataclasses import replace
 import torch
 
 from whynan.arrays import pattern
-from whynan.diagnose import expressions, leaf_tensors
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Passage
+from whynan.diagnose.upstream import leaf_tensors
 from whynan.records import Pattern, Peak, Place
-from whynan.support import source
+from whynan.source import expressions, syntax
+from whynan.source.places import line_key, place_of
 from whynan.trace.axes import Axes
-from whynan.trace.graph import Op, Trace, Value
+from whynan.trace.graph import Op, Trace, Value, batch_part
 from whynan.trace.probe import Probe
 from whynan.trace.slicing import Link
 
@@ -32,14 +33,14 @@ def path_to_symptom(diagnosis: Diagnosis) -> tuple[Passage, ...]:
     by_line: dict[tuple[tuple[str, int], bool], Passage] = {}
     previous, birth_line = (
         blame.number,
-        blame.where.site and source.line_key(blame.where.library_line or blame.where.site),
+        blame.where.site and line_key(blame.where.library_line or blame.where.site),
     )
     for link in reversed(links):
         op = link.point.op
         turns_nan = previous is not None and math.isnan(link.number) and not math.isnan(previous)
         previous = link.number
         if op.where.site is not None:
-            key = source.line_key(op.where.library_line or op.where.site), op.where.node is not None
+            key = line_key(op.where.library_line or op.where.site), op.where.node is not None
             if turns_nan or not (key in by_line or key[0] == birth_line):
                 by_line[key] = Passage(op, link.number, turns_nan)
     lines = list(by_line.values())
@@ -71,7 +72,7 @@ def term_place(term: tuple[Op, int] | None) -> Place | None:
     if term is None or site is None or call is None:
         return None
     node = call.operands[term[1]]
-    place = dataclasses.replace(source.place_of(site), expression=source.text_of(site, node))
+    place = dataclasses.replace(place_of(site), expression=syntax.text_of(site, node))
     column = place.source.find(place.expression, place.column)
     return place if column < 0 else dataclasses.replace(place, column=column, end_column=column + len(place.expression))
 
@@ -128,7 +129,7 @@ def pattern_of(diagnosis: Diagnosis, axes: Axes | None) -> Pattern | None:
 
 def _name_of(diagnosis: Diagnosis, value: Value) -> str:
     """A field of the batch, a parameter, or else the operator whose result it is."""
-    if (part := leaf_tensors.batch_part(value)) is not None:
+    if (part := batch_part(value)) is not None:
         return part.name
     if (owned := leaf_tensors.owner_of(diagnosis.capture, value)) is not None:
         return diagnosis.capture.names.of_owned(owned)

@@ -25,7 +25,7 @@ from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
 from whynan.replay.variation import Autocast, Variation
-from whynan.support import source
+from whynan.source import syntax
 from whynan.support.trees import map_leaves
 from whynan.support.weak_ids import WeakIdMap
 
@@ -223,7 +223,7 @@ class _Interceptor(TorchFunctionMode):
         if abs(number) != torch.finfo(old).max:
             return number
         site = self._replay_context.site_at(sys._getframe(1))
-        is_typed = site is not None and f"{abs(number):.0f}" in source.file_text(site).replace("_", "")
+        is_typed = site is not None and f"{abs(number):.0f}" in syntax.file_text(site).replace("_", "")
         return number if is_typed else math.copysign(torch.finfo(new).max, number)
 
 

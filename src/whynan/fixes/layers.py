@@ -6,10 +6,9 @@ import ast
 
 from torch import nn
 
-from whynan.diagnose import expressions
-from whynan.diagnose.expressions import WrittenCall
-from whynan.fixes.scripts import UserFile
-from whynan.support import source
+from whynan.source import expressions, syntax
+from whynan.source.expressions import WrittenCall
+from whynan.source.user_file import UserFile
 from whynan.support.sites import IS_USER_FILE
 from whynan.trace.graph import Trace
 
@@ -26,11 +25,11 @@ class WrittenCalls:
         for site, module in {(op.where.site, op.where.module) for op in trace.ops if op.where.node is None}:
             forward = getattr(getattr(type(module), "forward", None), "__code__", None)
             if site is not None and module is not None and not (forward and IS_USER_FILE[forward.co_filename]):
-                self._layers.setdefault(source.node_at(site), set()).add(module)
+                self._layers.setdefault(syntax.node_at(site), set()).add(module)
 
     def at(self, script: UserFile, node: ast.AST | None = None) -> WrittenCall | None:
         """Of the expression at the script's site, unless `node` is another in the same scope."""
-        node = node or source.node_at(script.site)
+        node = node or syntax.node_at(script.site)
         if node not in self._layers:
             return expressions.as_call(node, script.site)
         layer, *others = self._layers[node]

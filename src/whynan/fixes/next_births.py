@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from whynan.backend import free_memory
 from whynan.capture.symptoms import BadGradient, BadLoss
-from whynan.diagnose import births, explaining, leaf_tensors
+from whynan.diagnose.birth import births, explaining
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.trials import TrialResult
 from whynan.support.own_errors import note_swallowed
 from whynan.trace import slicing
+from whynan.trace.graph import batch_part
 
 
 def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadline: float) -> Diagnosis | None:
@@ -47,5 +48,5 @@ def is_spoiled_by_the_run(diagnosis: Diagnosis, later: Diagnosis) -> bool:
         return later.chain is not None and later.chain.end == "unseen"
     is_same = first.arrived is not None and first.arrived.memory.storage() is arrived.memory.storage()
     # For a value that was never made by torch, or that came with a batch, the trial has seen all that there is to see.
-    is_from_outside = is_same or leaf_tensors.batch_part(arrived) is not None
+    is_from_outside = is_same or batch_part(arrived) is not None
     return later.blame.birth is not None or not is_from_outside

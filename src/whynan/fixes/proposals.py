@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from whynan.fixes.change import Change
-from whynan.fixes.scripts import UserFile
 from whynan.records import Edit, Fix, FixEffect
+from whynan.source.user_file import UserFile
 
 # Each with the file that it is for.
 Placed = Sequence[tuple[UserFile, Edit]]

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from whynan.diagnose import expressions
-from whynan.diagnose.expressions import WrittenCall
-from whynan.fixes.scripts import UserFile, callee
 from whynan.records import Edit
 from whynan.replay.locator import ReplayContext
+from whynan.source import expressions
+from whynan.source.expressions import WrittenCall
+from whynan.source.syntax import callee, is_in_place, is_number
+from whynan.source.user_file import UserFile
 from whynan.support.sites import Site
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
@@ -180,14 +181,6 @@ def can_fill(template: str, operand: ast.expr) -> bool:
     names = (callee(node) for node in ast.walk(operand) if isinstance(node, ast.Call))
     is_plain = all(hasattr(Tensor, name) and name not in _DRAWS and not name.endswith("_") for name in names)
     return is_plain or template.count("{0}") < 2
-
-
-def is_number(node: ast.expr) -> bool:
-    return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
-
-
-def is_in_place(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
 
 
 def _is_temporary(node: ast.expr, site: Site) -> bool:

@@ -13,16 +13,16 @@ import torch
 
 from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes import bad_items, guards, precision, settings, tensors, training
 from whynan.fixes.change import Change
-from whynan.fixes.float32_set import Float32Search
 from whynan.fixes.next_births import is_spoiled_by_the_run, next_birth
 from whynan.fixes.proposals import Proposal
+from whynan.fixes.propose import bad_items, guards, precision, settings, tensors, training
+from whynan.fixes.propose.float32_set import Float32Search
 from whynan.fixes.trials import TrialResult, distance, run_trial
-from whynan.patch.health import Usual
 from whynan.records import Fix
+from whynan.source.places import place_of
+from whynan.support.loss_range import Usual
 from whynan.support.numbers import number
-from whynan.support.source import place_of
 
 _MOST_GUARDS = 4
 # A guard that leaves the loss this many times the largest healthy one ranks below the other fixes.

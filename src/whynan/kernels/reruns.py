@@ -15,7 +15,7 @@ from whynan.backend.op_call import OpCall
 from whynan.backend.random_state import KeptRandomness
 from whynan.backend.tensors import dense, is_inexact, non_finite, widened
 from whynan.kernels.blocks import copy_into_blocks
-from whynan.kernels.stand_ins import stand_in_for
+from whynan.kernels.plain_forms import stand_in_for
 from whynan.kernels.values import mostly_agree
 
 # Bookkeeping that the fused optimizer and scaler kernels accept in float32 only.

@@ -24,8 +24,8 @@ from whynan.backend.tensors import dense, is_inexact, widened
 from whynan.kernels import bounds
 from whynan.kernels.judgement import Grounds, Judgement, Rerun, RerunKind, Verdict
 from whynan.kernels.native import judge_native
+from whynan.kernels.plain_forms import stand_in_for
 from whynan.kernels.reruns import promoted, run_in_float64, run_on_copies, run_portably
-from whynan.kernels.stand_ins import stand_in_for
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import dtype_name
 from whynan.support.trees import leaves

@@ -1,1 +1,1 @@
-"""The parent process, start-up in the watched child, and what passes between them."""
+"""The parent process, which starts a job and waits for it. It never imports torch."""

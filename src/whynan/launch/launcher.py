@@ -19,7 +19,7 @@ from whynan.launch import environments, interpreter
 from whynan.launch.signals import forwarded_to
 from whynan.support.messages import say
 
-_SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+_SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "child", "site")
 
 # Starts a job in an environment, waits for it, and returns its process id and its exit status.
 Runner = Callable[[Job, dict[str, str]], tuple[int, int]]

@@ -13,7 +13,7 @@ from whynan.backend.tensors import HALF_TYPES, write_quietly
 from whynan.portable import policy
 from whynan.portable.stored_trace import StoredOp, StoredTrace, Summary, Target
 from whynan.portable.views import summary_of, tensor_at
-from whynan.support.source import line_key, place_of
+from whynan.source.places import line_key, place_of
 from whynan.support.trees import map_leaves
 from whynan.trace.graph import Element, Op, OutOfReach, Point, Trace, Value
 from whynan.trace.probe import operands_of

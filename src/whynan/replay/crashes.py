@@ -6,7 +6,7 @@ from traceback import walk_tb
 
 from torch import Tensor
 
-from whynan.support.source import span_of
+from whynan.source.syntax import span_of
 from whynan.trace.elements import comparable, worst_element
 from whynan.trace.graph import Element, Op, Trace, Value
 

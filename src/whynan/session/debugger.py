@@ -10,10 +10,10 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any, TextIO
 
-from whynan.diagnose import expressions
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.rehearsal.in_process import for_real
-from whynan.support import source
+from whynan.source import expressions
+from whynan.source.places import line_key
 from whynan.support.messages import say
 from whynan.support.sites import Site
 from whynan.trace.probe import operands_of
@@ -48,7 +48,7 @@ def _interact(site: Site, names: dict[str, Any], streams: tuple[TextIO, TextIO])
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not site[0]:
         frame = frame.f_back
-    if frame is None or frame.f_lineno != source.line_key(site)[1]:
+    if frame is None or frame.f_lineno != line_key(site)[1]:
         frame = _frame_at(site, frame)
     with contextlib.redirect_stdout(streams[0]), contextlib.redirect_stderr(streams[1]), for_real():
         debugger = pdb.Pdb(nosigint=True)
@@ -63,7 +63,7 @@ def _interact(site: Site, names: dict[str, Any], streams: tuple[TextIO, TextIO])
 
 def _frame_at(site: Site, live: FrameType | None) -> FrameType:
     """The line has finished running, so a stand-in frame points at it, with its function's variables if they remain."""
-    filename, line = source.line_key(site)
+    filename, line = line_key(site)
     namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     owners = (namespace for namespace in namespaces if namespace.get("__file__") == filename)
     global_names = dict(live.f_globals if live is not None else next(owners, {}))

@@ -65,7 +65,7 @@ class Filing:
 
     def _write_previews(self, diagnosis: Diagnosis) -> None:
         try:
-            from whynan.diagnose.batch_fields import previews_of
+            from whynan.describe.previews import previews_of
             from whynan.report import previews
 
             self._previews = previews_of(diagnosis)

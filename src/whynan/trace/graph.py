@@ -14,6 +14,7 @@ from torch import Tensor
 
 from whynan.backend.op_call import OpCall
 from whynan.backend.operators import Traits, named_arguments
+from whynan.capture.batches import BatchPart
 from whynan.capture.tape import Held
 from whynan.records import Phase
 from whynan.support.sites import IS_LIBRARY_FILE, Site
@@ -269,3 +270,8 @@ def drop_data(op: Op) -> None:
         is_untouched_leaf = value.memory.is_leaf and not (value.memory.times and value.memory.times[0] < value.time)
         if not is_untouched_leaf and (value.is_inexact or value.numel > _SMALL_INDEX):
             value.kept = None
+
+
+def batch_part(value: Value) -> BatchPart | None:
+    held = value.memory.held
+    return held[0].source if held is not None and isinstance(held[0].source, BatchPart) else None

@@ -13,7 +13,7 @@ from torch import Tensor
 from whynan.backend.tensors import non_finite
 from whynan.support.trees import leaves
 from whynan.trace.elements import comparable
-from whynan.trace.graph import Op, Trace, Value
+from whynan.trace.graph import Op, Point, Trace, Value
 from whynan.trace.probe import FINITE_FILL, run_whole
 
 # For each value as it was read, by id: the elements that are bad because of one birth.
@@ -117,3 +117,17 @@ def _infinite(value: Value) -> Tensor:
 def _bad(value: Value) -> Tensor:
     assert value.data is not None
     return non_finite(value.data)
+
+
+def born_mask(point: Point) -> Tensor:
+    """The elements that this operator made bad in the same way, leaving out those it was handed bad."""
+    assert point.value.data is not None
+    numbers = comparable(point.value.data)
+    mask = ~numbers.isfinite()
+    outputs = zip(point.op.outputs, born_here(point.op), strict=False) if point.op.has_data else ()
+    born = next((own for value, own in outputs if value is point.value), mask)
+    if not born[point.element]:
+        return numbers.isnan() if numbers[point.element].isnan() else mask
+    # A log makes -inf of zeros, and `mask * -inf` of ones. Unlike the NaN beside it, that may well be harmless.
+    makes_both = point.op.name.startswith(("log", "pow", "rsqrt")) or any(map(math.isinf, leaves(point.op.args, float)))
+    return born & numbers.isnan() if makes_both and numbers[point.element].isnan() else born

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from whynan.backend import atomics
-from whynan.support.source import line_key
+from whynan.source.places import line_key
 from whynan.trace.elements import comparable, number_at
 from whynan.trace.graph import Element, Op, OutOfReach, Point, Trace, Value
 from whynan.trace.probe import Operand, Probe, first_needed

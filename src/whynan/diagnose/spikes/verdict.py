@@ -12,14 +12,18 @@ from whynan.backend.tensors import storage_of
 from whynan.capture.capture import Capture
 from whynan.capture.spikes import Figures, Spike
 from whynan.capture.tape import Entry
-from whynan.diagnose import batch_fields, blind_spots, changes, expressions, items, leaf_tensors, onsets, origins
+from whynan.diagnose import blind_spots
 from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Outlier, Reason, Sighting, SpikeEvidence
+from whynan.diagnose.history import changes, onsets
+from whynan.diagnose.samples import batch_fields, items
 from whynan.diagnose.spikes import culprits, departure, experiments
 from whynan.diagnose.spikes.departure import Departure, Healthy
 from whynan.diagnose.spikes.experiments import Measurement
+from whynan.diagnose.upstream import leaf_tensors, origins
 from whynan.replay.refetch import Refetched
 from whynan.replay.reproducer import Reproducer
+from whynan.source import expressions
 from whynan.support.sites import Site
 from whynan.trace import trail as trails
 from whynan.trace.elements import largest_element

@@ -27,8 +27,8 @@ from whynan.capture import flows
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.symptoms import BadOutput, ConvertedOutput
 from whynan.capture.tape import Tape
+from whynan.source.finiteness_tests import Reaction, clause_at
 from whynan.support.sites import Site, calling_site
-from whynan.watcher.checks.guard_clauses import Reaction, clause_at
 from whynan.watcher.roots import Root
 from whynan.watcher.state import Watcher
 

@@ -26,9 +26,9 @@ from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.history import PastUpdate
 from whynan.capture.symptoms import BadGradient, BadLoss, EndlessSkips, PeerFault
 from whynan.capture.tape import Tape
+from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
-from whynan.support.source import place_of
 from whynan.watcher.checks import update_results
 from whynan.watcher.checks.outputs import Outputs, is_alarming
 from whynan.watcher.checks.saved_weights import SavedWeights

@@ -23,7 +23,7 @@ from whynan.capture.batches import BatchPart
 from whynan.capture.provenance import Write
 from whynan.capture.tape import Held, Tape
 from whynan.support.sites import user_site
-from whynan.watcher.checks.guards import Guards
+from whynan.watcher.checks.own_tests import Guards
 from whynan.watcher.hooks.recorder import Recorder
 
 _LOSSES_KEPT = 4096

@@ -1,0 +1,1 @@
+"""What each subcommand does, once cli/ has parsed its arguments."""

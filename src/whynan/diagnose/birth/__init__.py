@@ -1,0 +1,1 @@
+"""Where the bad value was born, and why."""

@@ -1,0 +1,188 @@
+"""Decide what to blame, from where the slice ended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from whynan import kernels
+from whynan.backend import optimizers
+from whynan.capture.batches import BatchPart
+from whynan.capture.capture import Capture
+from whynan.capture.provenance import NumpyWarning
+from whynan.diagnose.birth import bad_inputs, early_births, explaining
+from whynan.diagnose.diagnosis import Blame, Upstream, at_line
+from whynan.diagnose.facts import BlindSpot, Explanation, Note, Reason, Sighting
+from whynan.diagnose.history import changes
+from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.diagnose.upstream.leaf_tensors import InDataset
+from whynan.records import CauseName
+from whynan.replay.refetch import Refetched
+from whynan.source import expressions
+from whynan.trace import slicing
+from whynan.trace.graph import Element, Trace, Value, batch_part
+from whynan.trace.probe import operands_of
+from whynan.trace.slicing import Chain, Link
+from whynan.trace.trail import Lead
+
+
+def blame(capture: Capture, trace: Trace, chain: Chain) -> Blame:
+    found = _through_state(capture, chain, _blame_end(capture, trace, chain))
+    return found if found.number is not None else replace(found, number=chain.number)
+
+
+def cause_of(capture: Capture, blame: Blame, upstream: Upstream) -> CauseName:
+    """Why the operand was like that, or how the run got there, can give the cause another name."""
+    cause = "uninitialized" if upstream.is_unwritten else "underflow" if upstream.underflow else blame.cause
+    return "divergence" if cause == "overflow" and changes.growth(capture.readings(), blame.where.step) else cause
+
+
+def _through_state(capture: Capture, chain: Chain, found: Blame) -> Blame:
+    """Name the parameter or buffer that the value was written into at set-up, on its way to the symptom."""
+    writes = (link for link in reversed(chain.links) if link.point.op.where.phase == "setup")
+    holders = ((link, leaf_tensors.owner_of(capture, link.point.value)) for link in writes)
+    link, owned = next(((link, owned) for link, owned in holders if owned is not None), (None, None))
+    if link is None or owned is None or found.state is not None or link is chain.links[0]:
+        return found
+    name = capture.names.of_owned(owned)
+    if isinstance(found.reason, Reason) and found.reason.kind == "input" and not found.reason.numpy_warning:
+        reason = Reason("written state", name, link.number)
+        return Blame(link.point.op.where, "bad-state", reason, arrived=found.arrived, state=owned)
+    return replace(found, notes=(*found.notes, Note("written into", name, link.point.op.where.site)))
+
+
+def _blame_end(capture: Capture, trace: Trace, chain: Chain) -> Blame:
+    alarm = capture.alarm
+    if not chain.links and alarm.is_after_update and optimizers.is_foreign(alarm.optimizer):
+        reason = Reason("optimizer's kernel", type(alarm.optimizer).__name__)
+        where = at_line(alarm.site, "optimizer", alarm.step)
+        return Blame(where, "unknown", reason, blind_spots=(BlindSpot("optimizer's kernel"),))
+    if chain.leaf is not None and chain.end == "leaf":
+        return _blame_leaf(capture, trace, chain, *chain.leaf)
+    last = chain.links[-1]
+    if chain.end == "computed":
+        return _blame_operator(trace, last)
+    if chain.end == "literal":
+        return _blame_literal(capture, trace, chain)
+    if chain.end == "empty":
+        return _at_link(last, "uninitialized", Reason("empty", last.point.op.name, chain.number))
+    if chain.end == "collective":
+        return _at_link(last, "unknown", Reason("collective"), blind_spots=(BlindSpot("other rank"),))
+    return _at_link(last, "unknown", Reason("outside write"))
+
+
+def _at_link(link: Link, cause: CauseName, reason: Reason | Explanation, **rest: Any) -> Blame:
+    return Blame(link.point.op.where, cause, reason, link, **rest)
+
+
+def _blame_operator(trace: Trace, link: Link) -> Blame:
+    point, op = link.point, link.point.op
+    explanation, guilty = explaining.explain_birth(point)
+    args, kwargs = operands_of(op)
+    if op.is_native:
+        kernel = kernels.judge_native(op.function, args, kwargs)
+    else:
+        kernel = kernels.judge_operator(op.function, args, kwargs, point.output_number, point.element)
+    if kernel.verdict == "kernel":
+        return _at_link(link, "kernel", Reason("kernel", op.label), kernel=kernel)
+    return _at_link(link, explanation.cause, explanation, trace=trace, guilty=guilty, kernel=kernel)
+
+
+def _blame_literal(capture: Capture, trace: Trace, chain: Chain) -> Blame:
+    """The value came into torch as a plain number."""
+    last, op = chain.links[-1], chain.links[-1].point.op
+    if (function := _torch_function_behind(chain)) is not None:
+        return _at_link(chain.links[-2], "domain", Reason("undefined", function))
+    optimizer = capture.alarm.optimizer
+    rate = optimizers.non_finite_rate(optimizer) if optimizer is not None and op.where.phase == "optimizer" else None
+    if rate is None and math.isinf(chain.number):
+        return _blame_infinity(trace, chain, [Sighting("writes", op.where.site, "origin", number=chain.number, op=op)])
+    reason = Reason("python number", op.name, math.nan) if rate is None else Reason("learning rate", number=rate)
+    in_numpy = bad_inputs.blame_first_warning(capture, reason, op.where.phase, op.where.step)
+    unseen = (BlindSpot("python number"),)
+    found = in_numpy or _at_link(last, "bad-input" if rate is None else "bad-state", reason, blind_spots=unseen)
+    return replace(found, number=reason.number)
+
+
+def _torch_function_behind(chain: Chain) -> str | None:
+    """Some of torch's functions, such as `logdet`, pick a NaN of their own with `where`."""
+    ops = [link.point.op for link in chain.links[-2:]]
+    is_picked = [op.name for op in ops] == ["where", "scalar_tensor"] and ops[0].where.site == ops[1].where.site
+    call = expressions.call_at(ops[0].where.site) if is_picked and math.isnan(chain.number) else None
+    return call.name if call is not None and call.name != "where" and hasattr(torch, call.name) else None
+
+
+def _blame_infinity(trace: Trace, chain: Chain, sightings: Iterable[Sighting]) -> Blame:
+    """An infinity that was written on purpose is innocent. The operator that had no answer for it is blamed."""
+    link = explaining.blamed_for_infinity(chain)
+    trace.load(link.point.op)
+    reason = explaining.explain_infinity(link, chain.number)
+    mask = explaining.mask_behind(trace, chain)
+    found = _at_link(link, "inf-arithmetic", reason, number=link.number, sightings=tuple(sightings))
+    return replace(found, trace=trace, mask=mask)
+
+
+def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, element: Element) -> Blame:
+    """The value was bad before the replay began."""
+    part, owned = batch_part(value), leaf_tensors.owner_of(capture, value)
+    reader = chain.links[-1] if chain.links else None
+    in_item: list[Sighting] = []
+    unseen: tuple[BlindSpot, ...] = ()
+    if part is not None and (entered := leaf_tensors.enter_dataset(capture, value, element, part)) is None:
+        unseen = (BlindSpot("stream" if part.fetch.indices is None else "other batch"),)
+    elif part is not None and entered is not None:
+        inner = slicing.follow(entered.fetched.trace, entered.field, entered.element)
+        step = part.fetch.step if reader is None else reader.point.op.where.step
+        if (found := _blame_dataset(capture, entered, inner, Reason("batch", part.name, chain.number))) is not None:
+            return replace(found, where=found.where._replace(step=step), arrived=value)
+        in_item += origins.through_item(capture, entered, inner)
+        if inner.end == "leaf" and inner.leaf is not None and (found := _blame_early(capture, *inner.leaf)):
+            return replace(found, arrived=value, notes=(Note("reached model", part.name),))
+    if part is None and (found := _blame_early(capture, value, element)) is not None:
+        name = "" if owned is None else capture.names.of_owned(owned)
+        use = capture.alarm.site if reader is None else reader.point.op.where.site
+        return replace(found, arrived=value, state=owned, notes=(Note("waited in" if name else "waited", name, use),))
+    is_mask = chain.number == -math.inf and (owned is None or not owned.is_parameter or chain.nan_maker is not None)
+    is_mask &= part is None or _is_usually_masked(part)
+    if is_mask and reader is not None and leaf_tensors.unwritten_site(capture, value) is None:
+        found = _blame_infinity(trace, chain, origins.of_leaf(capture, Lead(value, element, "value")))
+    else:
+        found = bad_inputs.blame(capture, value, reader, chain.number)
+    is_unconfirmed = part is not None and bool(unseen) and found.cause == "bad-input"
+    if is_unconfirmed and capture.untaped and value.memory.held is not None and value.memory.held[0].version:
+        found = bad_inputs.made_unseen(found)  # Something has written to the batch since it was made.
+    return replace(found, sightings=(*in_item, *found.sightings), blind_spots=unseen + found.blind_spots)
+
+
+def _blame_early(capture: Capture, leaf: Value, element: Element) -> Blame | None:
+    found = early_births.follow(capture, leaf, element)
+    return None if found is None else blame(capture, *found)
+
+
+def _is_usually_masked(part: BatchPart) -> bool:
+    """Whether this field held -inf in an earlier batch too, as an attention mask does."""
+    past = part.fetch.notes.inputs.fields.get(part.name)
+    return past is not None and any(n < part.fetch.number and float(low) == -math.inf for n, low, _ in past.ranges)
+
+
+def _blame_dataset(capture: Capture, entered: InDataset, chain: Chain, arrival: Reason) -> Blame | None:
+    """The birth, if it is in the code that made the batch."""
+    if chain.end in ("computed", "empty") and chain.links[-1].point.op.where.site is not None:
+        return replace(blame(capture, entered.fetched.trace, chain), notes=(Note("reached model", arrival.name),))
+    warnings = _warnings_for(entered.fetched, entered.position) if chain.end == "leaf" else []
+    return bad_inputs.blame_numpy(warnings, arrival, "data")
+
+
+def _warnings_for(fetched: Refetched, position: int | None) -> list[NumpyWarning]:
+    """A line that warns for the healthy items as well is no suspect."""
+    own = fetched.warnings.get(position) or fetched.warnings.get(None, [])
+    others = [
+        {warning.site for warning in fetched.warnings.get(other, [])}
+        for other in range(len(fetched.items))
+        if other != position
+    ]
+    return [warning for warning in own if not (others and all(warning.site in sites for sites in others))]

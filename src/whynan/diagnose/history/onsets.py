@@ -1,0 +1,184 @@
+"""The update at which training went wrong: how far it moved which parameters, and what was special about it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from whynan.backend import optimizers
+from whynan.backend.tensors import has_storage, storage_of
+from whynan.capture.capture import Capture, SeenOptimizer
+from whynan.capture.history import PastUpdate
+from whynan.capture.moves import RATE_RISE, Move
+from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.facts import Moved, Onset
+from whynan.diagnose.history import changes
+from whynan.diagnose.upstream import leaf_tensors
+from whynan.source import syntax
+
+# Something that happened more updates ago than this is not what made an update special.
+RECENT_UPDATES = 10
+# An update is oversized if it moves a parameter by this many times its largest weight.
+_OVERSIZED = 5.0
+# An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
+_BEYOND_RATE = 2.5
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+_LISTED = 3
+# The causes that weights which have grown out of range can lead to.
+_ARITHMETIC = ("divergence", "overflow", "underflow", "zero-division", "domain", "singular-gradient", "inf-arithmetic")
+
+
+def of_divergence(diagnosis: Diagnosis) -> Onset | None:
+    """For a NaN or an infinity that followed growth of the loss, or one oversized update."""
+    capture, step = diagnosis.capture, diagnosis.blame.where.step
+    if diagnosis.cause not in _ARITHMETIC or diagnosis.blame.where.phase in ("setup", "data"):
+        return None
+    growth = changes.growth(capture.readings(), step)
+    if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
+        return None
+    start = step - RECENT_UPDATES if growth is None else growth.then_step
+    measured = [(seen, move) for seen, move in _moves(capture) if start <= move.step < step]
+    for seen, move in measured:
+        is_early = growth is None or move.step <= start + 1
+        if is_early and _size_of(_moved(capture, seen, move)[0]) > _OVERSIZED:
+            return _onset(capture, seen, move.step, move)
+    if growth is None:
+        return None
+    trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
+    first = next((move for seen, move in measured if seen is trainer), None)
+    return _onset(capture, trainer, start, first)._replace(is_gradual=True)
+
+
+def since(capture: Capture, step: int) -> Onset:
+    """Of the updates from `step` on, the one that moved its weights most."""
+    measured = [(seen, move) for seen, move in _moves(capture) if move.step >= step]
+    trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
+    seen, move = max(measured, key=lambda pair: _size_of(_moved(capture, *pair)[0]), default=(trainer, None))
+    return _onset(capture, seen, step if move is None else move.step, move)
+
+
+def _moves(capture: Capture) -> list[tuple[SeenOptimizer, Move]]:
+    pairs = ((seen, move) for seen in capture.optimizers for move in seen.moves)
+    known = (pair for pair in pairs if pair[1].positions[-1] < len(optimizers.parameters_of(pair[0].optimizer)))
+    return sorted(known, key=lambda pair: pair[1].step)
+
+
+def _size_of(moved: Moved) -> float:
+    return moved.change / moved.scale if moved.scale else math.inf if moved.change else 0.0
+
+
+def _moved(capture: Capture, seen: SeenOptimizer, move: Move) -> list[Moved]:
+    """The largest move against the weight first."""
+    parameters, (moves, weights) = optimizers.parameters_of(seen.optimizer), move.sizes.tolist()
+    groups = [number for number, group in enumerate(seen.optimizer.param_groups) for _ in group["params"]]
+    # A bias may start at zero, and then any move would be huge against it.
+    floor, found = statistics.median_high(weights), []
+    for position, change, weight in zip(move.positions, moves, weights, strict=True):
+        parameter, group = parameters[position], groups[position]
+        rate = move.rates[group] if group < len(move.rates) else None
+        if move.number == seen.steps - 1 and rate and capture.alarm.weights == "intact":
+            change = max(change, rate * _last_adam_step(seen.optimizer, group, parameter))
+        name = capture.names.of_tensor(parameter) or ""
+        found.append(Moved(parameter, position, group, name, change, weight, max(weight, floor), rate))
+    return sorted(found, key=_size_of, reverse=True)
+
+
+def _last_adam_step(optimizer: Any, group: int, parameter: Tensor) -> float:
+    """As a multiple of the rate. It follows from the state, and so covers a row that the sampled elements missed."""
+    state, settings = optimizer.state.get(parameter, {}), optimizer.param_groups[group]
+    if type(optimizer).__name__ not in ("Adam", "AdamW") or not has_storage(state.get("exp_avg", Tensor())):
+        return 0.0
+    if not optimizers.is_well_known(optimizer) or settings["amsgrad"] or "step" not in state:
+        return 0.0
+    first, second = (1 - float(beta) ** float(state["step"]) for beta in settings["betas"])
+    return float((state["exp_avg"] / first / ((state["exp_avg_sq"] / second).sqrt() + settings["eps"])).abs().max())
+
+
+def _onset(capture: Capture, seen: SeenOptimizer | None, step: int, move: Move | None) -> Onset:
+    if seen is None:
+        return Onset("rate", step, capture.alarm.site, counted_as=step)
+    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
+    updates = [past for past in map(PastUpdate._make, capture.history.updates) if past.optimizer_serial == seen.serial]
+    earlier, later = [past for past in updates if past.step <= step], [past for past in updates if past.step > step]
+    moved = [] if move is None else _moved(capture, seen, move)
+    rate = earlier[-1].learning_rate if earlier else None
+    group = moved[0].group if moved else 0
+    plain = Onset(
+        "rate",
+        step,
+        next(iter(seen.group_sites[group:] or seen.group_sites), None) or capture.alarm.site,
+        moved[0].rate if move is not None and move.step == step else rate,
+        tuple(moved[:_LISTED]),
+        None if move is None else move.step,
+        optimizer=seen.optimizer,
+        update_site=None if move is None else move.site,
+        counted_as=max((other for other in with_loss if other <= step), default=step),
+        schedule=capture.provenance.schedulers.get(seen.optimizer),
+    )
+    plain = plain._replace(rate_site=plain.site)
+    # The history holds the failing step too, if it got as far as the optimizer.
+    number = seen.steps - 1 - sum(past.step < capture.alarm.step for past in later)
+    reasons = (
+        _after_resume(capture, seen, plain, number),
+        _after_unfreezing(capture, seen, plain, move, moved),
+        _after_rise(capture, seen, plain, earlier),
+        _with_low_second_moment(seen, plain, moved, number),
+    )
+    return next((onset for each in reasons for onset in each), plain)
+
+
+def _after_resume(capture: Capture, seen: SeenOptimizer, plain: Onset, number: int) -> Iterator[Onset]:
+    restored = capture.provenance.optimizer_loads.get(seen.optimizer)
+    if restored is not None and 0 <= plain.step - restored.step <= RECENT_UPDATES:
+        yield plain._replace(kind="restored state", site=restored.site)
+    if restored is not None or number > RECENT_UPDATES or not any(seen.optimizer.state.values()):
+        return
+    owners = (capture.names.owner_of(storage_of(weight)) for weight in optimizers.parameters_of(seen.optimizer))
+    loads = [None if owned is None else leaf_tensors.load_of(capture, owned) for owned in owners]
+    if loads and all(loads) and (last := loads[-1]) is not None:
+        yield plain._replace(kind="lost state", site=last[0].site)
+    elif seen.earlier_steps:
+        yield plain._replace(kind="new optimizer")
+
+
+def _after_unfreezing(
+    capture: Capture, seen: SeenOptimizer, plain: Onset, move: Move | None, moved: list[Moved]
+) -> Iterator[Onset]:
+    if move is None or not (before := [other for other in seen.moves if other.number < move.number - RECENT_UPDATES]):
+        return
+    trained = {position for other in before for position in other.positions}
+    fresh, thawed = [each for each in moved if each.position not in trained], capture.provenance.unfreezing
+    if fresh and fresh[0].group >= len(before[-1].rates) and fresh[0].group < len(seen.group_sites):
+        site = seen.group_sites[fresh[0].group]
+    elif fresh and thawed is not None and 0 <= move.step - thawed.step <= RECENT_UPDATES:
+        site = thawed.site
+    else:
+        return
+    yield plain._replace(kind="unfrozen", site=site, name=fresh[0].name)
+
+
+def _after_rise(capture: Capture, seen: SeenOptimizer, plain: Onset, earlier: list[PastUpdate]) -> Iterator[Onset]:
+    group = plain.moved[0].group if plain.moved and plain.measured_step == plain.step else 0
+    rates = [(past.step, past.learning_rate) for past in earlier[-RECENT_UPDATES:]]
+    if group:
+        rates = [(m.step, m.rates[group]) for m in seen.moves if m.step <= plain.step and group < len(m.rates)]
+    known = [(rate, -step) for step, rate in rates[-RECENT_UPDATES:] if rate is not None]
+    if known and plain.rate is not None and plain.rate > RATE_RISE * min(known)[0]:
+        site = syntax.sole_store_under("lr", capture.alarm.site) or plain.schedule or plain.site
+        low, step = min(known)
+        yield plain._replace(kind="schedule", site=site, rate_site=site, number=low, then_step=-step)
+
+
+def _with_low_second_moment(seen: SeenOptimizer, plain: Onset, moved: list[Moved], number: int) -> Iterator[Onset]:
+    adaptive = [
+        m for m in moved if m.rate and any(k in seen.optimizer.state.get(m.parameter, ()) for k in _SECOND_MOMENTS)
+    ]
+    beyond, name = max(((each.change / (each.rate or 1), each.name) for each in adaptive), default=(0.0, ""))
+    # Weight decay moves large weights by more than the rate, too.
+    has_grown = plain.measured_step != plain.step
+    if beyond > _BEYOND_RATE and number > RECENT_UPDATES and not has_grown:
+        yield plain._replace(kind="second moment", name=name, number=beyond)

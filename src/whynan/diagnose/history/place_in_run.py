@@ -1,0 +1,37 @@
+"""When the birth happened, as the user counts: the stage, and the iteration."""
+
+from __future__ import annotations
+
+from whynan.capture import calls
+from whynan.capture.symptoms import BadOutput
+from whynan.capture.tape import Entry
+from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.samples import batch_fields
+from whynan.records import Stage
+
+
+def stage_of(diagnosis: Diagnosis) -> Stage:
+    capture, symptom = diagnosis.capture, diagnosis.capture.alarm.symptom
+    if diagnosis.blame.where.phase == "setup":
+        return "setup"
+    entries = map(Entry._make, reversed(capture.alarm.tape.entries))
+    last_call = next((entry for entry in entries if entry.kind == calls.MODULE), None)
+    # A teacher that runs without gradients inside a training step is still training.
+    died_without_gradients = symptom.is_fatal and last_call is not None and not last_call.context.grad
+    if not (isinstance(symptom, BadOutput) or died_without_gradients):
+        return "training"
+    return "evaluation" if capture.has_trained else "inference"
+
+
+def iteration_of(diagnosis: Diagnosis) -> int | None:
+    """None for inference where nothing says what a batch is."""
+    capture, where = diagnosis.capture, diagnosis.blame.where
+    if diagnosis.cause == "bad-update" and diagnosis.onset is not None:
+        return capture.clock.iteration_at(diagnosis.onset.counted_as)
+    if stage_of(diagnosis) != "inference":
+        return capture.clock.iteration_at(where.step)
+    if (fetch := batch_fields.at_birth(diagnosis)[0]) is not None:
+        return fetch.number - 1
+    if where.module_calls is None and diagnosis.chain is not None and diagnosis.chain.links:
+        where = diagnosis.chain.links[-1].point.op.where
+    return where.module_calls if len(capture.alarm.tape.modules()) == 1 else None

@@ -1,0 +1,1 @@
+"""Which samples are responsible, and what they hold."""

@@ -1,0 +1,110 @@
+"""The tensors of the batch that a fault was born from, and their shapes and ranges."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from whynan.backend.tensors import has_storage
+from whynan.capture.batches import BatchPart, Fetch
+from whynan.capture.tape import Tape
+from whynan.diagnose.diagnosis import Culprits, Diagnosis
+from whynan.diagnose.samples import attribution, datasets
+from whynan.records import Batch, BatchField
+from whynan.replay.refetch import Refetched, refetch
+from whynan.source.places import place_of
+from whynan.support.numbers import dtype_name
+from whynan.trace.elements import comparable
+from whynan.trace.graph import BatchInput, batch_part
+
+_FIELDS_SHOWN = 16
+
+
+def at_birth(diagnosis: Diagnosis) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    """The micro-batch of the birth: a loader's if there is one, else what the first module was given."""
+    trace, culprits = diagnosis.trace, diagnosis.culprits
+    seed = None if culprits is None else culprits.batch.seed
+    seed = seed if seed is not None and seed.from_loader else loader_seed(diagnosis) or seed
+    time = _time_of(diagnosis)
+    before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
+    if seed is None and before:
+        from_loader = [candidate for candidate in before if candidate.from_loader]
+        seed = from_loader[-1] if from_loader else next((each for each in before if each.with_grad), before[0])
+    if seed is None:
+        return on_tape(diagnosis.capture.alarm.tape)
+    same = [other for other in trace.seeds if other.shares_batch_with(seed)]
+    fields = {other.name: other.value.data for other in same if other.value.data is not None}
+    if seed.from_loader and (part := batch_part(seed.value)) is not None:
+        fields = _live_fields(part) | fields
+    return seed.group if seed.from_loader else None, list(fields.items())
+
+
+def _time_of(diagnosis: Diagnosis) -> int:
+    """The index of the forward operator at which the step first met the bad value."""
+    links = [] if diagnosis.chain is None else diagnosis.chain.links
+    if (lookup := attribution.lookup_in(diagnosis)) is not None:
+        return lookup.op.index
+    birth = diagnosis.blame.birth if diagnosis.blame.birth in links else links[-1] if links else None
+    return len(diagnosis.trace.ops) if birth is None else (birth.point.op.where.maker or birth.point.op).index
+
+
+def loader_seed(diagnosis: Diagnosis) -> BatchInput | None:
+    """A field of the loader's batch that fed the last module call before the birth.
+
+    Not simply the last batch that was touched: a trainer may fetch all of a step's micro-batches first.
+    """
+    trace, time = diagnosis.trace, _time_of(diagnosis)
+    calls = [seed for seed in trace.seeds if not seed.from_loader and seed.value.time <= time]
+    inputs = [seed.value for seed in calls if seed.shares_batch_with(calls[-1])]
+    # A module may be given an object, with the tensors deep inside it.
+    inputs += [value for op in trace.ops[time : time + 1] for value in op.inputs]
+    from_loader = {id(seed.value.memory): seed for seed in trace.seeds if seed.from_loader}
+    if (arrived := diagnosis.blame.arrived) is not None and id(arrived.memory) in from_loader:
+        return from_loader[id(arrived.memory)]
+    found = (from_loader.get(id(value.memory)) for value in trace.upstream_of(inputs if from_loader else ()))
+    return next((seed for seed in found if seed is not None), None)
+
+
+def fetched_again(diagnosis: Diagnosis) -> tuple[BatchInput, Refetched] | None:
+    """The birth's batch with its items, if a second fetch gives the same one."""
+    culprits = diagnosis.culprits
+    seed = culprits.batch.seed if culprits is not None and culprits.batch.seed.from_loader else loader_seed(diagnosis)
+    if seed is None or seed.value.data is None:
+        return None
+    fetched = refetch(diagnosis.capture, seed.group, seed.name, seed.value.data)
+    return None if fetched is None else (seed, fetched)
+
+
+def on_tape(tape: Tape) -> tuple[Fetch | None, list[tuple[str, Tensor]]]:
+    parts = [(held.source, held.fetch()) for held in tape.held.values() if isinstance(held.source, BatchPart)]
+    if not parts:
+        return None, []
+    last = parts[-1][0]
+    held = {part.name: tensor for part, tensor in parts if part.fetch is last.fetch and tensor is not None}
+    return last.fetch, list((_live_fields(last) | held).items())
+
+
+def _live_fields(part: BatchPart) -> dict[str, Tensor]:
+    return {name: tensor for name, reference in part.siblings if (tensor := reference()) is not None}
+
+
+def measure(culprits: Culprits | None, fetch: Fetch | None, fields: list[tuple[str, Tensor]]) -> Batch | None:
+    if not fields:
+        return None
+    described = tuple(_field(name, tensor) for name, tensor in fields[:_FIELDS_SHOWN] if has_storage(tensor))
+    size = None if culprits is None else culprits.batch.size
+    if fetch is None:
+        return Batch(size=size, fields=described)
+    size = len(fetch.indices) if isinstance(fetch.indices, list | tuple) else size
+    loader = None if fetch.notes.site is None else place_of(fetch.notes.site)
+    is_default, name = fetch.notes.default_batch_size, datasets.name_of(fetch)
+    return Batch(size=size, fields=described, loader=loader, default_batch_size=is_default, dataset=name)
+
+
+def _field(name: str, tensor: Tensor) -> BatchField:
+    numbers = comparable(tensor.detach())
+    finite = numbers[numbers.isfinite()]
+    span = (float(finite.min()), float(finite.max())) if finite.numel() else None
+    bad = numbers.numel() - finite.numel()
+    return BatchField(
+        name=name, shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype), finite_range=span, non_finite=bad
+    )

@@ -1,0 +1,170 @@
+"""Follow the guilty operand upstream, and on past the replay: into state, the Dataset and set-up."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from whynan.backend.operators import CTC_LOSSES
+from whynan.capture.batches import BatchPart
+from whynan.capture.capture import Capture
+from whynan.diagnose.diagnosis import Blame, Upstream
+from whynan.diagnose.facts import Sighting
+from whynan.diagnose.upstream import leaf_tensors
+from whynan.diagnose.upstream.leaf_tensors import InDataset
+from whynan.trace import trail
+from whynan.trace.elements import number_at
+from whynan.trace.graph import batch_part
+from whynan.trace.probe import Probe
+from whynan.trace.slicing import Chain
+from whynan.trace.trail import Lead, Trail
+
+# Initialisations stay below about 5, and healthy training seldom goes far past that.
+_LARGE_WEIGHT = 20.0
+
+
+def follow(capture: Capture, blame: Blame) -> Upstream:
+    lead = _first_lead(blame)
+    if lead is None or blame.trace is None:
+        return Upstream()
+    found = trail.follow(blame.trace, *lead)
+    flush, leaf, last = found.flush, found.leaf, found.hops[-1] if found.hops else None
+    is_about_zero = blame.cause in ("zero-division", "domain", "singular-gradient")
+    is_underflow = blame.sought == "zero" and flush and (is_about_zero or flush.is_constant)
+    # Where only "a value" was sought, the leaf is no suspect.
+    suspect = leaf.value if leaf is not None and leaf.sought != "value" else None
+    blank = None if suspect is None else leaf_tensors.unwritten_site(capture, suspect)
+    return Upstream(
+        found,
+        tuple(_with_one_origin_of_zeros(along(capture, found))),
+        state=None if suspect is None else capture.names.owner_of(suspect.memory.storage()),
+        underflow=flush if is_underflow else None,
+        ends_at_trained_weight=leaf is not None and _is_large_trained_weight(capture, leaf),
+        is_unwritten=bool(
+            (last and last.kind == "unwritten" and last.sought != "value") or (blank and blank.unwritten)
+        ),
+    )
+
+
+def _is_large_trained_weight(capture: Capture, leaf: Lead) -> bool:
+    if leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
+        return False
+    is_trained = capture.trainer_of(leaf_tensors.parameter_of(capture, leaf.value))[0] > 0
+    return is_trained and abs(number_at(leaf.value, leaf.element)) > _LARGE_WEIGHT
+
+
+def _first_lead(blame: Blame) -> Lead | None:
+    if blame.birth is None or blame.trace is None:
+        return None
+    if blame.cause == "inf-arithmetic":
+        return blame.mask
+    point, guilty, sought = blame.birth.point, blame.guilty, blame.sought
+    if guilty is not None and (guilty.data.numel() == 1 or sought == "shape" or not guilty.value.is_inexact):
+        element = None if sought == "shape" else guilty.element(0)
+        # The CTC loss of one sample depends on that sample's length.
+        is_per_sample = point.op.name in CTC_LOSSES and len(point.element) == 1
+        return Lead(guilty.value, point.element if is_per_sample else element, sought)
+    choice = trail.choose(Probe(point), sought)
+    return None if choice is None else Lead(choice[0].value, choice[0].element(choice[1]), choice[2])
+
+
+def _with_one_origin_of_zeros(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
+    """Upstream of the cut that left nothing but zeros, a zero among other values is no sign of anything."""
+    is_settled = False
+    for sighting in sightings:
+        hop = sighting.hop
+        # The Dataset's lines stay: they put the zeros where the cut then found them.
+        is_demoted = is_settled and hop is not None and hop.sought == "zero" and hop.op.where.phase != "data"
+        yield sighting._replace(role="passage") if is_demoted else sighting
+        is_settled |= hop is not None and hop.kind == "first all zero" and sighting.site is not None
+
+
+def along(capture: Capture, found: Trail) -> Iterator[Sighting]:
+    for later, hop in itertools.pairwise((None, *found.hops)):
+        assert hop is not None
+        if later is not None and hop.is_origin and hop.value.dtype is torch.bool:
+            # A mask is often made false, and then set in part. Which part is then the question.
+            edits = (op for op, _ in hop.value.memory.writes if op and hop.op.index < op.index < later.op.index)
+            yield from (Sighting("sets other part", op.where.site, "origin", op=op) for op in edits)
+        yield Sighting("hop", hop.op.where.site, "origin" if hop.is_origin else "passage", op=hop.op, hop=hop)
+    if found.leaf is not None:
+        yield from of_leaf(capture, found.leaf)
+
+
+def of_leaf(capture: Capture, leaf: Lead) -> Iterator[Sighting]:
+    """The lines that made, wrote, loaded or trained a tensor from before the replay."""
+    value, element, sought = leaf
+    if (part := batch_part(value)) is not None:
+        yield from _of_batch(capture, leaf, part)
+        return
+    provenance, storage = capture.provenance, value.memory.storage()
+    write = None if storage is None else provenance.writes.get(storage)
+    owned = capture.names.owner_of(storage)
+    seen = functools.partial(
+        Sighting,
+        role="passage" if sought == "value" else "origin",
+        name="" if owned is None else capture.names.of_owned(owned),
+        number=None if element is None or value.data is None else number_at(value, element),
+        shape=value.size,
+    )
+    parameter = leaf_tensors.parameter_of(capture, value)
+    steps, optimizer_site = capture.trainer_of(parameter)
+    if write is not None:
+        seen = functools.partial(seen, iteration=capture.clock.iteration_at(write.step))
+    if owned is None:
+        site = leaf_tensors.made_at(capture, value)
+        yield seen("makes", site)
+        if write is not None and write.site is not site:
+            yield seen("allocates" if write.unwritten else "wrote", write.site)
+        if (stored := provenance.file_of_storage(storage)) is not None:
+            yield seen("reads tensor", stored[0].site, file=stored[0].path)
+        if steps and sought != "value":
+            yield seen("trains", optimizer_site, role="setting")
+        return
+    load = (leaf_tensors.load_of(capture, owned) or (None,))[0]
+    if write is not None and not write.unwritten and (load is None or load.step < write.step or sought == "bad"):
+        # What set-up wrote says nothing of a weight that has since been trained to another size.
+        is_telling = sought in ("zero", "bad") or write.step > capture.alarm.step - steps
+        if is_telling and (write.step or sought in ("zero", "bad")):
+            yield seen("wrote", write.site)
+    if sought == "value":
+        return
+    if steps:
+        yield seen("trains", optimizer_site, role="setting")
+        trainers = (each.optimizer for each in capture.optimizers if optimizer_site in each.group_sites)
+        for restored in filter(None, map(provenance.optimizer_loads.get, trainers)):
+            yield seen("restores optimizer", restored.site, role="setting", iteration=steps)
+    elif load is not None:
+        yield seen("loads", load.site, file="" if load.file is None else load.file.path)
+    if (notes := provenance.modules.get(owned.module)) is not None:
+        yield seen("creates", notes.registered.get(owned.attribute), role="passage")
+
+
+def _of_batch(capture: Capture, leaf: Lead, part: BatchPart) -> Iterator[Sighting]:
+    entered = None if leaf.element is None else leaf_tensors.enter_dataset(capture, leaf.value, leaf.element, part)
+    if entered is None:
+        yield Sighting("arrives", part.fetch.site, name=part.name)
+        return
+    fetched = entered.fetched
+    inner = trail.follow(fetched.trace, entered.field, entered.element, leaf.sought)
+    in_collate = tuple(hop for hop in inner.hops if hop.op.index >= fetched.first_collate_op)
+    in_item = Trail(inner.hops[len(in_collate) :], inner.leaf)
+    yield from along(capture, Trail(in_collate))
+    if entered.position is not None:
+        is_only_clue = leaf.sought != "value" and not any(hop.op.where.site for hop in in_item.hops)
+        site = fetched.returns.get(entered.position)
+        yield Sighting("returns field", site, "origin" if is_only_clue else "passage", part.name)
+    yield from along(capture, in_item)
+
+
+def through_item(capture: Capture, entered: InDataset, chain: Chain) -> Iterator[Sighting]:
+    """The lines of the Dataset that a stored bad value passed through."""
+    for link in chain.links:
+        yield Sighting("holds", link.point.op.where.site, number=link.number, op=link.point.op)
+    if entered.position is not None:
+        yield Sighting("returns item", entered.fetched.returns.get(entered.position))
+    if chain.leaf is not None and chain.leaf[0].memory.is_leaf:
+        yield from of_leaf(capture, Lead(*chain.leaf, "bad"))

@@ -1,0 +1,1 @@
+"""Read and edit the user's code. Nothing here imports torch."""

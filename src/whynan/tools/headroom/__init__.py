@@ -1,1 +1,0 @@
-"""Rank what is closest to failing in a job that is still healthy."""
