@@ -14,6 +14,7 @@ import whynan
 from whynan.capture.symptoms import BadGradient
 from whynan.replay.reproducer import Reproducer
 from whynan.session import session
+from whynan.watcher.capturing import capture_of
 
 # One thread per process, and ranks that talk on loopback only.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
@@ -50,6 +51,13 @@ def reports_in(folder):
     return [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("report.json"))]
 
 
+def with_diff(source, fix):
+    """As a reader would apply the diff of a fix to one line. That serves for a fix which is no patch, too."""
+    _, old, new = fix.diff.splitlines()
+    assert old[2:] in source
+    return source.replace(old[2:], new[2:])
+
+
 def current_watcher():
     return session._active[-1].watcher
 
@@ -62,13 +70,13 @@ def replay_exactness(optimizer):
     import torch
 
     watcher = current_watcher()
-    depth = watcher.pause()
+    depth = watcher.listener.pause()
     try:
         with torch.no_grad():
-            losses = [(slot, float(value)) for slot, value in watcher.losses]
+            losses = [(slot, float(value)) for slot, value in watcher.pending.losses]
             alarm = watcher.alarm(BadGradient(), optimizer=optimizer, losses=losses)
-            observation = Reproducer(watcher.capture(alarm)).run()
+            observation = Reproducer(capture_of(watcher, alarm)).run()
     finally:
-        watcher.resume(depth)
+        watcher.listener.resume(depth)
     assert not observation.errors, observation.errors
     return observation.exactness

@@ -59,20 +59,22 @@ def full_report():
         changes=("`mask` is all zeros. In 12 healthy steps it never was.",),
         history=(*history, records.Reading(step=12, loss=math.nan, grad_norm=math.inf)),
         fixes=(
-            records.Fix(summary="float64", outcome="no help", code="model.double()"),
+            records.Fix(summary="float64", outcome="no help", example="model.double()"),
             records.Fix(
                 summary="put a floor under `area`",
                 verified=True,
                 outcome="works",
                 effect="hides",
                 remark="the mask stays empty",
-                code="overlap / area.clamp(min=1)",
-                edit=records.Edit(file="losses.py", line=31, old="overlap / area", new="overlap / area.clamp(min=1)"),
+                diff="# losses.py:31\n- overlap / area\n+ overlap / area.clamp(min=1)",
+                edits=(
+                    records.Edit(file="losses.py", line=31, old="overlap / area", new="overlap / area.clamp(min=1)"),
+                ),
                 loss=0.25,
                 loss_change=0.002,
                 compared_with="the other samples",
             ),
-            records.Fix(summary="leave out the item", code="if index == 50:\n    continue"),
+            records.Fix(summary="leave out the item", example="if index == 50:\n    continue"),
         ),
         kernel=records.KernelEvidence(
             verdict="maths",

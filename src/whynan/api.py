@@ -103,7 +103,7 @@ class watch:
 
         host = _BlockHost(self._writes_incident)
         session = Session(self._settings, host)
-        host.retire, host.unwind = session.watcher.retire, self._unwind
+        host.retire, host.unwind = session.watcher.listener.retire, self._unwind
         session.start()
         self._running.append((session, host))
 

@@ -8,10 +8,9 @@ from typing import TypeVar
 
 from whynan.backend import free_memory, torch_compat
 from whynan.capture.capture import Capture
-from whynan.capture.spikes import Spike
-from whynan.capture.symptoms import FailedFetch, LostDevice
-from whynan.describe import remarks
-from whynan.describe.report import report_of
+from whynan.capture.symptoms import FailedFetch
+from whynan.describe import fixes
+from whynan.describe.report import report_of, with_blind_spots
 from whynan.diagnose import blind_spots, spread
 from whynan.diagnose.birth import births, collate, explaining, false_alarms, fast_path, not_reproduced
 from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
@@ -21,8 +20,9 @@ from whynan.diagnose.samples import attribution, batch_fields, items, sample_tri
 from whynan.diagnose.spikes import verdict as spikes
 from whynan.diagnose.upstream import origins, settings
 from whynan.fixes.search import FixSearch
-from whynan.records import Report
+from whynan.records import Report, Sample
 from whynan.rehearsal.in_process import rehearsing
+from whynan.replay.refetch import Refetched
 from whynan.replay.reproducer import FULL_BUDGET, Reproducer, Reproduction, reproduce
 from whynan.support.own_errors import note_swallowed
 from whynan.trace import slicing
@@ -41,20 +41,23 @@ def investigate(capture: Capture, is_together: bool = False) -> tuple[Report, Di
 
 def with_fixes(report: Report, diagnosis: Diagnosis, seconds: float) -> Report:
     try:
+        search = FixSearch(diagnosis, seconds)
         with rehearsing():
-            found = torch_compat.with_native_warnings_in_python(FixSearch(diagnosis, seconds).run)
-        return replace(report, fixes=(*found, *report.fixes))
+            findings = torch_compat.with_native_warnings_in_python(search.run)
+        found = dict.fromkeys(map(fixes.record, findings))
     except Exception as error:
         note_swallowed()
         free_memory.release(error)
-        return replace(report, unseen=(*report.unseen, remarks.of_blind_spot(BlindSpot("fixes failed", error=error))))
+        return with_blind_spots(report, [BlindSpot("fixes failed", error=error)])
+    failures = [BlindSpot("some fixes failed", error=error) for error in search.errors]
+    return with_blind_spots(replace(report, fixes=(*found, *report.fixes)), failures)
 
 
 def _diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
     alarm = capture.alarm
     if isinstance(alarm.symptom, FailedFetch):
         return collate.diagnose(capture, alarm.symptom.fetch)
-    if isinstance(alarm.symptom, LostDevice):
+    if alarm.symptom.has_lost_device:
         blame = Blame(at_line(alarm.site, "unknown", alarm.step), "unknown", Reason("lost device"))
         return Diagnosis(capture, blame, blind_spots=(BlindSpot("lost device"),))
     if not capture.has_tape or alarm.is_on_untaped_thread:
@@ -62,14 +65,23 @@ def _diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
     # A rank does not try again by itself, since all have to replay equally often.
     for budget in (FULL_BUDGET,) if is_together else (FULL_BUDGET, _SHORT_BUDGET):
         try:
-            if isinstance(alarm.symptom, Spike):
-                return spikes.diagnose(capture, is_together)
+            if alarm.symptom.is_finite:
+                return _of_spike(capture, is_together)
             return _from_replay(reproduce(Reproducer(capture, is_together=is_together, budget=budget)))
         except Exception as error:
             failure = blind_spots.of_failure(error)
         if failure.kind != "birth out of memory":
             break
     return None if alarm.is_unproven() else _without_birth(capture, None, [failure])
+
+
+def _of_spike(capture: Capture, is_together: bool) -> Diagnosis | None:
+    if (verdict := spikes.diagnose(capture, is_together)) is None:
+        return None
+    diagnosis, fetched = verdict
+    unseen = list(diagnosis.blind_spots)
+    details = Details(samples=_sample_records(diagnosis, fetched, unseen))
+    return _with_details(replace(diagnosis, details=details), None, unseen)
 
 
 def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
@@ -105,12 +117,17 @@ def _with_samples(guess: Diagnosis, axes: Axes | None, unseen: list[BlindSpot]) 
     if seed is not None and fetched is not None and sample_trials.can_settle(guess, seed):
         culprits = _optional(unseen, "sample", culprits, lambda: sample_trials.settle(guess, seed, fetched))
     diagnosis = replace(guess, culprits=culprits)
-    bare = () if culprits is None else attribution.as_records(diagnosis.trace, culprits)
     details = Details(
-        samples=_optional(unseen, "sample's contents", bare, lambda: items.records(diagnosis, fetched)),
+        samples=_sample_records(diagnosis, fetched, unseen),
         oddity=_optional(unseen, "sample's contents", None, lambda: items.oddity(diagnosis, fetched)),
     )
     return _with_details(replace(diagnosis, details=details), axes, unseen)
+
+
+def _sample_records(diagnosis: Diagnosis, fetched: Refetched | None, unseen: list[BlindSpot]) -> tuple[Sample, ...]:
+    culprits = diagnosis.culprits
+    bare = () if culprits is None else attribution.as_records(diagnosis.trace, culprits)
+    return _optional(unseen, "sample's contents", bare, lambda: items.records(diagnosis, fetched))
 
 
 def _without_birth(capture: Capture, reproduction: Reproduction | None, unseen: list[BlindSpot]) -> Diagnosis:
@@ -121,18 +138,21 @@ def _without_birth(capture: Capture, reproduction: Reproduction | None, unseen: 
 def _with_details(diagnosis: Diagnosis, axes: Axes | None, unseen: list[BlindSpot]) -> Diagnosis:
     compared = _optional(unseen, "batch", None, lambda: changes.batch_and_differences(diagnosis))
     batch, differences = compared or (None, ())
-    details = replace(
-        diagnosis.details,
-        settings=_optional(unseen, "settings", (), lambda: tuple(settings.involved(diagnosis))),
-        passages=spread.path_to_symptom(diagnosis),
-        batch=batch,
-        differences=differences,
-        readings=diagnosis.capture.readings(),
-        pattern=_optional(unseen, "pattern", None, lambda: spread.pattern_of(diagnosis, axes)),
-        peaks=_optional(unseen, "peaks", (), lambda: spread.peaks(diagnosis)),
-    )
-    unseen += [BlindSpot("no room for weights")] if diagnosis.capture.alarm.had_no_room else []
-    return replace(diagnosis, details=details, blind_spots=tuple(blind_spots.with_untaped(diagnosis, unseen)))
+    details = replace(diagnosis.details, batch=batch, readings=diagnosis.capture.readings())
+    if diagnosis.spike is None:
+        # These follow a non-finite value.
+        details = replace(
+            details,
+            settings=_optional(unseen, "settings", (), lambda: tuple(settings.involved(diagnosis))),
+            passages=spread.path_to_symptom(diagnosis),
+            differences=differences,
+            pattern=_optional(unseen, "pattern", None, lambda: spread.pattern_of(diagnosis, axes)),
+            peaks=_optional(unseen, "peaks", (), lambda: spread.peaks(diagnosis)),
+        )
+    if diagnosis.capture.alarm.had_no_room:
+        unseen.append(BlindSpot("no room for weights"))
+    diagnosis = replace(diagnosis, details=details)
+    return replace(diagnosis, blind_spots=tuple(blind_spots.with_untaped(diagnosis, unseen)))
 
 
 def _optional(unseen: list[BlindSpot], part: str, default: Result, work: Callable[[], Result]) -> Result:

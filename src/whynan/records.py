@@ -1,6 +1,6 @@
 """What a diagnosis found, as plain frozen records. `report.json` is a `Report`, field for field.
 
-Every field is a promise: add new ones with a default, and never rename or remove one.
+Every field is a promise: add new ones with a default. One that goes needs a step in incident/migration.py.
 """
 
 from __future__ import annotations
@@ -160,12 +160,14 @@ class Fix:
     # Only for a fix that works.
     effect: str | None = None
     remark: str = ""
-    # For a fix that works, in general names such as `model`; or for an expression, its old and new text.
-    code: str = ""
-    # The lines of the user's that it changes, which are shown in place of `code`. None if `code` is to be shown.
+    # The summary is the new code itself, and no sentence.
+    is_expression: bool = False
+    # For a fix that changes one expression: that expression.
+    place: Place | None = None
+    # The lines of the user's that it changes. None where no edit was looked for.
     diff: str | None = None
-    # Only for a fix that changes one expression.
-    edit: Edit | None = None
+    # For advice that is no edit: code in general names, such as `model`.
+    example: str = ""
     # What `whynan fix` would write. Empty if no place for it was found, or if it is not fit to be a patch.
     edits: tuple[Edit, ...] = ()
     # For a fix that did not help: where the bad value is born with it, if that is somewhere else.
@@ -297,6 +299,8 @@ class Report:
     notes: tuple[str, ...] = ()
     # What whynan could not see.
     unseen: tuple[str, ...] = ()
+    # The same, for programs: each a `BlindSpotKind`.
+    unseen_kinds: tuple[str, ...] = ()
     # Upstream of the birth, nearest first.
     trail: tuple[Stop, ...] = ()
     # Downstream of the birth, ending at the symptom.

@@ -47,7 +47,7 @@ REPORT = records.Report(
         size=1, fields=(records.BatchField(name="input", shape=(1, 3), dtype="float32", finite_range=(0, 1234.0)),)
     ),
     changes=("the shape changed",),
-    fixes=(records.Fix(summary="add an epsilon", outcome="works", code="spread + 1e-6", remark="hides it"),),
+    fixes=(records.Fix(summary="add an epsilon", outcome="works", example="spread + 1e-6", remark="hides it"),),
     kernel=records.KernelEvidence(
         verdict="maths", reason="float64 fails too", experiments=(records.Experiment(name="float64", outcome="NaN"),)
     ),
@@ -95,7 +95,7 @@ def test_the_form_without_tensors_carries_no_values(folder, tmp_path, capsys):
     assert b"1234" not in members["report.json"] + members["summary.md"]
     assert "holds no tensors" in printed
     assert store.read_report(store.locate(made[".zip"], tmp_path)).birth == REPORT.birth
-    assert "no operator tape" in refusal(capsys, "replay", made[".zip"])
+    assert "no stored step" in refusal(capsys, "replay", made[".zip"])
 
 
 def test_an_unfinished_incident_exports_its_report_only(folder, tmp_path, capsys):
@@ -257,7 +257,7 @@ def test_the_summary_says_where_why_and_what_helps():
 
 def test_code_of_several_lines_can_be_pasted_from_the_summary():
     code = "def f(x):\n    return x\n\nf(1)"
-    fix = records.Fix(summary="float32", outcome="works", effect="hides", code=code)
+    fix = records.Fix(summary="float32", outcome="works", effect="hides", example=code)
     tokens = MarkdownIt().parse(markdown.render(records.Report(fixes=(fix,))))
     assert [token.content for token in tokens if token.type == "fence"] == [code + "\n"]
     assert any("(hides the cause)" in token.content for token in tokens)

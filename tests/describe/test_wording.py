@@ -9,10 +9,12 @@ import torch
 
 from whynan.backend.module_names import Names
 from whynan.capture.clock import Clock
-from whynan.describe import reasons, remarks, stops, symptoms
+from whynan.describe import fixes, reasons, remarks, stops, symptoms
 from whynan.diagnose import facts
 from whynan.diagnose.diagnosis import Blame, Diagnosis, Upstream
 from whynan.diagnose.facts import BlindSpot, Difference, Note, RaggedItems, Reason, Sighting
+from whynan.fixes.phrases import PhraseKind
+from whynan.fixes.trials import TrialKind
 from whynan.records import SymptomKind
 from whynan.trace.graph import Where
 from whynan.trace.trail import Flush, HopKind
@@ -39,6 +41,8 @@ def worded(reason, cause="unknown", upstream=None):
         (facts.BlindSpotKind, remarks.BLIND_SPOTS),
         (facts.DifferenceKind, remarks.DIFFERENCES),
         (SymptomKind, symptoms.SYMPTOMS),
+        (PhraseKind, fixes.PHRASES),
+        (TrialKind, fixes.TRIAL_ENDINGS),
     ],
 )
 def test_the_kinds_and_the_sentences_are_the_same_set(kinds, sentences):

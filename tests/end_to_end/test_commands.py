@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from harness import reports_in, run_whynan, write_script
 from whynan.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-FORMAT_1 = Path(__file__).parents[1] / "incidents" / "format-1"
+OLD_INCIDENT = Path(__file__).parents[1] / "incidents" / "aa56939"
 
 
 @pytest.fixture(scope="module")
@@ -57,28 +56,10 @@ def test_the_demos_incident_replays_and_exports(demo, monkeypatch, capsys):
     assert main(["rerun", str(archive)]) == 2
 
 
-def test_an_incident_of_format_1_opens_whole(tmp_path, capsys):
-    incident = str(shutil.copytree(FORMAT_1, tmp_path / "incident"))
-    assert main(["show", "--json", incident]) == 0
-    opened, stored = json.loads(capsys.readouterr().out), json.loads((FORMAT_1 / "report.json").read_text())
-    assert is_within(stored, opened)
-    assert main(["replay", incident]) == 0
-    assert main(["export", incident, "-o", str(tmp_path / "sent")]) == 0
-
-
 @pytest.mark.parametrize("size", ["0", "nan", "1e308"])
 def test_replay_refuses_a_memory_limit_that_is_no_size(size, capsys):
-    assert main(["replay", str(FORMAT_1), "--max-memory", size]) == 2
+    assert main(["replay", str(OLD_INCIDENT), "--max-memory", size]) == 2
     assert "--max-memory" in capsys.readouterr().err
-
-
-def is_within(old, new):
-    """Later versions may add fields, and nothing else."""
-    if isinstance(old, dict):
-        return all(key in new and is_within(value, new[key]) for key, value in old.items())
-    if isinstance(old, list):
-        return len(old) == len(new) and all(map(is_within, old, new))
-    return old == new
 
 
 UNSEEDED = """

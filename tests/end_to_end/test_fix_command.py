@@ -152,7 +152,7 @@ def test_a_sharded_job_gets_its_patch_from_the_check(tmp_path):
 
 
 def test_an_incident_of_the_first_release_is_told_how_to_get_edits(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "incidents" / "format-1", tmp_path / "old")
+    shutil.copytree(Path(__file__).parents[1] / "incidents" / "aa56939", tmp_path / "old")
     done = run_whynan("fix", "old", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert "whynan rerun" in done.stderr

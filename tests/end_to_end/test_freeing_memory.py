@@ -117,7 +117,7 @@ def test_a_long_loop_of_random_calls_keeps_few_generator_states():
     for _ in range(5):
         for _ in range(tapes.MAX_RANDOM_CALLS):
             torch.randn(1)
-        kept = (entry for tape in (*watcher.earlier, watcher.tape) for entry in map(tapes.Entry._make, tape.entries))
+        kept = (entry for tape in watcher.tapes.all() for entry in map(tapes.Entry._make, tape.entries))
         most = max(most, sum(entry.random is not None for entry in kept))
     assert tapes.MAX_RANDOM_CALLS <= most <= 2 * tapes.MAX_RANDOM_CALLS + 2
 

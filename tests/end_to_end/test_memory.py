@@ -16,7 +16,7 @@ from whynan.replay.tracer import Tracer
 
 def entries_kept():
     watcher = current_watcher()
-    return sum(len(tape.entries) for tape in (watcher.tape, *watcher.earlier)) + len(watcher.older)
+    return sum(len(tape.entries) for tape in (watcher.tapes.current, *watcher.tapes.earlier)) + len(watcher.tapes.older)
 
 
 def test_a_long_evaluation_loop_keeps_a_bounded_tape():

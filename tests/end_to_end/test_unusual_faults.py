@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from harness import diagnose, diagnose_script, write_script
+from harness import diagnose, diagnose_script, with_diff, write_script
 from torch import nn
 
 import whynan
@@ -40,16 +40,16 @@ def fixes_for(source, folder):
     ids=["power", "product", "quotient"],
 )
 def test_the_edit_of_an_augmented_assignment_is_python_that_heals_the_script(source, expected, tmp_path):
-    edits = [fix.edit for fix in fixes_for(source, tmp_path) if fix.edit is not None]
-    assert expected in [edit.new for edit in edits]
-    for edit in edits:
+    fixes = [fix for fix in fixes_for(source, tmp_path) if fix.place is not None]
+    assert expected in [fix.summary for fix in fixes]
+    for fix in fixes:
         with whynan.watch(incident=False):
-            exec(source.replace(edit.old, edit.new), {})
+            exec(with_diff(source, fix), {})
 
 
 @pytest.mark.parametrize(("line", "has_edit"), [("x.log_()", False), ("x = (x * 2).log_()", True)])
 def test_an_in_place_call_is_not_moved_to_a_copy_that_nothing_reads(line, has_edit, tmp_path):
-    assert any(fix.edit for fix in fixes_for(script(line, [0.0, 4.0]), tmp_path)) == has_edit
+    assert any(fix.place for fix in fixes_for(script(line, [0.0, 4.0]), tmp_path)) == has_edit
 
 
 def test_no_tensor_method_is_proposed_for_a_number(tmp_path):
@@ -82,7 +82,7 @@ def test_a_stable_form_is_run_with_the_arguments_that_it_is_shown_with(expressio
 def test_a_term_that_is_kept_keeps_its_brackets(tmp_path):
     source = script("x = (x.sum() if len(x) else 0) + x.log().sum() + 1", [0.0, 4.0])
     (fix,) = (fix for fix in fixes_for(source, tmp_path) if fix.summary.startswith("leave out the term"))
-    assert fix.edit.new == "(x.sum() if len(x) else 0)"
+    assert fix.diff.endswith("+ x = (x.sum() if len(x) else 0) + 1")
 
 
 def test_items_with_names_are_not_left_out_by_number():
@@ -95,7 +95,7 @@ def test_items_with_names_are_not_left_out_by_number():
             optimizer.step()
 
     (fix,) = (fix for fix in diagnose(block, fix_seconds=60).fixes if fix.summary == "leave out item b")
-    assert fix.code.startswith("keep = [i for i in range(3) if i not in {1}]")
+    assert fix.verified and not fix.edits
 
 
 @pytest.mark.parametrize(

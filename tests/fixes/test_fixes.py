@@ -1,15 +1,18 @@
 """Fixes are really tried, the code that is printed really works, and trying leaves the user's state alone."""
 
 import copy
+import re
 import runpy
 import textwrap
 
 import pytest
 import torch
-from harness import diagnose, diagnose_script, write_script
+from harness import diagnose, diagnose_script, with_diff, write_script
 from torch import nn
 
 import whynan
+from whynan.fixes.propose import bad_items, table
+from whynan.source.text import edited
 
 SCRIPT = """\
 import torch, torch.nn.functional as F
@@ -53,11 +56,11 @@ def is_healthy(path):
 def test_every_verified_edit_heals_the_script(loss, tmp_path):
     source = SCRIPT.format(loss=loss)
     fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
-    edits = [fix.edit for fix in fixes if fix.verified and fix.edit is not None]
-    assert edits
-    assert LOSSES[loss] is None or LOSSES[loss] in [edit.new for edit in edits]
-    for number, edit in enumerate(edits):
-        assert is_healthy(write_script(tmp_path, source.replace(edit.old, edit.new), f"fixed{number}.py")), edit
+    verified = [fix for fix in fixes if fix.verified and fix.place is not None]
+    assert verified
+    assert LOSSES[loss] is None or LOSSES[loss] in [fix.summary for fix in verified]
+    for number, fix in enumerate(verified):
+        assert is_healthy(write_script(tmp_path, with_diff(source, fix), f"fixed{number}.py")), fix
 
 
 def test_the_safe_form_of_a_where_leaves_the_loss_as_it_was(tmp_path):
@@ -69,19 +72,19 @@ def test_the_safe_form_of_a_where_leaves_the_loss_as_it_was(tmp_path):
     assert fix.loss_change == fix.gradient_change == 0
 
 
-def test_the_code_that_leaves_out_the_item_heals_the_script(tmp_path):
+def test_the_patch_that_leaves_out_the_item_heals_the_script(tmp_path):
     source = SCRIPT.format(loss="(y / x).mean()")
     fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
     (fix,) = (fix for fix in fixes if fix.summary == "leave out item 9")
     assert (fix.verified, fix.effect) == (True, "hides")
-    assert is_healthy(write_script(tmp_path, source.replace("# PASTE", fix.code), "fixed.py"))
+    assert is_healthy(write_script(tmp_path, edited(source, fix.edits), "fixed.py"))
 
 
 def test_a_fix_that_does_not_help_is_shown_and_not_verified(tmp_path):
     source = SCRIPT.format(loss="(y - 9 * empty + 5).sqrt().mean()")
     fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
     (epsilon,) = (fix for fix in fixes if "+ 1e-6" in fix.summary)
-    assert (epsilon.outcome, epsilon.verified, epsilon.code, epsilon.edits) == ("no help", False, "", ())
+    assert (epsilon.outcome, epsilon.verified, epsilon.diff, epsilon.edits) == ("no help", False, "", ())
 
 
 def test_a_finite_but_wild_loss_is_called_that_and_ranked_last(tmp_path):
@@ -116,7 +119,7 @@ optimizer.step()
 """
 
 
-def test_finds_the_smallest_set_of_modules_for_float32_and_its_code_works(tmp_path):
+def test_finds_the_smallest_set_of_modules_for_float32_and_its_patch_works(tmp_path):
     report = diagnose_script(write_script(tmp_path, HALF), fix_seconds=60)
     assert (report.cause, report.birth.module) == ("overflow", "1.out")
     assert any("torch.autocast" in stop.source for stop in report.trail)
@@ -124,7 +127,7 @@ def test_finds_the_smallest_set_of_modules_for_float32_and_its_code_works(tmp_pa
     assert fix.summary == "float32 for {1,3}.out only"
     assert fix.compared_with == "a float32 run"
     assert fix.loss_change < 0.05
-    assert is_healthy(write_script(tmp_path, HALF.replace("# PASTE", fix.code), "fixed.py"))
+    assert is_healthy(write_script(tmp_path, edited(HALF, fix.edits), "fixed.py"))
 
 
 def test_a_model_with_modules_in_float32_still_copies_and_pickles(tmp_path):
@@ -137,7 +140,7 @@ def test_a_model_with_modules_in_float32_still_copies_and_pickles(tmp_path):
                 result = twin[1].out(torch.ones(8))
             assert result.dtype is torch.float32 and not result.any()
         """
-    source = HALF.replace("# PASTE", fix.code + textwrap.dedent(checks))
+    source = edited(HALF, fix.edits).replace("# PASTE", textwrap.dedent(checks))
     assert runpy.run_path(str(write_script(tmp_path, source, "fixed.py")), run_name="__main__")["loss"].isfinite()
 
 
@@ -174,7 +177,7 @@ def test_an_autocast_inside_the_model_is_named_and_is_what_the_fix_replaces():
     report = diagnose(step, fix_seconds=60)
     assert any("torch.autocast" in stop.source and stop.role == "setting" for stop in report.trail)
     (fix,) = (fix for fix in report.fixes if fix.summary == "float32")
-    assert fix.code.startswith('with torch.autocast("cpu", enabled=False)')
+    assert re.search(r'^\+ with torch.autocast\("cpu", .*enabled=False\)', fix.diff, re.MULTILINE)
 
 
 def test_no_time_means_no_fix_is_called_verified(tmp_path):
@@ -229,3 +232,20 @@ def test_a_wider_dtype_is_tried_on_the_present_weights_when_the_replay_starts_at
     x = seen["x"].double()
     exact = nn.functional.mse_loss(seen["model"].double()(x), x.sum(1, keepdim=True))
     assert wider.loss == pytest.approx(exact.item(), rel=1e-4)
+
+
+@pytest.mark.swallows_errors
+def test_a_proposer_that_raises_costs_only_its_own_fixes(tmp_path, monkeypatch):
+    def broken(diagnosis, budget):
+        raise KeyError("a mistake of ours")
+
+    path = write_script(tmp_path, SCRIPT.format(loss="(y / x).mean()"))
+    whole = diagnose_script(path, fix_seconds=60)
+    rows = [(broken if row is bad_items.for_samples else row, causes) for row, causes in table.PROPOSERS]
+    monkeypatch.setattr(table, "PROPOSERS", [(broken, {"zero-division"}), *rows])
+    report = diagnose_script(path, fix_seconds=60)
+    others = [fix for fix in whole.fixes if not fix.summary.startswith("leave out item")]
+    assert others != list(whole.fixes) and any(fix.verified for fix in others)
+    assert list(report.fixes) == others
+    assert report.unseen_kinds == ("some fixes failed",)
+    assert "a mistake of ours" in report.unseen[0]

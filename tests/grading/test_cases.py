@@ -32,6 +32,6 @@ def test_a_case_has_the_right_report_a_quiet_twin_and_a_sound_patch(case, tmp_pa
 @pytest.mark.parametrize(
     "moved", cases.load(FOLDER / "core", FOLDER / "healthy", is_on_device=True), ids=lambda case: case.name
 )
-def test_the_report_is_right_on_the_stand_in_for_cuda_too(moved, tmp_path, stand_in_variables):
+def test_the_report_is_right_on_the_plain_form_of_cuda_too(moved, tmp_path, stand_in_variables):
     variables = os.environ | ENVIRONMENT | stand_in_variables | {"STANDIN_HOST_RNG": "1", "STANDIN_DEVICES": "1"}
     assert not Grader(moved, tmp_path, variables).mistakes_in_report()

@@ -1,4 +1,4 @@
-"""A tape from a stranger is refused, or runs harmlessly."""
+"""A stored step from a stranger is refused, or runs harmlessly."""
 
 import json
 import random
@@ -182,7 +182,7 @@ def test_a_newer_unfinished_or_tapeless_incident_is_refused(folder, capsys):
     assert "unfinished" in refusal(capsys, "replay", folder)
     (folder / "tape.json").unlink()
     store.mark_complete(folder)
-    assert "no operator tape" in refusal(capsys, "replay", folder)
+    assert "no stored step" in refusal(capsys, "replay", folder)
 
 
 ODD_VALUES = [None, True, -1, 0, 1, 3, 2**31, 2**63, 10**30, 0.5, "NaN", "", "aten.mul.Tensor", "int8", [], [0], {}]

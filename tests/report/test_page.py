@@ -218,7 +218,7 @@ def test_the_policy_stops_markup_that_got_past_the_escaping(show):
 
 
 def test_characters_that_would_disguise_a_fix_are_spelled_out():
-    fix = Fix(summary="name\udcff", code="safe()\u202e\x00\n\tmore()")
+    fix = Fix(summary="name\udcff", example="safe()\u202e\x00\n\tmore()")
 
     document = page.render(Report(fixes=(fix,), notes=("a\u200bb",))).encode()
 
@@ -308,7 +308,7 @@ def test_the_page_and_the_causes_need_no_torch():
 def test_no_code_and_no_range_is_out_of_view(show, width):
     code = "if keep:\n    " + " + ".join(f"a_rather_long_name_{number}" for number in range(12))
     field = BatchField(name='batch["pixels"]', shape=(8, 3, 224, 224), dtype="float32", finite_range=(-2.118, 65535.0))
-    report = Report(fixes=(Fix(summary="sum", code=code),), batch=Batch(size=8, fields=(field,)))
+    report = Report(fixes=(Fix(summary="sum", example=code),), batch=Batch(size=8, fields=(field,)))
     tab = show(page.render(report), width)
     clipped = "[...document.querySelectorAll('pre, .fields')].filter((box) => box.scrollWidth > box.clientWidth).length"
     assert tab.evaluate(clipped) == 0

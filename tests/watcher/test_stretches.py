@@ -1,5 +1,6 @@
-"""Dear stretches go untaped after the allowance. That changes no bit, and no fault is lost or wrongly blamed."""
+"""Costly stretches go untaped after the allowance. That changes no bit, and no fault is lost or wrongly blamed."""
 
+import gc
 import runpy
 
 import pytest
@@ -82,22 +83,22 @@ def _no_allowance(monkeypatch):
     """Every stretch that makes calls is dear, whatever the speed of the machine."""
     monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
     monkeypatch.setattr(stretches, "ALLOWANCE_CALLS", 0)
-    monkeypatch.setattr(stretches, "_DEAR_SHARE", 0)
+    monkeypatch.setattr(stretches, "_COSTLY_SHARE", 0)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_healthy_program_rests_and_computes_the_same_bits(name, tmp_path):
+def test_a_healthy_program_goes_untaped_and_computes_the_same_bits(name, tmp_path):
     path, _ = program(tmp_path, name, fails=False)
     plain, state = runpy.run_path(str(path))["net"].state_dict(), torch.get_rng_state()
     with whynan.watch(incident=False):
         watched = runpy.run_path(str(path))["net"].state_dict()
-        assert current_watcher().rested
+        assert current_watcher().stretches.untaped
     assert not torch._C._len_torch_function_stack()
     torch.testing.assert_close((watched, torch.get_rng_state()), (plain, state), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_fault_in_a_rest_stops_the_run_and_the_report_says_what_was_not_taped(name, tmp_path):
+def test_a_fault_in_an_untaped_stretch_stops_the_run_and_the_report_says_what_was_not_taped(name, tmp_path):
     path, line = program(tmp_path, name)
     report = diagnose_script(path)
     assert name == "inference" or abs(report.symptom.step - FAILING_STEP) <= 1
@@ -140,7 +141,7 @@ def test_what_gradients_flow_through_before_the_first_module_stays_taped():
     assert (report.step, report.cause, report.birth.op) == (390, "singular-gradient", "aten.div.Tensor")
 
 
-def test_a_backward_pass_that_first_comes_in_a_rest_still_has_its_loss_checked():
+def test_a_backward_pass_that_first_comes_in_an_untaped_stretch_still_has_its_loss_checked():
     def step_of(step, model, scale, x):
         (model(x).mean() if step < 390 else scale.sum() + torch.inf).backward()
 
@@ -158,10 +159,10 @@ def test_a_step_that_the_script_drops_by_hand_is_still_no_fault():
 
     with whynan.watch(incident=False):
         trained(step_of, 800)()
-        assert 0 in current_watcher().dear
+        assert current_watcher().stretches.costly_after(stretches.BACKWARD_PASS)
 
 
-def test_a_mode_of_the_scripts_own_that_begins_in_a_rest_gets_its_own_back():
+def test_a_mode_of_the_scripts_own_that_begins_in_an_untaped_stretch_gets_its_own_back():
     def step_of(step, model, scale, x):
         with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as mode:
             model(x).mean().backward()
@@ -169,7 +170,7 @@ def test_a_mode_of_the_scripts_own_that_begins_in_a_rest_gets_its_own_back():
 
     with whynan.watch(incident=False):
         trained(step_of)()
-        assert current_watcher().rested
+        assert current_watcher().stretches.untaped
 
 
 class WithTable(nn.Linear):
@@ -238,3 +239,26 @@ def test_an_incident_holds_the_rows_that_the_step_read_and_not_their_tensor(tmp_
     diagnose(block, incident=True, out=tmp_path)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) < 100_000
     assert run_whynan("replay", tmp_path, cwd=tmp_path).returncode == 0
+
+
+def test_a_new_module_does_not_inherit_a_dead_ones_stretch_and_can_still_go_untaped():
+    def evaluate(model, calls):
+        with torch.no_grad():
+            for _ in range(calls):
+                model(torch.ones(2)).add(1).mul(2).sum()
+
+    with whynan.watch(incident=False):
+        known = current_watcher().stretches
+        for _ in range(3):
+            # Alive together, so that they have more ids than there is room for stretches.
+            models = [torch.nn.Linear(2, 2) for _ in range(200)]
+            for model in models:
+                evaluate(model, 2)
+            del models, model
+            for _ in range(8):
+                current_watcher().start_new_tape(is_dropping=True)
+            gc.collect()
+        fresh = [torch.nn.Linear(2, 2) for _ in range(400)]
+        assert not any(map(known.costly_after, fresh))
+        evaluate(fresh[-1], 200)
+        assert known.costly_after(fresh[-1]) in known.untaped

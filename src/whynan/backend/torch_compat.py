@@ -94,7 +94,7 @@ def has_own_dispatch(kind: type) -> bool:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd's stand-in for zeros, which has no memory."""
+    """Autograd's placeholder for zeros, which has no memory."""
     return bool(tensor._is_zerotensor())
 
 
@@ -130,7 +130,7 @@ _TRACING_MODES = [getattr(_C._TorchDispatchModeKey, name) for name in ("FAKE", "
 
 
 def is_being_traced() -> bool:
-    """Whether tensors are stand-ins just now: under torch.func, export, fake mode or the JIT's tracer."""
+    """Whether tensors are placeholders just now: under torch.func, export, fake mode or the JIT's tracer."""
     return bool(
         _functorch_active()
         or _jit_tracing()

@@ -11,8 +11,10 @@ from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.structures import Slot
 from whynan.capture.snapshots import UpdateSnapshot
-from whynan.capture.symptoms import BadUpdate, Symptom
+from whynan.capture.symptoms import Symptom
 from whynan.capture.tape import Tape
+from whynan.errors import Fault
+from whynan.records import Report
 from whynan.support.sites import Site
 
 
@@ -22,6 +24,21 @@ class Answer(enum.Enum):
     HARMLESS = enum.auto()
     GO_ON = enum.auto()
     SKIP = enum.auto()
+    # An earlier update is to blame, so dropping this one will not end the trouble.
+    SKIP_ON_DAMAGED_WEIGHTS = enum.auto()
+
+    @property
+    def skips_update(self) -> bool:
+        return self in (Answer.SKIP, Answer.SKIP_ON_DAMAGED_WEIGHTS)
+
+    @staticmethod
+    def dropping(report: Report) -> Answer:
+        return Answer.SKIP if report.onset is None else Answer.SKIP_ON_DAMAGED_WEIGHTS
+
+    @staticmethod
+    def after(error: BaseException) -> Answer:
+        """The update was not made, since this was raised."""
+        return Answer.dropping(error.report) if isinstance(error, Fault) else Answer.SKIP
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +76,7 @@ class Alarm:
 
     @property
     def is_after_update(self) -> bool:
-        return isinstance(self.symptom, BadUpdate)
+        return self.symptom.is_after_update
 
     @property
     def is_sharded(self) -> bool:

@@ -96,6 +96,8 @@ class Provenance:
         self.autocast_frameworks: dict[Site | None, Framework | None] = {}
         self.scaler_site: Site | None = None
         self.clipping_site: Site | None = None
+        # The lines that compute the training loss from the models' outputs.
+        self.loss_lines: set[Site | None] = set()
         # By optimizer, the line that built its scheduler.
         self.schedulers: WeakIdMap[Site | None] = WeakIdMap()
         # The last line that made a parameter require gradients.

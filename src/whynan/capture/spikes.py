@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Spike(Symptom):
     """One of the figures is more than `factor` times `usual`, the largest in `window` earlier updates."""
 
     kind = "spike"
+    is_finite = True
     figures: Figures
     usual: Figures
     factor: float
@@ -53,8 +54,6 @@ class Spike(Symptom):
     is_early: bool = False
     # It met only the threshold for a steady run, or the step has a new term. So it counts only if its cause is found.
     is_slight: bool = False
-    # Tells the watcher that the weights are to blame, so that the spikes which follow belong to this one.
-    expect_more: Callable[[], None]
 
     @property
     def margin(self) -> float:

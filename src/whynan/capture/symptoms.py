@@ -28,11 +28,31 @@ class ReplayedStep(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Symptom:
-    """The base of all symptoms: a bad value in a slot of the tape."""
+    """The base of all symptoms: a bad value in a slot of the tape.
+
+    Other code asks a symptom for its traits. It names a class only to reach that class's own fields.
+    """
 
     kind: ClassVar[SymptomKind]
     # Whether it shows at an update, which `--on-fault skip` could drop.
     has_update: ClassVar[bool] = True
+    # Where it shows. For a loss, a replay can end before backward; after an update, it has to make the update.
+    is_in_loss: ClassVar[bool] = False
+    is_in_gradients: ClassVar[bool] = False
+    is_after_update: ClassVar[bool] = False
+    is_in_evaluation: ClassVar[bool] = False
+    # The script made something of the value that looks valid.
+    is_converted: ClassVar[bool] = False
+    # A replay has to run every call, and the failing call's error is expected.
+    is_crash: ClassVar[bool] = False
+    # Nothing on the device can be read or put back.
+    has_lost_device: ClassVar[bool] = False
+    # A scaler has been dropping the updates already.
+    is_row_of_skips: ClassVar[bool] = False
+    # The value is merely far too large.
+    is_finite: ClassVar[bool] = False
+    # Whether a replay needs the step's writes and backward passes too, and not only what computes the value.
+    needs_effects: ClassVar[bool] = True
     slot: Slot | None = None
     value: float | None = None
 
@@ -40,6 +60,11 @@ class Symptom:
     def is_fatal(self) -> bool:
         """Whether the program has already died of it."""
         return False
+
+    @property
+    def test_entry(self) -> int | None:
+        """The entry of the tape at which the script's own test found it. What follows is the script's answer."""
+        return None
 
     @property
     def state_tensor(self) -> Tensor | None:
@@ -68,12 +93,14 @@ class LeftBehind(Symptom):
 
     kind = "parameter"
     has_update = False
+    needs_effects = False
 
 
 class BadLoss(Symptom):
     """The loss was not finite when the update was due."""
 
     kind = "loss"
+    is_in_loss = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -89,12 +116,17 @@ class FailedTest(BadLoss):
     def is_fatal(self) -> bool:
         return self.ended_in_failure
 
+    @property
+    def test_entry(self) -> int:
+        return self.entry
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BadGradient(Symptom):
     """A gradient was not finite when the update was due."""
 
     kind: ClassVar[SymptomKind] = "gradient"
+    is_in_gradients = True
     parameter: Tensor | None = None
 
     @property
@@ -114,6 +146,7 @@ class EndlessSkips(BadGradient):
     """A GradScaler, or DeepSpeed, has skipped this many updates in a row."""
 
     kind = "scaler"
+    is_row_of_skips = True
     count: int
 
 
@@ -156,6 +189,8 @@ class SavedFromSetUp(BadParameter):
 class BadUpdate(BadParameter):
     """An optimizer made, or was about to make, a non-finite weight from a finite loss and finite gradients."""
 
+    is_after_update = True
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BadOptimizerState(BadUpdate):
@@ -194,6 +229,7 @@ class BadOutput(Symptom):
 
     kind = "output"
     has_update = False
+    is_in_evaluation = True
     # As against an array.
     is_number: bool = False
     # The script goes on to test whether it is finite.
@@ -215,6 +251,7 @@ class BadOutput(Symptom):
 class ConvertedOutput(BadOutput):
     """The same, but the call `by` made something of it that looks valid."""
 
+    is_converted = True
     by: str
 
 
@@ -223,6 +260,7 @@ class Crash(Symptom):
     """The program died, perhaps of a non-finite value. Without `error`, it exited with a failing status."""
 
     kind: ClassVar[SymptomKind] = "crash"
+    is_crash = True
     error: BaseException | None = None
     # The error says nothing of a non-finite value, so a replay has to show the connection.
     is_unexplained: bool = False
@@ -236,6 +274,7 @@ class LostDevice(Crash):
     """An assert in a kernel failed, after which nothing on the device can be read."""
 
     kind = "device"
+    has_lost_device = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

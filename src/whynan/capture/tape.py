@@ -110,7 +110,7 @@ class Tape:
     new_parameters: tuple[tuple[Slot, Callable[[], Any], torch.dtype], ...] = ()
     # How many calls of root modules the run had made when it began.
     calls_before = 0
-    # The module calls that were made in a rest, and the training calls that came before the last backward pass.
+    # The module calls that were not taped, and the training calls that came before the last backward pass.
     untaped_calls = calls_before_backward = 0
     _indexed = _fresh_bytes = state_bytes = 0
 

@@ -62,7 +62,7 @@ class WatchedProcess:
 
     def _follow(self, plan: plans.Plan) -> None:
         watcher = self._session.watcher
-        watcher.onset_step = plan.onset_step
+        watcher.counts.expect_onset_at(plan.onset_step)
         if plan.last_step is not None:
             self._log_losses_until(plan.last_step)
         if plan.thorough_from is not None:
@@ -80,7 +80,7 @@ class WatchedProcess:
 
         def after_update() -> None:
             writer.write(own_rank())
-            if watcher.step > last_step:
+            if watcher.counts.step > last_step:
                 marks.leave(self._folder, loss_log.REACHED)
                 raise SystemExit(0)
 
@@ -109,7 +109,7 @@ class WatchedProcess:
         @functools.wraps(exit_at_once)
         def _exit(status: int) -> Any:
             try:
-                if self._session.watcher.failed_test is not None:
+                if self._session.watcher.pending.failed_test is not None:
                     self._has_failed = status != 0
                     self._end(None)
             finally:
@@ -154,13 +154,13 @@ class WatchedProcess:
             if self._plan is not None:
                 starts = seeds.all_recorded(self._folder)
                 described = rerun_file.describe(
-                    self._plan.job, starts, report, watcher.last_clean_step, watcher.settings
+                    self._plan.job, starts, report, watcher.counts.last_clean_step, watcher.settings
                 )
                 return {RERUN: described}
         return {}
 
     def stop(self, report: Report, folder: Path | None) -> None:
-        self._session.watcher.retire()
+        self._session.watcher.listener.retire()
         try:
             self.mark_fault()
             self._leave_last_word(report, folder, is_last=True)

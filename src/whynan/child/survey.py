@@ -23,6 +23,7 @@ from whynan.source.places import place_of
 from whynan.support.import_hooks import when_imported
 from whynan.support.sites import Site, user_site
 from whynan.support.trees import leaves
+from whynan.watcher.capturing import names_of
 from whynan.watcher.state import Watcher
 
 _AUTOCAST_OPS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "mv", "addmv", "mkldnn_rnn_layer", "cudnn_rnn"}
@@ -98,7 +99,7 @@ class Surveyor(torch_compat.EagerDispatchMode):
                 self._note("singularity", name, nearest, _NEAR_ZERO / max(float(distances.min()), 1e-45))
 
     def enter_module(self, module: Module, _: Any) -> None:
-        if self._watcher.observer is None and not torch_compat.is_being_traced():
+        if self._watcher.listener.observer is None and not torch_compat.is_being_traced():
             if not self._modules:
                 self._calls += 1
                 if not len(self._watcher.optimizers) and self._calls > self._steps * _CALLS_PER_STEP:
@@ -106,17 +107,17 @@ class Surveyor(torch_compat.EagerDispatchMode):
             self._modules.append(module)
 
     def leave_module(self, module: Module, _: Any, result: Any) -> None:
-        if self._watcher.observer is None and self._modules and self._modules[-1] is module:
+        if self._watcher.listener.observer is None and self._modules and self._modules[-1] is module:
             if torch_compat.current_node() is None and not _has_children(module):
                 self._note_size("half", "output", tensors_in(result))
             self._modules.pop()
 
     def after_update(self) -> None:
-        if self._watcher.step >= self._steps:
+        if self._watcher.counts.step >= self._steps:
             raise SystemExit(0)
 
     def survey(self) -> Survey:
-        names = self._watcher.names()
+        names = names_of(self._watcher)
         in_autocast = {module for kind, module, _, _ in self._worst if kind == "autocast"}
         risks = []
         for (kind, module_id, site, op), (closeness, value, module) in self._worst.items():
@@ -124,7 +125,9 @@ class Surveyor(torch_compat.EagerDispatchMode):
                 place = place_of(site)
                 where: dict[str, Any] = {"file": place.file, "line": place.line, "expression": place.expression}
                 risks.append(Risk(kind=kind, module=names.of(module), op=op, value=value, closeness=closeness, **where))
-        return Survey(steps=self._watcher.step, module_calls=self._calls, largest=self._largest, risks=tuple(risks))
+        return Survey(
+            steps=self._watcher.counts.step, module_calls=self._calls, largest=self._largest, risks=tuple(risks)
+        )
 
 
 def _has_children(module: Module) -> bool:

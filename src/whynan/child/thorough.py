@@ -23,7 +23,7 @@ def arm(watcher: Watcher, from_step: int, checks_first: bool) -> None:
 
     def when_due() -> None:
         nonlocal is_armed
-        if is_armed or watcher.step < from_step:
+        if is_armed or watcher.counts.step < from_step:
             return
         is_armed = True
         watcher.be_thorough_from(from_step)

@@ -107,7 +107,10 @@ def replay(parser: ArgumentParser, words: list[str]) -> int:
     parser.add_argument("--device", help="run on this device instead of the recorded one, such as cpu or cuda:0")
     parser.add_argument("--dtype", choices=dtypes, help="hold every floating-point tensor in this type")
     parser.add_argument(
-        "--max-memory", type=float, metavar="GIB", help="refuse a tape that needs more memory than this (default: 4)"
+        "--max-memory",
+        type=float,
+        metavar="GIB",
+        help="refuse a stored step that needs more memory than this (default: 4)",
     )
     options, folder = _parse_with_incident(parser, words)
     printout = replay_incident(folder, options.incident, options.device, options.dtype, options.max_memory)

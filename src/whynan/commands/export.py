@@ -14,7 +14,7 @@ from whynan.support.numbers import describe_size
 from whynan.support.printout import columns
 
 # In the order in which they get room in the archive.
-_WITH_TENSORS = (files.TAPE, files.TENSORS, files.PREVIEWS)
+_WITH_TENSORS = (files.STORED_STEP, files.TENSORS, files.PREVIEWS)
 # Also written beside the archive.
 _LOOSE = {files.SUMMARY: "summary to paste", files.SCRIPT: "the failing operator; needs only torch"}
 
@@ -103,8 +103,8 @@ def _files_that_fit(folder: Path, remarks: list[str]) -> dict[str, Path]:
 
 def _script(folder: Path, remarks: list[str]) -> dict[str, bytes]:
     """Always made afresh: a script that arrived in an untrusted archive is never passed on."""
-    if not store.has_file(folder, files.TAPE):
-        remarks.append("There is no script: the incident holds no operator tape.")
+    if not store.has_file(folder, files.STORED_STEP):
+        remarks.append("There is no script: the incident holds no stored step.")
         return {}
 
     # Imported late: the rest of an export works without torch.

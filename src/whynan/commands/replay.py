@@ -85,7 +85,7 @@ def _lines(
     outcome: Outcome, report: Report, dtype: str | None, differences: list[tuple[str, str, str]] | None
 ) -> Iterator[str]:
     if outcome.scope is None:
-        yield "whynan: the fault does not reproduce here: the tape could not be run to its end"
+        yield "whynan: the fault does not reproduce here: the stored step could not be run to its end"
     elif outcome.reproduced and not outcome.ran_birth:
         yield "whynan: the stored bad value gives the same symptom here" + (f" in {dtype}" if dtype else "")
         maker = printable(report.birth.op or "What made that value")

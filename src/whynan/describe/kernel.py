@@ -54,7 +54,7 @@ _RERUNS: dict[RerunKind, str] = {
     "fresh-copy": "on a fresh copy",
     "again": "again",
     "repeats": "{runs} more times",
-    "poisoned-guards": "with {fill.value} in the guard zones",
+    "poisoned-zones": "with {fill.value} in the guard zones",
     "float64": "in float64",
     "float32": "in float32",
     "zeroed-operands": "with zeros for the non-finite operands",
@@ -88,7 +88,7 @@ def kernel_detail(judgement: Judgement, operand_names: Mapping[int, str]) -> str
 
 def _experiment(rerun: Rerun) -> Experiment:
     if rerun.error is not None:
-        is_native = rerun.kind in ("again", "poisoned-guards")
+        is_native = rerun.kind in ("again", "poisoned-zones")
         outcome = f"raised {rerun.error}" if is_native else f"could not run ({rerun.error})"
     elif rerun.values:
         outcome = ", ".join(map(_number, rerun.values))

@@ -33,6 +33,7 @@ BLIND_SPOTS: dict[BlindSpotKind, str] = {
     "part interrupted": "The {name}: a signal cut it short.",
     "part failed": "The {name}: {error}.",
     "fixes failed": "Fixes: the search failed ({error}).",
+    "some fixes failed": "Some fixes: one kind could not be worked out ({error}).",
     "optimizer's kernel": "Inside the optimizer's own kernel.",
     "other rank": "The birth is on another rank.",
     "python number": "Where that number was computed: it is outside torch.",

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from whynan.backend import environment
-from whynan.describe import onsets, reasons, remarks, spikes, stops
+from whynan.describe import fixes, onsets, reasons, remarks, spikes, stops
 from whynan.describe.symptoms import symptom_record, value_name
 from whynan.diagnose import spread
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.diagnose.facts import Note
+from whynan.diagnose.facts import BlindSpot, Note
 from whynan.diagnose.history import place_in_run
-from whynan.records import Birth, Fix, Report
-from whynan.report.causes import PADDING_COLLATE
+from whynan.records import Birth, Report
 from whynan.source.places import library_place, place_fields
 from whynan.support.numbers import dtype_name
-
-# One step cannot try these, so they are given as advice.
-_FOR_RAGGED_BATCH = (
-    Fix(
-        summary="pad the items to a common shape in a `collate_fn`",
-        remark="and mask the padding in the loss",
-        code=PADDING_COLLATE,
-    ),
-    Fix(summary="crop or resize each item to one shape in the Dataset"),
-    Fix(summary="group items of equal shape with a `batch_sampler`", remark="or use `batch_size=1`"),
-)
 
 
 def report_of(diagnosis: Diagnosis) -> Report:
@@ -37,7 +26,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
     batch, settings = details.batch, details.settings + onsets.sightings(diagnosis.onset)
     if batch is not None and details.oddity is not None:
         batch = replace(batch, oddity=remarks.of_oddity(details.oddity, details.samples[0]))
-    return Report(
+    report = Report(
         step=where.step,
         iteration=place_in_run.iteration_of(diagnosis),
         stage=place_in_run.stage_of(diagnosis),
@@ -57,7 +46,6 @@ def report_of(diagnosis: Diagnosis) -> Report:
         ),
         symptom=replace(symptom, iteration=clock.iteration_at(alarm.step)),
         notes=tuple(map(remarks.of_note, notes)),
-        unseen=tuple(dict.fromkeys(map(remarks.of_blind_spot, diagnosis.blind_spots))),
         trail=stops.trail_of(blame.sightings + diagnosis.upstream.sightings + settings, names),
         spread=tuple(stops.downstream_stop(passage, names) for passage in details.passages),
         loss_term=spread.term_place(diagnosis.term),
@@ -65,7 +53,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
         batch=batch,
         changes=tuple(remarks.of_difference(difference, clock) for difference in details.differences),
         history=details.readings,
-        fixes=_FOR_RAGGED_BATCH if diagnosis.cause == "ragged-batch" else (),
+        fixes=fixes.FOR_RAGGED_BATCH if diagnosis.cause == "ragged-batch" else (),
         kernel=reasons.kernel_record(blame),
         pattern=details.pattern,
         peaks=details.peaks,
@@ -74,3 +62,12 @@ def report_of(diagnosis: Diagnosis) -> Report:
         replay=blame.exactness or ("none" if diagnosis.reproduction is None else diagnosis.reproduction.exactness),
         environment=environment.collect(),
     )
+    return with_blind_spots(report, diagnosis.blind_spots)
+
+
+def with_blind_spots(report: Report, spots: Iterable[BlindSpot]) -> Report:
+    unseen, kinds = list(report.unseen), list(report.unseen_kinds)
+    for spot in spots:
+        unseen.append(remarks.of_blind_spot(spot))
+        kinds.append(spot.kind)
+    return replace(report, unseen=tuple(dict.fromkeys(unseen)), unseen_kinds=tuple(dict.fromkeys(kinds)))

@@ -126,7 +126,8 @@ def _stop(sighting: Sighting, names: Names, is_inner: bool) -> Stop:
     )
     module, library = (None, None) if op is None else (names.of(op.where.module), op.where.library_line)
     if op is not None and op.where.phase == "backward":
-        seen = f"in its backward pass, a value {_as_predicate(seen)}"
+        is_predicate = sighting.kind == "hop" and sighting.hop is not None and _reads_as_predicate(sighting.hop)
+        seen = f"in its backward pass, a value {seen if is_predicate else f'is so: {seen}'}"
     elif op is not None and is_inner and sighting.hop is not None and op.name != "lift_fresh":
         seen += f", at `{op.name}` inside it"
     # One call of a library's model is many places, which only their modules tell apart.
@@ -141,9 +142,11 @@ def _stop(sighting: Sighting, names: Names, is_inner: bool) -> Stop:
     )
 
 
-def _as_predicate(seen: str) -> str:
-    """Some phrases start with a verb, and the others describe a result."""
-    return seen if seen.startswith(("is ", "reaches", "becomes", "turns", "rounds", "has ")) else f"is so: {seen}"
+def _reads_as_predicate(hop: Hop) -> bool:
+    """Some hops say what the value does, and the others describe a result."""
+    if hop.kind == "becomes zero":
+        return hop.op.name not in _ZERO_MAKERS and hop.value.dtype is not torch.bool
+    return hop.kind in ("is", "reaches", "cancels", "saturates", "turns negative", "has shape")
 
 
 def _hop(hop: Hop) -> str:

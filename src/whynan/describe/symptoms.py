@@ -75,7 +75,7 @@ def _of_spike(spike: Spike) -> str:
 
 
 def value_name(symptom: Symptom, born: float | None = None) -> str:
-    if isinstance(symptom, Spike):
+    if symptom.is_finite:
         return "spike"
     value = symptom.value if born is None else born
     return "non-finite" if value is None else "NaN" if math.isnan(value) else "Inf"
@@ -93,4 +93,5 @@ def bare_report(alarm: Alarm, rank: int, failure: Exception | None = None) -> Re
         birth=Birth(**place_fields(alarm.site)),
         symptom=symptom_record(alarm),
         unseen=(f"The birth: the diagnosis {outcome}.",),
+        unseen_kinds=("birth interrupted" if failure is None else "birth failed",),
     )

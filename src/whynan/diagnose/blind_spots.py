@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whynan.backend import free_memory, torch_compat
-from whynan.capture.symptoms import Crash
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import BlindSpot
 from whynan.replay.reproducer import Reproduction
@@ -22,7 +21,7 @@ def of_replay(reproduction: Reproduction, chain: Chain | None) -> Iterator[Blind
     alarm = capture.alarm
     # Once the symptom has shown, it does not matter that tensors which set-up threw away are missing.
     errors = [(site, error) for site, error in reproduction.errors if not (has_symptom and isinstance(error, Missing))]
-    if errors and not isinstance(alarm.symptom, Crash):
+    if errors and not alarm.symptom.is_crash:
         site, error = errors[0]
         yield BlindSpot("call needs ranks" if isinstance(error, NeedsOtherRanks) else "call failed", "", site, error)
         if torch_compat.IS_APPLY_NATIVE and "does not require grad" in str(error):
@@ -48,6 +47,11 @@ def with_untaped(diagnosis: Diagnosis, unseen: list[BlindSpot]) -> list[BlindSpo
     )
     if leaf is not None and leaf.sought != "value" and leaf.value.memory.held is not None:
         is_from_outside |= batch_part(leaf.value) is None
+    if diagnosis.spike is not None:
+        # A loader's batch is known, whatever ran untaped before it.
+        batch = diagnosis.details.batch
+        is_in_batch = diagnosis.cause in ("outlier-sample", "near-singularity")
+        is_from_outside &= is_in_batch and batch is not None and batch.loader is None
     if not (untaped and is_from_outside) or diagnosis.cause == "ragged-batch":
         return unseen
     ends = [[f"{(place := place_of(site)).file}:{place.line}" for site in lines if site] for lines in untaped]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -89,6 +90,15 @@ class Upstream:
     ends_at_trained_weight: bool = False
 
 
+class Knowledge(enum.IntEnum):
+    """How much a rank has found. The one that knows most writes the report."""
+
+    NONE = 0
+    # A value that arrived bad, which may be another rank's doing.
+    ARRIVAL = 1
+    BIRTH = 2
+
+
 class Culprits(NamedTuple):
     """The responsible samples."""
 
@@ -159,14 +169,17 @@ class Diagnosis:
         return self.blame.state or self.upstream.state
 
     @property
-    def knowledge(self) -> int:
-        """2 with a birth, 1 with a value that arrived bad and may be another rank's doing, 0 with neither."""
+    def knowledge(self) -> Knowledge:
         arrived, chain = self.blame.arrived, self.chain
         if self.spike is not None:
-            return 2 if self.cause != "unknown" else int(self.spike.replayed is not None)
+            if self.cause != "unknown":
+                return Knowledge.BIRTH
+            return Knowledge.NONE if self.spike.replayed is None else Knowledge.ARRIVAL
         if self.cause in ("ragged-batch", "kernel") or (arrived is not None and batch_part(arrived)):
-            return 2
-        return 0 if chain is None or chain.end == "collective" else 1 if chain.end in ("leaf", "unseen") else 2
+            return Knowledge.BIRTH
+        if chain is None or chain.end == "collective":
+            return Knowledge.NONE
+        return Knowledge.ARRIVAL if chain.end in ("leaf", "unseen") else Knowledge.BIRTH
 
     @property
     def first_bad(self) -> tuple[Value, Tensor] | None:

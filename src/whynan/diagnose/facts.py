@@ -35,7 +35,7 @@ BlindSpotKind = Literal[
     "python number", "stream", "other batch", "outside torch", "earlier step", "call failed", "call needs ranks",
     "aliased apply", "stale", "severed", "cut short", "lost weights", "unchecked source", "cudnn dropout",
     "earlier step for rerun", "way from numpy", "untaped", "previous batch", "spike not replayed",
-    "spike on other rank", "spike across ranks", "no room for weights",
+    "spike on other rank", "spike across ranks", "no room for weights", "some fixes failed",
 ]  # fmt: skip
 OnsetKind = Literal["rate", "schedule", "lost state", "restored state", "new optimizer", "unfrozen", "second moment"]
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]

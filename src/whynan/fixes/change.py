@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -15,19 +16,18 @@ from torch.overrides import TorchFunctionMode
 
 from whynan.backend import torch_compat
 from whynan.backend.patches import Patches
-from whynan.backend.structures import tensors_in
 from whynan.backend.tensors import has_storage, place_in_memory, write_quietly
 from whynan.capture import calls
 from whynan.capture.tape import Held
 from whynan.diagnose.diagnosis import Culprits
 from whynan.fixes.rewrites import Intercepted, Rewriting
+from whynan.replay.experiments import CuttingOut
 from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
 from whynan.replay.variation import Autocast, Variation
 from whynan.source import syntax
 from whynan.support.trees import map_leaves
-from whynan.support.weak_ids import WeakIdMap
 
 # Large enough to keep float16 gradients from flushing, and small enough not to be a scaler's ordinary overflow.
 _TRIAL_SCALE = 128.0
@@ -51,12 +51,17 @@ class Change(Variation):
     runs_comm_hook: bool = True
     scale: float = _TRIAL_SCALE
     undo_mode: UndoMode | None = None
-    # The script picked samples by position after some were cut out, so it may have got others than in the run.
-    has_picked_shifted_rows: bool = field(default=False, init=False)
     _prepared_for: UndoMode | None = None
-    _cut: WeakIdMap[bool] = field(default_factory=WeakIdMap)
     # By their place in memory: buffers, which are kept so that no other tensor gets that place, and their conversions.
     _buffers: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _cut(self) -> CuttingOut | None:
+        return None if self.leave_out is None else CuttingOut(self.leave_out.batch, self.leave_out.positions)
+
+    @property
+    def has_picked_shifted_rows(self) -> bool:
+        return self._cut is not None and self._cut.has_picked_shifted_rows
 
     def loss_scale(self, recorded: float) -> float:
         return self.scale
@@ -72,14 +77,8 @@ class Change(Variation):
             self.on_modules()
 
     def before_entry(self, function: Any, args: Any) -> None:
-        if self.leave_out is None or getattr(function, "__name__", "") not in ("__getitem__", "__setitem__"):
-            return
-        tensor, key = args[:2]
-        rows = key[0] if isinstance(key, tuple) and key else key
-        follows_cut = self._cut.get(rows) if isinstance(rows, Tensor) else _is_every_row(rows)
-        rows_left = self.leave_out.batch.size - len(self.leave_out.positions)
-        if self._cut.get(tensor) and tensor.shape[:1] == (rows_left,) and not follows_cut:
-            self.has_picked_shifted_rows = True
+        if self._cut is not None:
+            self._cut.before_entry(function, args)
 
     def before_module_call(self) -> None:
         if self.before_modules is not None and self.undo_mode is not None and self._prepared_for is not self.undo_mode:
@@ -95,18 +94,16 @@ class Change(Variation):
         )
 
     def result(self, tensor: Tensor, args: Any) -> Tensor:
-        is_from_loader = self.leave_out is not None and self.leave_out[0].seed.from_loader
-        return self.converted(tensor) if is_from_loader else self._without_samples(self.converted(tensor), args)
+        tensor = self.converted(tensor)
+        return tensor if self._cut is None else self._cut.result(tensor, args)
 
     def input(self, tensor: Tensor, held: Held) -> Tensor:
         return tensor if self.on_input is None else self.on_input(tensor, held)
 
     def held(self, tensor: Tensor, held: Held) -> Tensor:
-        seed = None if self.leave_out is None else self.leave_out[0].seed
-        is_other_batch = seed is not None and seed.from_loader and getattr(held.source, "fetch", None) is not seed.group
         buffer = self._buffers.get(place_in_memory(tensor)) if self._buffers and has_storage(tensor) else None
         tensor = self.converted(tensor) if buffer is None else buffer[1]
-        return tensor if is_other_batch else self._without_samples(tensor, ())
+        return tensor if self._cut is None else self._cut.held(tensor, held)
 
     def _converted_buffer(self, buffer: Tensor) -> Tensor:
         """One tensor on every tape and for every alias, so that a module sees what the script writes to its buffer."""
@@ -121,20 +118,6 @@ class Change(Variation):
             return tensor
         with torch.set_grad_enabled(tensor.requires_grad):
             return tensor.to(self.precision[1])
-
-    def _without_samples(self, tensor: Tensor, args: Any) -> Tensor:
-        """Cut the loader's batch; or, with no loader, each tensor that is the first to have the batch's length."""
-        if self.leave_out is None or self._cut.get(tensor):
-            return tensor
-        group, positions, _ = self.leave_out
-        if any(map(self._cut.get, tensors_in(args))):
-            self._cut.set(tensor, True)
-            return tensor
-        if not tensor.dim() or len(tensor) != group.size or tensor.requires_grad:
-            return tensor
-        tensor = tensor[[position for position in range(group.size) if position not in positions]]
-        self._cut.set(tensor, True)
-        return tensor
 
     def before_update(self, optimizer: Any) -> None:
         if self.precision is not None:
@@ -181,10 +164,6 @@ class Change(Variation):
             set_dtype(device, new if dtype == old and new.itemsize == 2 else dtype)
 
         patches.replace(torch, "set_autocast_dtype", redirected)
-
-
-def _is_every_row(key: object) -> bool:
-    return key is None or key is ... or (isinstance(key, slice) and key.start is key.stop is key.step is None)
 
 
 class _Interceptor(TorchFunctionMode):

@@ -23,7 +23,7 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
     # With the first birth gone, the trouble may show in another place than it did in the run.
     if failure.kind == "bad gradient":
         alarm = replace(alarm, symptom=BadGradient())
-    elif failure.kind == "bad loss" and not isinstance(alarm.symptom, BadLoss):
+    elif failure.kind == "bad loss" and not alarm.symptom.is_in_loss:
         alarm = replace(alarm, symptom=BadLoss(slot=alarm.losses[0][0]))
     capture = replace(reproducer.capture, alarm=alarm)
     try:
@@ -39,6 +39,19 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
         free_memory.release(error)
         return None
     return Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)
+
+
+def is_another_birth(diagnosis: Diagnosis, change: Change, later: Diagnosis) -> bool:
+    """And not the first again, at a line that was changed or just after it."""
+    first_site, blame = diagnosis.blame.where.site, later.blame
+    changed = [rewrite.script.site for rewrite in change.rewrites]
+    if later.chain is None or blame.where.site in (None, first_site, *changed):
+        return False
+    if blame.birth is None:
+        return blame.arrived is not None
+    nearest = [link.point.op.where for link in later.chain.links[-2:]]
+    follows_the_first = any(where.site == first_site and not where.node for where in nearest)
+    return diagnosis.blame.birth is None or not follows_the_first
 
 
 def is_spoiled_by_the_run(diagnosis: Diagnosis, later: Diagnosis) -> bool:

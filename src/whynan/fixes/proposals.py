@@ -3,25 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from whynan.fixes.change import Change
-from whynan.records import Edit, Fix, FixEffect
+from whynan.fixes.phrases import Phrase
+from whynan.records import Edit, Fix, FixEffect, Place
 from whynan.source.user_file import UserFile
 
 # Each with the file that it is for.
 Placed = Sequence[tuple[UserFile, Edit]]
 
 
+class Budget(NamedTuple):
+    """The time for all fixes."""
+
+    seconds: float
+    deadline: float
+
+
+class Finding(NamedTuple):
+    """A fix for the report. describe/fixes.py fills its texts in from these phrases."""
+
+    fix: Fix
+    summary: Phrase
+    remark: Phrase | None = None
+    compared_with: Phrase | None = None
+
+    def but(self, **fields: Any) -> Finding:
+        return self._replace(fix=replace(self.fix, **fields))
+
+    def remarking(self, remark: Phrase | None) -> Finding:
+        return self._replace(remark=remark)
+
+
 @dataclass
 class Proposal:
     """A fix that has not been tried yet. `effect` is reported if it works."""
 
-    summary: str
+    summary: Phrase
     # None for what one step cannot test.
     change: Change | None
     effect: FixEffect = "hides"
-    remark: str = ""
+    remark: Phrase | None = None
     edits: Placed = ()
     # Of the proposals that share a family, only the best is reported.
     family: str = ""
@@ -31,26 +55,19 @@ class Proposal:
     is_patch: bool = True
     # It deals with the cases that were found, and there may be more.
     is_partial: bool = False
-
     # Whether it rewrites an expression, and is no setting.
     is_expression: bool = False
-    # The same change in general names. Programs read it from the report; people are shown the edits.
-    code: str = ""
 
     @property
     def is_about_inputs(self) -> bool:
         return self.change is not None and bool(self.change.leave_out or self.change.on_input)
 
-    def untried(self) -> Fix:
+    def untried(self) -> Finding:
         edits, lines = _completed(self.edits)
-        return Fix(
-            summary=self.summary,
-            remark=self.remark,
-            code=self.code,
-            diff="\n".join(lines),
-            edit=edits[-1] if self.is_expression and len(edits) == 1 else None,
-            edits=edits if self.is_patch else (),
-        )
+        fix = Fix(summary="", diff="\n".join(lines), edits=edits if self.is_patch else ())
+        if self.is_expression and len(edits) == 1:
+            fix = replace(fix, place=Place(file=edits[0].file, line=edits[0].line, expression=edits[0].old))
+        return Finding(fix, self.summary, self.remark)
 
 
 def placed(script: UserFile, *edits: Edit) -> Placed:

@@ -14,26 +14,29 @@ import torch
 from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
-from whynan.fixes.next_births import is_spoiled_by_the_run, next_birth
-from whynan.fixes.proposals import Proposal
-from whynan.fixes.propose import bad_items, guards, precision, settings, tensors, training
-from whynan.fixes.propose.float32_set import Float32Search
+from whynan.fixes.next_births import is_another_birth, is_spoiled_by_the_run, next_birth
+from whynan.fixes.phrases import Phrase, phrase
+from whynan.fixes.proposals import Budget, Finding, Proposal
+from whynan.fixes.propose import guards
+from whynan.fixes.propose.table import proposers_for
 from whynan.fixes.trials import TrialResult, distance, run_trial
 from whynan.records import Fix
 from whynan.source.places import place_of
 from whynan.support.loss_range import Usual
-from whynan.support.numbers import number
+from whynan.support.own_errors import note_swallowed
 
 _MOST_GUARDS = 4
 # A guard that leaves the loss this many times the largest healthy one ranks below the other fixes.
 _HIGH = 2.0
-# The share of the time for fixes that may go to searching the dataset.
-_SEARCH_SHARE = 0.5
 
 
 class _Tried(NamedTuple):
     proposal: Proposal
-    fix: Fix
+    finding: Finding
+
+    @property
+    def fix(self) -> Fix:
+        return self.finding.fix
 
 
 class FixSearch:
@@ -41,65 +44,56 @@ class FixSearch:
 
     def __init__(self, diagnosis: Diagnosis, seconds: float) -> None:
         self._diagnosis, self._progress = diagnosis, diagnosis.capture.progress
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._budget = Budget(seconds, time.monotonic() + seconds)
+        self._deadline = self._budget.deadline
         self._narrow = diagnosis.half_type
         self._can_try = diagnosis.can_replay_alone
+        # By family, or else by number.
+        self._best: dict[object, _Tried] = {}
+        self._proposed = 0
+        # Of the proposers that raised.
+        self.errors: list[Exception] = []
 
-    def run(self) -> tuple[Fix, ...]:
-        best: dict[object, _Tried] = {}
-        for position, proposal in enumerate(self._proposals(), 1):
-            self._progress.begin(f"trying fix {position}")
-            key = proposal.family or position
-            if key not in best or not _is_sound(best[key].fix):
-                tried = self._with_further_guards(proposal)
-                if proposal.is_about_inputs and not proposal.edits and tried.fix.outcome == "not tried":
-                    continue  # Neither a result nor a patch.
-                if key not in best or _tier(tried.fix) < _tier(best[key].fix):
-                    best[key] = tried
-        return tuple(dict.fromkeys(tried.fix for tried in sorted(self._compared(list(best.values())), key=self._rank)))
+    def run(self) -> list[Finding]:
+        for proposer in proposers_for(self._diagnosis.cause):
+            try:
+                for proposal in proposer(self._diagnosis, self._budget):
+                    self._consider(proposal)
+            except Exception as error:
+                # What the others find stands without it.
+                note_swallowed()
+                free_memory.release(error)
+                self.errors.append(error.with_traceback(None))
+        ranked = sorted(self._compared(list(self._best.values())), key=self._rank)
+        return [tried.finding for tried in ranked]
+
+    def _consider(self, proposal: Proposal) -> None:
+        self._proposed += 1
+        self._progress.begin(f"trying fix {self._proposed}")
+        key = proposal.family or self._proposed
+        rival = self._best.get(key)
+        if rival is not None and _is_sound(rival.fix):
+            return
+        tried = self._with_further_guards(proposal)
+        if proposal.is_about_inputs and not proposal.edits and tried.fix.outcome == "not tried":
+            return  # Neither a result nor a patch.
+        if rival is None or _tier(tried.fix) < _tier(rival.fix):
+            self._best[key] = tried
 
     def _compared(self, found: list[_Tried]) -> Iterator[_Tried]:
         """With nothing healthy to judge by, a guard is judged by the patch that gives the smallest loss."""
-        losses = [abs(fix.loss) for _, fix in found if _is_sound(fix) and fix.edits and fix.loss is not None]
+        patches = [tried.fix for tried in found if _is_sound(tried.fix) and tried.fix.edits]
+        losses = [abs(fix.loss) for fix in patches if fix.loss is not None]
         least = Usual.of([min(losses)]) if losses else None
-        for proposal, fix in found:
+        for proposal, finding in found:
+            fix = finding.fix
             is_guard = _is_sound(fix) and fix.effect == "hides"
             if is_guard and least and fix.loss and least.is_wild(fix.loss) and self._usual_loss is None:
-                harm = f"finite, but the loss is {number(fix.loss)}, where another fix gives {number(least.median)}"
-                fix = _as_harmful(fix, harm)
-            yield _Tried(proposal, fix)
-
-    def _proposals(self) -> Iterator[Proposal]:
-        """In the order in which they are tried, and in which equally good ones rank."""
-        diagnosis = self._diagnosis
-        if diagnosis.spike is not None:
-            yield from training.for_updates(diagnosis)
-            yield from guards.for_amplifier(diagnosis)
-            yield from self._without_items()
-            return
-        # In half precision these cost the user least, unless a framework's one setting deals with a huge input.
-        is_setting_better = diagnosis.autocast_framework is not None and precision.is_input_too_large(diagnosis)
-        yield from () if is_setting_better else self._float32_modules()
-        is_in_data = diagnosis.cause == "bad-input"
-        yield from () if is_in_data else tensors.for_state(diagnosis)
-        yield from settings.for_modules(diagnosis)
-        yield from settings.for_optimizer(diagnosis)
-        yield from training.for_updates(diagnosis)
-        yield from guards.for_expression(diagnosis)
-        yield from guards.for_term(diagnosis)
-        yield from precision.wider_dtypes(diagnosis)
-        yield from self._float32_modules() if is_setting_better else ()
-        yield from self._without_items()
-        yield from tensors.for_state(diagnosis) if is_in_data else ()
-        yield from settings.for_kernel(diagnosis)
-
-    def _without_items(self) -> Iterator[Proposal]:
-        self._progress.begin("searching the dataset for more such items")
-        deadline = min(self._deadline, time.monotonic() + _SEARCH_SHARE * self._seconds)
-        return bad_items.for_samples(self._diagnosis, deadline)
+                finding = _as_harmful(finding, phrase("wild beside another", number=fix.loss, usual=least.median))
+            yield _Tried(proposal, finding)
 
     def _rank(self, tried: _Tried) -> tuple[int, ...]:
-        proposal, fix = tried
+        proposal, fix = tried.proposal, tried.fix
         is_open = _is_sound(fix) or fix.outcome == "not tried"
         if proposal.is_at_origin and is_open and (fix.edits or self._narrow is None):
             return (0,)
@@ -108,20 +102,6 @@ class FixSearch:
         usual = self._usual_loss if fix.effect == "hides" else None
         is_high = fix.loss is not None and usual is not None and fix.loss > _HIGH * usual.largest
         return 1, is_high, not fix.verified, fix.effect != "cures", proposal.is_partial
-
-    def _float32_modules(self) -> list[Proposal]:
-        narrow = self._narrow
-        if not self._can_try or narrow is None or self._diagnosis.cause not in ("overflow", "underflow", "kernel"):
-            return []
-        self._progress.begin("looking for the modules that need float32")
-        try:
-            found = Float32Search(self._diagnosis, narrow, self._deadline).search()
-        except Exception as error:
-            if not (isinstance(error, TimeoutError) or free_memory.is_out_of_memory(error)):
-                raise
-            free_memory.release(error)
-            return [Proposal("float32 for a few modules only", None, remark="the search ran out of time or memory")]
-        return [] if found is None else [found]
 
     def _trial(self, change: Change) -> TrialResult:
         if not self._can_try:
@@ -160,90 +140,85 @@ class FixSearch:
 
     def _with_further_guards(self, proposal: Proposal, guards_left: int = _MOST_GUARDS) -> _Tried:
         """If the change only moves the birth, say where to, and see whether a guard there as well is enough."""
-        fix, outcome = self._try(proposal)
+        finding, outcome = self._try(proposal)
         change = proposal.change
         if change is None or outcome is None or outcome.outcome != "no help" or self._diagnosis.spike is not None:
-            return _Tried(proposal, fix)
+            return _Tried(proposal, finding)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
         if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
-            remark = "the step also reads a value that was bad before it began"
-            return _Tried(proposal, dataclasses.replace(proposal.untried(), remark=remark, code=""))
-        guarded = [self._diagnosis.blame.where.site, *(rewrite.script.site for rewrite in change.rewrites)]
-        if later is None or later.chain is None or later.blame.where.site in (None, *guarded):
-            return _Tried(proposal, fix)
-        if later.blame.birth is None and later.blame.arrived is None:
-            return _Tried(proposal, fix)
-        nearest = [link.point.op.where for link in later.chain.links[-2:]]
-        is_born_twice = None not in (self._diagnosis.blame.birth, later.blame.birth)
-        if is_born_twice and any(where.site == guarded[0] and not where.node for where in nearest):
-            return _Tried(proposal, fix)
-        for further in guards.for_expression(later) if change.rewrites and guards_left > 1 else ():
+            return _Tried(proposal, proposal.untried().remarking(phrase("spoiled before")))
+        if later is None or not is_another_birth(self._diagnosis, change, later):
+            return _Tried(proposal, finding)
+        may_add_guard = bool(change.rewrites) and guards_left > 1 and later.cause != "kernel"
+        for further in guards.for_expression(later) if may_add_guard else ():
             is_fit = further.change is not None and guards.agrees_with(proposal, further)
-            if is_fit and (both := guards.combined(proposal, further)).untried().diff:
+            if is_fit and (both := guards.combined(proposal, further)).untried().fix.diff:
                 tried = self._with_further_guards(both, guards_left - 1)
                 if _is_sound(tried.fix):
                     return tried
         place = place_of(later.blame.where.site)
-        remark = f"the next birth is at {place.file}:{place.line}, in `{' '.join(place.expression.split())}`"
-        return _Tried(
-            proposal, dataclasses.replace(fix, next_birth=place, remark=remark, edits=proposal.untried().edits)
-        )
+        remark = phrase("next birth", file=place.file, line=place.line, code=" ".join(place.expression.split()))
+        return _Tried(proposal, finding.but(next_birth=place, edits=proposal.untried().fix.edits).remarking(remark))
 
-    def _try(self, proposal: Proposal) -> tuple[Fix, TrialResult | None]:
-        change, fix = proposal.change, proposal.untried()
+    def _try(self, proposal: Proposal) -> tuple[Finding, TrialResult | None]:
+        change, finding = proposal.change, proposal.untried()
         if change is None:
-            return dataclasses.replace(fix, code=""), None
-        is_float32 = change.precision is not None and change.precision[1] is torch.float32
-        is_reference = is_float32 or change.leave_out is not None
-        outcome = self._in_float32 if is_float32 else self._on_other_samples if is_reference else self._trial(change)
-        fix = dataclasses.replace(fix, outcome=outcome.outcome, loss=outcome.loss)
+            return finding, None
+        if change.precision is not None and change.precision[1] is torch.float32:
+            outcome, is_reference = self._in_float32, True
+        elif change.leave_out is not None:
+            outcome, is_reference = self._on_other_samples, True
+        else:
+            outcome, is_reference = self._trial(change), False
+        finding = finding.but(outcome=outcome.outcome, loss=outcome.loss)
         if outcome.outcome == "no help":
-            return dataclasses.replace(fix, remark=outcome.remark, code="", diff="", edit=None, edits=()), outcome
+            return finding.but(diff="", place=None, edits=()).remarking(outcome.remark), outcome
         if outcome.kind == "unreached":
             # What is written there is not the call that ran, so the edit could be nonsense.
-            return Fix(summary="a change to that expression", remark=outcome.remark), outcome
+            return Finding(Fix(summary=""), phrase("unreached expression"), outcome.remark), outcome
         if not outcome.works:
-            return dataclasses.replace(fix, remark=outcome.remark, code=""), outcome
-        fix = dataclasses.replace(fix, verified=True, effect=proposal.effect)
+            return finding.remarking(outcome.remark), outcome
+        finding = finding.but(verified=True, effect=proposal.effect)
         if harm := self._harm(proposal, outcome):
-            return _as_harmful(fix, harm), outcome
-        return fix if is_reference else self._measured(fix, change, outcome), outcome
+            return _as_harmful(finding, harm), outcome
+        return finding if is_reference else self._measured(finding, change, outcome), outcome
 
     @property
     def _run_loss(self) -> float:
         losses = self._diagnosis.capture.alarm.losses
         return sum(value for _, value in losses) if losses else math.nan
 
-    def _harm(self, proposal: Proposal, outcome: TrialResult) -> str:
+    def _harm(self, proposal: Proposal, outcome: TrialResult) -> Phrase | None:
         """Finite, but so far from the healthy steps that the update would wreck the weights."""
-        figures = ("loss", outcome.loss, self._usual_loss), ("gradient norm", outcome.gradient_norm, self._usual_norm)
+        loss, usual_loss, norm, usual_norm = outcome.loss, self._usual_loss, outcome.gradient_norm, self._usual_norm
         # A cure is not to blame for a hard batch, whose loss was just as large in the run.
-        is_runs_own = proposal.effect == "cures" and math.isclose(outcome.loss or 0, self._run_loss, rel_tol=0.05)
-        for name, value, usual in figures[is_runs_own:]:
-            if value is not None and usual is not None and usual.is_wild(value):
-                return f"finite, but the {name} is {number(value)}, where about {number(usual.median)} is usual"
-        return ""
+        is_runs_own = proposal.effect == "cures" and math.isclose(loss or 0, self._run_loss, rel_tol=0.05)
+        if loss is not None and usual_loss is not None and usual_loss.is_wild(loss) and not is_runs_own:
+            return phrase("wild loss", number=loss, usual=usual_loss.median)
+        if norm is not None and usual_norm is not None and usual_norm.is_wild(norm):
+            return phrase("wild norm", number=norm, usual=usual_norm.median)
+        return None
 
-    def _measured(self, fix: Fix, change: Change, outcome: TrialResult) -> Fix:
+    def _measured(self, finding: Finding, change: Change, outcome: TrialResult) -> Finding:
         diagnosis = self._diagnosis
         has_others = diagnosis.culprits is not None and not diagnosis.culprits.are_all
         if self._narrow is not None and self._in_float32.works:
-            name, reference = "a float32 run", self._in_float32
+            name, reference = phrase("float32 run"), self._in_float32
         elif has_others and self._on_other_samples.works:
-            name, reference = "the unfixed run, on the other samples", self._on_other_samples
+            name, reference = phrase("other samples"), self._on_other_samples
             outcome = self._trial(dataclasses.replace(change, leave_out=diagnosis.culprits))
         elif math.isfinite(self._run_loss) and diagnosis.spike is None:
-            name, reference = "the run", TrialResult("works", loss=self._run_loss)
+            name, reference = phrase("the run"), TrialResult("works", loss=self._run_loss)
         else:
-            return fix
+            return finding
         loss, gradients = distance(outcome, reference) if outcome.works else (None, None)
         if loss is None and gradients is None:
-            return fix
-        return dataclasses.replace(fix, loss_change=loss, gradient_change=gradients, compared_with=name)
+            return finding
+        return finding.but(loss_change=loss, gradient_change=gradients)._replace(compared_with=name)
 
 
-def _as_harmful(fix: Fix, harm: str) -> Fix:
-    return dataclasses.replace(fix, is_harmful=True, effect="hides", remark=harm, edits=())
+def _as_harmful(finding: Finding, harm: Phrase) -> Finding:
+    return finding.but(is_harmful=True, effect="hides", edits=()).remarking(harm)
 
 
 def _is_sound(fix: Fix) -> bool:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from whynan.backend import free_memory, optimizers
 from whynan.backend.optimizers import parameters_of
-from whynan.backend.tensors import as_float, has_nan, has_storage, is_bad, read_scalars, squared_norms
+from whynan.backend.tensors import has_nan, has_storage, is_bad, read_scalars, squared_norms
 from whynan.capture.alarms import Alarm
 from whynan.capture.spikes import Figures, Spike
-from whynan.capture.symptoms import BadLoss, Crash
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
+from whynan.fixes.phrases import Phrase, phrase
 from whynan.records import FixOutcome
+from whynan.replay import experiments
 from whynan.replay.replayer import Replayer
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import ReplayResult
@@ -31,24 +32,14 @@ TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
     "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows",
 ]  # fmt: skip
-# For each way in which a trial can end: what that means for the fix, and the remark on it.
-_MEANINGS: dict[TrialKind, tuple[FixOutcome, str]] = {
-    "works": ("works", ""),
-    "bad loss": ("no help", ""),
-    "bad gradient": ("no help", "the gradients are not finite"),
-    "bad update": ("no help", "the update is not finite"),
-    "not cured": ("no help", "still not finite"),
-    "still spikes": ("no help", "the step is still far outside the healthy range"),
-    "still crashes": ("no help", "it raised {error}"),
-    "raised": ("not tried", "it raised {error}"),
-    "unfinished": ("not tried", "the step could not be run to its end"),
-    "unreached": ("not tried", "the replay could not reach into that expression"),
-    "shifted rows": ("not tried", "the script picks samples by their position in the batch"),
-    "out of time": ("not tried", "out of time"),
-    "out of memory": ("not tried", "out of memory"),
-    "not alone": ("not tried", "one rank cannot run this step alone"),
-    "no replay": ("not tried", "no replay showed the fault"),
-}
+_NO_HELP: tuple[TrialKind, ...] = (
+    "bad loss",
+    "bad gradient",
+    "bad update",
+    "not cured",
+    "still spikes",
+    "still crashes",
+)
 
 
 @dataclass(frozen=True)
@@ -68,11 +59,13 @@ class TrialResult:
 
     @property
     def outcome(self) -> FixOutcome:
-        return _MEANINGS[self.kind][0]
+        if self.works:
+            return "works"
+        return "no help" if self.kind in _NO_HELP else "not tried"
 
     @property
-    def remark(self) -> str:
-        return _MEANINGS[self.kind][1].format(error=self.error)
+    def remark(self) -> Phrase | None:
+        return None if self.kind in ("works", "bad loss") else phrase("trial", ending=self.kind, error=self.error)
 
 
 def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_only: bool = False) -> TrialResult:
@@ -96,27 +89,23 @@ def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_onl
 
 def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: bool) -> TrialResult:
     """The replay is made in the same way as the one that showed the fault."""
-    alarm, symptom, undo_mode = unfixed.reproducer.capture.alarm, unfixed.reproducer.capture.alarm.symptom, UndoMode()
-    undo_mode.deadline, undo_mode.poisons_empty, change.undo_mode = (
-        deadline,
-        unfixed.reproducer.poisons_empty,
-        undo_mode,
-    )
-    change.remade = unfixed.remade
+    alarm = unfixed.reproducer.capture.alarm
+    symptom, undo_mode = alarm.symptom, UndoMode()
+    undo_mode.deadline, undo_mode.poisons_empty = deadline, unfixed.reproducer.poisons_empty
+    change.undo_mode, change.remade = undo_mode, unfixed.remade
     replayer = Replayer(unfixed.reproducer.capture, undo_mode, change)
     losses = [slot for slot, _ in alarm.losses if slot is not None]
     needed = losses if symptom.slot is None else [*losses, symptom.slot]
-    until = symptom.slot if forward_only and isinstance(symptom, BadLoss) else None
+    until = symptom.slot if forward_only and symptom.is_in_loss else None
     with replayer.playing(needed, until) as result:
-        is_crash = isinstance(symptom, Crash)
+        is_crash = symptom.is_crash
         if errors := [error for site, error in result.errors if is_crash or not unfixed.has_failed_at(site)]:
             # Another error is the trial's own: a cache from earlier calls may still hold the old dtype, say.
             is_same = is_crash and describe_error(errors[0]) in (describe_error(error) for _, error in unfixed.errors)
             return TrialResult("still crashes" if is_same else "raised", error=describe_error(errors[0]))
         if any(slot not in result.values for slot in needed):
             return TrialResult("unfinished")
-        values = [as_float(result.values[slot]) for slot in losses if result.values[slot].numel() == 1]
-        loss = sum(values) if values else None
+        loss = experiments.total_loss(result, losses)
         if loss is not None and not math.isfinite(loss):
             return TrialResult("bad loss", loss)
         if until is not None:
@@ -124,7 +113,8 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         if result.bad_gradient() is not None:
             return TrialResult("bad gradient", loss)
         gradients = _gradients(result, replayer.pending_scale)
-        norm = _gradient_norm(result, replayer.pending_scale)
+        squares = experiments.squared_gradient_norms(result, replayer.pending_scale)
+        norm = math.sqrt(sum(square for _, square in squares)) if squares else None
         if isinstance(symptom, Spike) and not symptom.is_healthy(Figures(loss or 0, norm or 0)):
             return TrialResult("still spikes", loss, gradient_norm=norm)
         if _needs_update(alarm):
@@ -134,11 +124,6 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         if not symptom.is_cured(result):
             return TrialResult("not cured", loss)
         return TrialResult("works", loss, gradients, gradient_norm=norm)
-
-
-def _gradient_norm(result: ReplayResult, scale: float) -> float | None:
-    gradients = list(result.gradients().values())
-    return math.sqrt(sum(read_scalars([squared_norms(gradients)])[0])) / scale if gradients else None
 
 
 def _needs_update(alarm: Alarm) -> bool:

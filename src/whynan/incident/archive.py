@@ -19,7 +19,7 @@ MAX_MEMBERS = 100
 
 # Only these are ever packed or unpacked. rerun.json is not among them: going out it would leak the command line and
 # local paths, and coming in it would hand an untrusted command to `whynan rerun`.
-PACKABLE = (files.REPORT, files.SUMMARY, files.SCRIPT, files.TAPE, files.TENSORS, files.PREVIEWS, files.PAGE)
+PACKABLE = (files.REPORT, files.SUMMARY, files.SCRIPT, files.STORED_STEP, files.TENSORS, files.PREVIEWS, files.PAGE)
 
 # zipfile has no single error for a damaged archive. It raises RuntimeError for an encrypted one.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError)

@@ -15,7 +15,7 @@ from whynan.support.numbers import describe_size
 
 REPORT = "report.json"
 MANIFEST = "manifest.json"
-TAPE = "tape.json"
+STORED_STEP = "tape.json"
 TENSORS = "tape.safetensors"
 PREVIEWS = "previews.json"
 PAGE = "report.html"
@@ -26,7 +26,7 @@ STATE = "state.pt"
 STARTER = "starter.json"
 IGNORE_FILE = ".gitignore"
 # What a manifest lists. Any other file in the folder was added afterwards, or is the user's.
-LISTED = (REPORT, TAPE, TENSORS, PREVIEWS, PAGE, RERUN, SUMMARY, SCRIPT)
+LISTED = (REPORT, STORED_STEP, TENSORS, PREVIEWS, PAGE, RERUN, SUMMARY, SCRIPT)
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from whynan.incident import archive, files, manifest, retention, strict_json
+from whynan.incident import archive, files, manifest, migration, retention, strict_json
 from whynan.incident.files import MANIFEST, MIB, REPORT
 from whynan.incident.files import IncidentError as IncidentError
 from whynan.records import Report
@@ -144,7 +144,7 @@ def read_file(folder: Path, name: str, limit: int = 64 * MIB) -> bytes:
 
 
 def read_report(folder: Path) -> Report:
-    return strict_json.decode(read_file(folder, REPORT, MAX_REPORT_BYTES), Report, folder / REPORT)
+    return migration.decode_report(read_file(folder, REPORT, MAX_REPORT_BYTES), folder / REPORT)
 
 
 def locate(path: Path | None, out: Path) -> Path:

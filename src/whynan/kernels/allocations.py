@@ -18,27 +18,27 @@ from whynan.kernels.blocks import Extent, extent_of
 from whynan.support.trees import leaves, map_leaves
 
 _FILLS = {"zeros", "zeros_like", "ones", "ones_like", "full", "full_like"}
-# With `torch.empty` and its kin, these are always guarded.
+# With `torch.empty` and its kin, these always get guard zones.
 TORCH_ALLOCATORS = _FILLS | {"new_zeros", "new_ones", "new_full", "clone", "_to_copy"}
 NUMPY_ALLOCATORS = _FILLS | {"empty", "empty_like", "copy", "ascontiguousarray", "asfortranarray"}
-# Native code may be handed any operator's result, but guards around thousands of temporaries would exhaust memory.
-MOST_GUARDED_TEMPORARIES = 128
+# Native code may be handed any operator's result, but zones around thousands of temporaries would exhaust memory.
+MOST_MOVED_TEMPORARIES = 128
 
-# Takes the new memory and whether it is uninitialised; returns the guarded copy.
-CopyIntoGuards = Callable[[Extent, bool], Any]
+# Takes the new memory and whether it is uninitialised; returns its copy between zones.
+CopyBetweenZones = Callable[[Extent, bool], Any]
 
 
 @contextlib.contextmanager
-def guarded_allocations(copy_into_guards: CopyIntoGuards) -> Iterator[None]:
-    mode = _GuardingMode(copy_into_guards)
+def allocations_between_zones(copy_between_zones: CopyBetweenZones) -> Iterator[None]:
+    mode = _MovingMode(copy_between_zones)
     with compiler_off(), _numpy_allocators_through(mode), mode:
         yield
 
 
-class _GuardingMode(EagerDispatchMode):
-    def __init__(self, copy_into_guards: CopyIntoGuards) -> None:
+class _MovingMode(EagerDispatchMode):
+    def __init__(self, copy_between_zones: CopyBetweenZones) -> None:
         super().__init__()
-        self._copy_into_guards = copy_into_guards
+        self._copy_between_zones = copy_between_zones
         self._temporaries = 0
         self._is_copying = False
 
@@ -50,29 +50,29 @@ class _GuardingMode(EagerDispatchMode):
         if not traits.is_builtin:
             return self._enter_custom_operator(func, operands, args, kwargs)
         if traits.exact_name in ("resize_", "resize_as_") and not args[0].untyped_storage().resizable():
-            args[0].set_(args[0].clone())  # A block cannot grow, so this tensor goes on without guards.
+            args[0].set_(args[0].clone())  # A block cannot grow, so this tensor goes on without zones.
         result = func(*args, **kwargs)
         if any(returned.alias_info for returned in schema_of(func).returns):
             return result
         if not traits.is_empty and traits.exact_name not in TORCH_ALLOCATORS:
-            if self._temporaries >= MOST_GUARDED_TEMPORARIES:
+            if self._temporaries >= MOST_MOVED_TEMPORARIES:
                 return result
             self._temporaries += 1
         # Some operators, such as _unsafe_view, return an alias without declaring it.
         taken = {tensor.untyped_storage().data_ptr() for tensor in operands if extent_of(tensor)}
 
-        def guard_if_new(leaf: Any) -> Any:
+        def move_if_new(leaf: Any) -> Any:
             is_new = extent_of(leaf) and leaf.untyped_storage().data_ptr() not in taken
-            return self.guard(leaf, traits.is_empty) if is_new else leaf
+            return self.move(leaf, traits.is_empty) if is_new else leaf
 
-        return map_leaves(result, object, guard_if_new)
+        return map_leaves(result, object, move_if_new)
 
-    def guard(self, made: Any, is_uninitialised: bool) -> Any:
+    def move(self, made: Any, is_uninitialised: bool) -> Any:
         if self._is_copying or (extent := extent_of(made)) is None:
             return made
         self._is_copying = True
         try:
-            return self._copy_into_guards(extent, is_uninitialised)
+            return self._copy_between_zones(extent, is_uninitialised)
         finally:
             self._is_copying = False
 
@@ -84,19 +84,19 @@ class _GuardingMode(EagerDispatchMode):
 
 
 @contextlib.contextmanager
-def _numpy_allocators_through(mode: _GuardingMode) -> Iterator[None]:
+def _numpy_allocators_through(mode: _MovingMode) -> Iterator[None]:
     """NumPy's allocator hook is for C only, so its allocating functions are wrapped, for this thread alone."""
     threads = {threading.get_ident()}
 
     def wrap(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(allocate)
-        def allocate_guarded(*args: Any, **kwargs: Any) -> Any:
+        def allocate_between_zones(*args: Any, **kwargs: Any) -> Any:
             made = allocate(*args, **kwargs)
             is_new = isinstance(made, np.ndarray) and made.flags.owndata
             is_new = is_new and not any(made is given for given in (*args, *kwargs.values()))
-            return mode.guard(made, name.startswith("empty")) if is_new and threading.get_ident() in threads else made
+            return mode.move(made, name.startswith("empty")) if is_new and threading.get_ident() in threads else made
 
-        return allocate_guarded
+        return allocate_between_zones
 
     originals = {name: getattr(np, name) for name in NUMPY_ALLOCATORS}
     try:

@@ -20,8 +20,8 @@ from whynan.backend.tensors import copy_into
 from whynan.support.trees import leaves, map_leaves
 
 # A guard zone is twice its buffer's size, within these bounds in bytes.
-SMALLEST_GUARD = 16 * 1024
-LARGEST_GUARD = 4 * 1024 * 1024
+SMALLEST_ZONE = 16 * 1024
+LARGEST_ZONE = 4 * 1024 * 1024
 # A copy keeps its address modulo this, since vectorised kernels choose their path by alignment.
 ALIGNMENT = 64
 
@@ -105,7 +105,7 @@ def extent_of(value: Any) -> Extent | None:
 
 
 class Block:
-    """Zeroed, guarded memory for extents that overlap, so that their copies overlap in the same way."""
+    """Zeroed memory between guard zones, for extents that overlap, so that their copies overlap in the same way."""
 
     def __init__(self, extents: Sequence[Extent], guard_bytes: int | None = None) -> None:
         self.extents = extents
@@ -113,21 +113,23 @@ class Block:
         self.device = extents[0].device
         self._low = min(extent.low for extent in extents)
         self.size = _round_up(max(extent.high for extent in extents) - self._low, self.dtype.itemsize)
-        wanted = guard_bytes or min(max(2 * self.size, SMALLEST_GUARD), LARGEST_GUARD)
-        self.guard = _round_up(wanted, ALIGNMENT)
+        wanted = guard_bytes or min(max(2 * self.size, SMALLEST_ZONE), LARGEST_ZONE)
+        self.zone_bytes = _round_up(wanted, ALIGNMENT)
         shift = self._low % ALIGNMENT
-        self._bytes = torch.zeros(shift + self.size + 2 * self.guard, dtype=torch.uint8, device=self.device)[shift:]
+        self._bytes = torch.zeros(shift + self.size + 2 * self.zone_bytes, dtype=torch.uint8, device=self.device)[
+            shift:
+        ]
         self._owned = self._owned_bytes()
         self._fills: dict[Side, tuple[Tensor, int]] = {}
         self.copies = [self._place(extent) for extent in extents]
 
     @property
-    def guarded_sides(self) -> list[Side]:
+    def sides_with_zones(self) -> list[Side]:
         return [Side.BEFORE, Side.AFTER] + ([] if self._owned is None else [Side.BETWEEN])
 
     def holds(self, value: Any) -> bool:
         extent = extent_of(value)
-        start = self._bytes.data_ptr() + self.guard
+        start = self._bytes.data_ptr() + self.zone_bytes
         return extent is not None and extent.device == self.device and start <= extent.address < start + self.size
 
     def fill(self, side: Side, element: Tensor, spare: int = 0) -> None:
@@ -148,14 +150,14 @@ class Block:
         places = changed.view(-1, self.dtype.itemsize).any(1).nonzero().flatten()
         if side is Side.BETWEEN:
             return len(places)
-        return int(places[-1]) + 1 if side is Side.AFTER else self.guard // self.dtype.itemsize - int(places[0])
+        return int(places[-1]) + 1 if side is Side.AFTER else self.zone_bytes // self.dtype.itemsize - int(places[0])
 
     def _zone(self, side: Side) -> tuple[Tensor, Tensor | None]:
         if side is Side.BEFORE:
-            return self._bytes[: self.guard], None
+            return self._bytes[: self.zone_bytes], None
         if side is Side.AFTER:
-            return self._bytes[self.guard + self.size :], None
-        middle = self._bytes[self.guard : self.guard + self.size]
+            return self._bytes[self.zone_bytes + self.size :], None
+        middle = self._bytes[self.zone_bytes : self.zone_bytes + self.size]
         return middle, (self._owned if side is Side.INSIDE or self._owned is None else ~self._owned)
 
     def _expected(self, side: Side) -> Tensor:
@@ -169,7 +171,7 @@ class Block:
         return expected
 
     def _owned_bytes(self) -> Tensor | None:
-        """Which bytes between the guards belong to an element. None when all do."""
+        """Which bytes between the zones belong to an element. None when all do."""
         first = self.extents[0].value
         is_contiguous = first.flags.c_contiguous if isinstance(first, np.ndarray) else first.is_contiguous()
         if is_contiguous and first.nbytes == self.size:
@@ -183,7 +185,7 @@ class Block:
 
     def _place(self, extent: Extent) -> Any:
         source = extent.value
-        start = self.guard + extent.address - self._low
+        start = self.zone_bytes + extent.address - self._low
         if isinstance(source, np.ndarray):
             array = np.ndarray(source.shape, source.dtype, self._bytes.numpy().data, start, source.strides)
             array[...] = source

@@ -74,7 +74,7 @@ def fault_text(fault: MemoryFault, operand_names: Mapping[int, str]) -> str:
     access = f"{fault.kind}s {_PLACES[fault.side]} {name}"
     if fault.elements is None or fault.distance_bytes is None:
         return f"{access}, which is not contiguous"
-    bound = "at least" if fault.leaves_guard else "up to"
+    bound = "at least" if fault.leaves_zone else "up to"
     return f"{access}, {bound} {_count(fault.distance_bytes, 'byte')} ({_count(fault.elements, 'element')})"
 
 

@@ -14,7 +14,7 @@ RerunKind = Literal[
     "fresh-copy",
     "again",
     "repeats",
-    "poisoned-guards",
+    "poisoned-zones",
     "float64",
     "float32",
     "zeroed-operands",
@@ -72,7 +72,7 @@ class MemoryFault:
     elements: int | None = None
     distance_bytes: int | None = None
     # It reaches the end of the guard zone, and may go further.
-    leaves_guard: bool = False
+    leaves_zone: bool = False
     # For "unwritten": the buffer's size, and the first such element.
     total: int = 0
     first: tuple[int, ...] = ()
@@ -87,7 +87,7 @@ class Rerun:
     values: tuple[complex, ...] = ()
     # For native code: how many values were not finite.
     non_finite: int | None = None
-    # For "poisoned-guards": what the guard zones held.
+    # For "poisoned-zones": what the guard zones held.
     fill: Fill | None = None
     # What the run raised, quoted.
     error: str | None = None

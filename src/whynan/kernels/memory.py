@@ -1,4 +1,4 @@
-"""MemoryFault memory faults by experiment.
+"""Find memory faults by experiment.
 
 A stray write shows in the guard zone itself. A stray read shows as a result that changes with what a zone holds:
 halving the set of poisoned zones finds the zone, and moving the poison outwards finds how far the read goes.
@@ -82,7 +82,7 @@ class MemorySearch:
 
     def _reach(self, fill: Fill, zone: Zone) -> int:
         """The fewest elements next to the data that must be clean for the result to be."""
-        dirty, clean = 0, self.clean.buffers[zone[0]].guard_elements
+        dirty, clean = 0, self.clean.buffers[zone[0]].zone_elements
         while clean - dirty > 1:
             spare = min(2 * dirty + 1, (dirty + clean) // 2)  # Most strays are near, so start there.
             if self._differs(self._bench.run(Poison(fill, [zone], spare))):
@@ -100,10 +100,10 @@ class MemorySearch:
         return (self._out_of_bounds("write", zone, elements) for zone, elements in farthest.items())
 
     def _out_of_bounds(self, kind: FaultKind, zone: Zone, elements: int | None) -> MemoryFault:
-        (buffer, itemsize, guard_elements), side = self.clean.buffers[zone[0]], zone[1]
+        (buffer, itemsize, zone_elements), side = self.clean.buffers[zone[0]], zone[1]
         if side is Side.BETWEEN or elements is None:
             return MemoryFault(kind, buffer, side, elements)
-        return MemoryFault(kind, buffer, side, elements, elements * itemsize, leaves_guard=elements >= guard_elements)
+        return MemoryFault(kind, buffer, side, elements, elements * itemsize, leaves_zone=elements >= zone_elements)
 
     def _uninitialised(self, zone: Zone, trial: Trial) -> MemoryFault:
         buffer = self.clean.buffers[zone[0]].buffer

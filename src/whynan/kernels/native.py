@@ -29,7 +29,7 @@ def judge_native(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
             search = MemorySearch(bench)
             faults, _ = search.find_faults()
             reruns = [_rerun("fresh-copy", bench, search.clean), _rerun("again", bench, search.repeat)]
-            reruns += [_rerun("poisoned-guards", bench, trial, fill) for fill, trial in search.poisoned.items()]
+            reruns += [_rerun("poisoned-zones", bench, trial, fill) for fill, trial in search.poisoned.items()]
             counts = [rerun.non_finite for rerun in reruns if rerun.non_finite is not None]
             verdict, reason = _decide(fn, bench, search, bool(faults), counts)
     except Exception as error:

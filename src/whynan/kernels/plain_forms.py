@@ -12,10 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from whynan.backend.operators import ATTENTION, ATTENTION_BACKWARD, MASK_PARAMETERS
 
 Arguments = Mapping[str, Any]
-StandIn = Callable[[Arguments], list[Tensor]]
+PlainForm = Callable[[Arguments], list[Tensor]]
 
 
-def stand_in_for(name: str) -> StandIn | None:
+def plain_form_of(name: str) -> PlainForm | None:
     """A function of the operator's named arguments that gives its leading outputs."""
     if name in ATTENTION:
         return lambda named: [_attention(named), _log_sum_exp(named)]

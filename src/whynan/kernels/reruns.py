@@ -1,4 +1,4 @@
-"""Run an operator again for the verdict: on copies, in another precision, or through a stand-in."""
+"""Run an operator again for the verdict: on copies, in another precision, or through a plain form."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from whynan.backend.op_call import OpCall
 from whynan.backend.random_state import KeptRandomness
 from whynan.backend.tensors import dense, is_inexact, non_finite, widened
 from whynan.kernels.blocks import copy_into_blocks
-from whynan.kernels.plain_forms import stand_in_for
+from whynan.kernels.plain_forms import plain_form_of
 from whynan.kernels.values import mostly_agree
 
 # Bookkeeping that the fused optimizer and scaler kernels accept in float32 only.
@@ -32,13 +32,13 @@ def run_on_copies(call: OpCall, randomness: KeptRandomness | None = None) -> lis
 
 
 def run_portably(call: OpCall) -> list[Tensor]:
-    """Like `run_on_copies`, but a fused or vendor operator gives way to its stand-in, which may have fewer outputs."""
-    stand_in = stand_in_for(call.name) if call.traits.is_builtin else None
-    if stand_in is None:
+    """Like `run_on_copies`, but a fused or vendor operator gives way to its plain form, perhaps with fewer outputs."""
+    plain_form = plain_form_of(call.name) if call.traits.is_builtin else None
+    if plain_form is None:
         return run_on_copies(call)
     copies, _ = copy_into_blocks(call.with_defaults)
     with _plain(call.device):
-        return stand_in(copies)
+        return plain_form(copies)
 
 
 def run_in_float64(call: OpCall) -> list[Tensor]:

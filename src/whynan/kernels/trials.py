@@ -12,7 +12,7 @@ from torch import Tensor
 from whynan.backend.operators import traits_of
 from whynan.backend.random_state import KeptRandomness
 from whynan.backend.torch_compat import OpOverload
-from whynan.kernels.allocations import guarded_allocations
+from whynan.kernels.allocations import allocations_between_zones
 from whynan.kernels.blocks import Block, Extent, Fill, Side, copy_into_blocks, fill_value
 from whynan.kernels.judgement import Buffer
 from whynan.kernels.values import snapshot
@@ -33,12 +33,12 @@ class Poison:
     spare: int = 0
 
 
-class GuardedBuffer(NamedTuple):
+class BufferWithZones(NamedTuple):
     """A buffer, and the size of its guard zones."""
 
     buffer: Buffer
     itemsize: int
-    guard_elements: int
+    zone_elements: int
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Trial:
 
     returned: dict[Buffer, Tensor] = field(default_factory=dict)
     operands: dict[Buffer, Tensor] = field(default_factory=dict)
-    buffers: list[GuardedBuffer] = field(default_factory=list)
+    buffers: list[BufferWithZones] = field(default_factory=list)
     zones: list[Zone] = field(default_factory=list)
     # Elements written out of bounds, as `Block.overwritten` counts them.
     writes: dict[Zone, int] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Bench:
             if isinstance(original, Tensor) and original.is_leaf and original.requires_grad:
                 made.requires_grad_()
 
-        def copy_into_guards(extent: Extent, uninitialised: bool) -> Any:
+        def copy_between_zones(extent: Extent, uninitialised: bool) -> Any:
             block = Block([extent], self._guard_bytes)
             _fill_zones(block, len(blocks), uninitialised, poison, trial)
             blocks.append(block)
@@ -107,7 +107,7 @@ class Bench:
         returned = None
         _synchronise(blocks)
         try:
-            with self.randomness, guarded_allocations(copy_into_guards):
+            with self.randomness, allocations_between_zones(copy_between_zones):
                 returned = self._fn(*args, **kwargs)
             _synchronise(blocks)
         except Exception as error:
@@ -121,8 +121,10 @@ class Bench:
         }
         buffers += [_allocated_buffer(block, [leaf for leaf, _ in results]) for block in blocks[len(buffers) :]]
         for number, (buffer, block) in enumerate(zip(buffers, blocks, strict=True)):
-            trial.buffers.append(GuardedBuffer(buffer, block.dtype.itemsize, block.guard // block.dtype.itemsize))
-            trial.writes |= {(number, side): far for side in block.guarded_sides if (far := block.overwritten(side))}
+            trial.buffers.append(
+                BufferWithZones(buffer, block.dtype.itemsize, block.zone_bytes // block.dtype.itemsize)
+            )
+            trial.writes |= {(number, side): far for side in block.sides_with_zones if (far := block.overwritten(side))}
         return trial
 
     def before_and_after(self, trial: Trial) -> Iterator[tuple[Buffer, Tensor | None, Tensor]]:
@@ -135,7 +137,7 @@ class Bench:
 
 
 def _fill_zones(block: Block, number: int, uninitialised: bool, poison: Poison, trial: Trial) -> None:
-    for side in block.guarded_sides + ([Side.INSIDE] if uninitialised else []):
+    for side in block.sides_with_zones + ([Side.INSIDE] if uninitialised else []):
         trial.zones.append((number, side))
         fill = poison.fill if poison.zones is None or (number, side) in poison.zones else Fill.ZERO
         if fill is not Fill.ZERO or side is Side.INSIDE:

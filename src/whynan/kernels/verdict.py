@@ -24,7 +24,7 @@ from whynan.backend.tensors import dense, is_inexact, widened
 from whynan.kernels import bounds
 from whynan.kernels.judgement import Grounds, Judgement, Rerun, RerunKind, Verdict
 from whynan.kernels.native import judge_native
-from whynan.kernels.plain_forms import stand_in_for
+from whynan.kernels.plain_forms import plain_form_of
 from whynan.kernels.reruns import promoted, run_in_float64, run_on_copies, run_portably
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import dtype_name
@@ -199,7 +199,7 @@ def _draws_random_numbers(call: OpCall) -> bool:
 
 
 def _other_implementations(call: OpCall) -> Iterator[tuple[RerunKind, Run]]:
-    if stand_in_for(call.name):
+    if plain_form_of(call.name):
         yield (
             "attention-maths-path" if "attention" in call.name else "no-cudnn",
             partial(run_portably, call),

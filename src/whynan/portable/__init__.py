@@ -1,4 +1,4 @@
-"""The failing step as a stored trace that runs on another machine. On disk and in messages it is called a tape."""
+"""The failing step as a stored trace that runs on another machine. Its files are tape.json and tape.safetensors."""
 
 from whynan.portable.writer import write
 

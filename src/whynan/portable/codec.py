@@ -14,8 +14,8 @@ import msgspec
 import torch
 
 from whynan.portable import policy
+from whynan.portable.step_format import OpRecord, PartRecord, Scope, TargetRecord, ViewRecord
 from whynan.portable.stored_trace import StoredOp, StoredTrace, Summary, Target
-from whynan.portable.tape_format import OpRecord, PartRecord, Scope, TargetRecord, ViewRecord
 from whynan.portable.views import inputs_of, timed_views
 from whynan.support.excerpts import printable
 from whynan.support.numbers import dtype_name

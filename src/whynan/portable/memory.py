@@ -44,7 +44,7 @@ def check_declared(trace: StoredTrace, limit: int) -> None:
         changes[first] += size
         changes[last + 1] -= size
     peak = max(accumulate(changes[index] for index in sorted(changes)), default=0)
-    _check(max(peak, *(view.dense_bytes for _, view in timed_views(trace))), limit, "this tape")
+    _check(max(peak, *(view.dense_bytes for _, view in timed_views(trace))), limit, "this stored step")
 
 
 def check_predicted(call: OpCall, limit: int) -> None:

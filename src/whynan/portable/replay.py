@@ -10,9 +10,9 @@ import torch
 from whynan.errors import UsageError
 from whynan.portable import memory, retarget
 from whynan.portable.machine import Machine, garbage_like
-from whynan.portable.reader import TapeFile
+from whynan.portable.reader import StoredStep
+from whynan.portable.step_format import Scope
 from whynan.portable.stored_trace import StoredOp, StoredTrace, Summary, Target
-from whynan.portable.tape_format import Scope
 from whynan.portable.views import inputs_of, summary_of
 from whynan.support.excerpts import printable
 from whynan.trace.view import View
@@ -55,7 +55,7 @@ class Observation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
-    """The replay of one part of the tape."""
+    """The replay of one part of the stored step."""
 
     scope: Scope
     reproduced: bool
@@ -83,7 +83,7 @@ class Outcome:
 
 
 def replay(
-    stored: TapeFile,
+    stored: StoredStep,
     *,
     device: torch.device | None = None,
     dtype: torch.dtype | None = None,
@@ -97,7 +97,7 @@ def replay(
         if runs[-1].reproduced:
             break
     deciding = next((run for run in runs if run.stopped_at is None), None)
-    notes = (*stored.left_out, *(f"Part of the tape was not run: {reason}." for reason in stored.unavailable))
+    notes = (*stored.left_out, *(f"Part of the stored step was not run: {reason}." for reason in stored.unavailable))
     if deciding is None:
         return Outcome(False, None, tuple(runs), notes)
     return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, is_spike or deciding.birth is not None)

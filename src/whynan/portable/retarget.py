@@ -55,7 +55,7 @@ def in_dtype(trace: StoredTrace, wanted: torch.dtype) -> StoredTrace:
 
     def changed(dtype: torch.dtype) -> torch.dtype:
         if dtype.is_complex and wanted not in _COMPLEX:
-            raise UsageError(f"this tape has complex tensors, which have no {dtype_name(wanted)} form")
+            raise UsageError(f"this stored step has complex tensors, which have no {dtype_name(wanted)} form")
         return _COMPLEX[wanted] if dtype.is_complex else wanted if dtype.is_floating_point else dtype
 
     kinds: defaultdict[int, set[torch.dtype]] = defaultdict(set)
@@ -68,7 +68,7 @@ def in_dtype(trace: StoredTrace, wanted: torch.dtype) -> StoredTrace:
             continue
         if len(dtypes) > 1:
             names = " and ".join(sorted(map(dtype_name, dtypes)))
-            raise UsageError(f"this tape reads the same bytes as {names}, so it cannot change its dtype")
+            raise UsageError(f"this stored step reads the same bytes as {names}, so it cannot change its dtype")
         if storage in storages:
             storages[storage] = typed(storages[storage].clone(), *dtypes).to(wanted).view(torch.uint8)
 

@@ -18,7 +18,7 @@ from whynan.backend import torch_compat
 from whynan.backend.op_call import OpCall
 from whynan.portable import failing_call, memory
 from whynan.portable.failing_call import FailingCall, NoScript
-from whynan.portable.reader import TapeFile
+from whynan.portable.reader import StoredStep
 from whynan.portable.retarget import devices_of, place_for
 from whynan.portable.shrink import shrink
 from whynan.portable.views import bytes_of
@@ -41,7 +41,7 @@ class Script:
     fails_here: bool
 
 
-def build(stored: TapeFile) -> Script:
+def build(stored: StoredStep) -> Script:
     """Raises `NoScript` with the reason when there can be none."""
     if "operator" not in stored.parts:
         raise NoScript("the incident does not hold an operator that made the value")

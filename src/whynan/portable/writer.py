@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from whynan.incident import store, strict_json
-from whynan.incident.files import MIB, TAPE, TENSORS
+from whynan.incident.files import MIB, STORED_STEP, TENSORS
 from whynan.portable import blobs, codec, narrowing
+from whynan.portable.step_format import MAX_STEP_BYTES, PartRecord, Scope, StepRecord
 from whynan.portable.stored_trace import StoredTrace
-from whynan.portable.tape_format import MAX_TAPE_BYTES, PartRecord, Scope, TapeRecord
 from whynan.records import FORMAT
 from whynan.support.excerpts import printable
 from whynan.support.numbers import describe_size
@@ -43,8 +43,8 @@ def write(folder: Path, trace: StoredTrace, limit_bytes: int = LIMIT_BYTES) -> N
     # The tensors go first: a tape.json that exists has everything that it names.
     with store.writing(folder, TENSORS) as scratch:
         blobs.save(scratch, parts.blobs)
-    record = TapeRecord(FORMAT, parts.records[::-1], parts.left_out)
-    store.write_file(folder, TAPE, strict_json.encode(record, indent=None))
+    record = StepRecord(FORMAT, parts.records[::-1], parts.left_out)
+    store.write_file(folder, STORED_STEP, strict_json.encode(record, indent=None))
 
 
 @dataclass
@@ -65,8 +65,8 @@ class _Parts:
                 )
             # Whatever the reader would refuse is found now, while a narrower part can still take its place.
             codec.decode_part(record, named)
-            if len(strict_json.encode(record, indent=None)) > MAX_TAPE_BYTES - MIB:
-                raise ValueError(f"its operators take more than {describe_size(MAX_TAPE_BYTES)} to describe")
+            if len(strict_json.encode(record, indent=None)) > MAX_STEP_BYTES - MIB:
+                raise ValueError(f"its operators take more than {describe_size(MAX_STEP_BYTES)} to describe")
             on_host = {name: blob.cpu() for name, blob in named.items()}
         except Exception as error:  # A trace can hold anything that torch can, and the verdict matters more than it.
             self.left_out.append(f"{_SUBJECTS[scope]} was not stored: {printable(error, 400)}.")

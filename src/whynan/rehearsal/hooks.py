@@ -111,7 +111,7 @@ class Hooks:
         _rebind({id(hook): original for original, hook in self._pairs.values()})
         self._pairs.clear()
 
-    def guarded(self, original: Any, replacement: Replacement) -> Callable[..., Any]:
+    def switched(self, original: Any, replacement: Replacement) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._is_removed or not self.applies():
                 return original(*args, **kwargs)
@@ -143,7 +143,7 @@ class Hooks:
                 original = getattr(owner, name)
                 if id(original) in self._pairs:
                     continue
-                call = self.guarded(original, replacement)
+                call = self.switched(original, replacement)
                 hook: Any = (_ClassDisguise.of if isinstance(original, type) else _Disguise)(original, call)
                 if isinstance(owner, type):
                     is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)

@@ -97,7 +97,7 @@ def _file_methods(file: Any, nowhere: io.FileIO) -> dict[str, Replacement]:
 def _replace_methods(hooks: Hooks, owner: Any, methods: dict[str, Replacement]) -> None:
     for name, replacement in methods.items():
         with contextlib.suppress(AttributeError):
-            hooks.set_attribute(owner, name, hooks.guarded(getattr(owner, name), replacement))
+            hooks.set_attribute(owner, name, hooks.switched(getattr(owner, name), replacement))
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

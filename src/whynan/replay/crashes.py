@@ -6,16 +6,21 @@ from traceback import walk_tb
 
 from torch import Tensor
 
+from whynan.capture.symptoms import Crash
 from whynan.source.syntax import span_of
 from whynan.trace.elements import comparable, worst_element
 from whynan.trace.graph import Element, Op, Trace, Value
 
 # How far back from a crash a non-finite value can still be what the failing check looked at.
 _OPS_BEFORE_CRASH = 40
-_LINES_GUARDED = 2
+_LINES_UNDER_A_TEST = 2
 # With a NaN these are false, so a check fails or a selection comes out empty.
 _COMPARISONS = ("gt", "ge", "lt", "le")
 _FILLS = ("fill", "zero", "copy")
+
+
+def value_behind(crash: Crash, trace: Trace) -> tuple[Value, Element] | None:
+    return shown_to_cause(trace, crash.error) if crash.is_unexplained else named_by_message(trace)
 
 
 def named_by_message(trace: Trace) -> tuple[Value, Element] | None:
@@ -65,12 +70,12 @@ def shown_to_cause(trace: Trace, error: BaseException | None) -> tuple[Value, El
 
 
 def _follows_last_operator(trace: Trace, error: BaseException | None) -> bool:
-    """Whether it was raised on the line of the last operator, or in the few lines that a test on that line guards."""
+    """Whether it was raised on the line of the last operator, or in the few lines under a test on that line."""
     site = trace.ops[-1].where.site if trace.ops else None
     if site is None or error is None:
         return False
     lines = (line for frame, line in walk_tb(error.__traceback__) if frame.f_code is site[0])
-    return any(0 <= line - span_of(site)[0] <= _LINES_GUARDED for line in lines)
+    return any(0 <= line - span_of(site)[0] <= _LINES_UNDER_A_TEST for line in lines)
 
 
 def _first_nan(op: Op) -> tuple[Value, Element] | None:

@@ -10,7 +10,6 @@ from whynan.backend.structures import Slot, slots_in
 from whynan.backend.tensors import is_bad
 from whynan.capture import calls
 from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import Crash, FailedTest, LeftBehind
 from whynan.capture.tape import Entry, Tape
 
 _GRADIENT_KINDS = (calls.BACKWARD, calls.GRADIENTS, calls.UNSCALE)
@@ -32,10 +31,10 @@ def plan(alarm: Alarm, keep: Iterable[Slot], until: Slot | None) -> list[Segment
     """The failing tape up to the entry that made `until`, after as much of earlier tapes as feeds it."""
     tapes, tape = alarm.tapes, alarm.tape
     end = None if until is None else _entry_that_consumes(tape, until)
-    if isinstance(alarm.symptom, FailedTest):
-        end = alarm.symptom.entry
-    with_effects = not isinstance(alarm.symptom, LeftBehind)
-    segments = [_segment(tape, set(keep), end, with_effects, everything=isinstance(alarm.symptom, Crash))]
+    if alarm.symptom.test_entry is not None:
+        end = alarm.symptom.test_entry
+    with_effects = alarm.symptom.needs_effects
+    segments = [_segment(tape, set(keep), end, with_effects, everything=alarm.symptom.is_crash)]
     wanted = _origins(segments[0])
     for earlier in reversed(tapes[: tapes.index(tape)]):
         here = {slot: urgent for slot, urgent in wanted.items() if earlier.first_slot <= slot < earlier.next_slot}

@@ -16,8 +16,7 @@ from whynan.backend.tensors import as_float, non_finite, same_bits
 from whynan.capture import calls
 from whynan.capture.alarms import Alarm
 from whynan.capture.capture import Capture
-from whynan.capture.spikes import Spike
-from whynan.capture.symptoms import BadGradient, BadLoss, Crash, EndlessSkips
+from whynan.capture.symptoms import BadGradient, Crash, EndlessSkips
 from whynan.capture.tape import Entry
 from whynan.records import Exactness
 from whynan.replay import crashes
@@ -121,7 +120,7 @@ class Reproducer:
             if slot is not None
         ]
         keep = [slot for slot in keep if slot is symptom.slot or slot not in alarm.tape.held]
-        until = symptom.slot if isinstance(symptom, BadLoss) and not self.is_together else None
+        until = symptom.slot if symptom.is_in_loss and not self.is_together else None
         exactness: Exactness = "unchecked"
         with replayer.playing(keep, until) as result:
             is_whole, value = not tracer.has_stopped, None
@@ -137,11 +136,9 @@ class Reproducer:
 
     def _find_symptom(self, trace: Trace, value: Value | None) -> tuple[Value, Element] | None:
         symptom, data = self.capture.alarm.symptom, None if value is None else value.data
-        if isinstance(symptom, Crash) and symptom.is_unexplained:
-            return crashes.shown_to_cause(trace, symptom.error)
         if isinstance(symptom, Crash):
-            return crashes.named_by_message(trace)
-        if isinstance(symptom, Spike):
+            return crashes.value_behind(symptom, trace)
+        if symptom.is_finite:
             return None if value is None or data is None else (value, largest_element(data))
         element = None if data is None else worst_element(data, symptom.bad_elements(data))
         if value is not None and element is not None:
@@ -201,7 +198,7 @@ def reproduce(plain: Reproducer) -> Reproduction:
     """Try the likeliest replay first, and others until one shows the symptom."""
     alarm = plain.capture.alarm
     attempts = [plain]
-    if isinstance(alarm.symptom, EndlessSkips):
+    if alarm.symptom.is_row_of_skips:
         # At a scale of 1 the ordinary overflows are gone, and what remains is what stops the learning.
         captures = (replace(plain.capture, alarm=skip) for skip in (_first_skip(alarm), alarm) if skip)
         attempts = [replace(plain, capture=capture, variation=Variation(1.0)) for capture in captures]

@@ -73,10 +73,10 @@ class Slots:
             tensor = None if held is None else held.fetch()
             if held is None or tensor is None:
                 held, tensor = _survivor(tape, slot)
-            values[slot] = self._stand_in(slot, held, tensor)
+            values[slot] = self._version_in_replay(slot, held, tensor)
         return values[slot]
 
-    def _stand_in(self, slot: Slot, held: Held, tensor: Tensor) -> Tensor:
+    def _version_in_replay(self, slot: Slot, held: Held, tensor: Tensor) -> Tensor:
         """The replay's own version of a held tensor if it made the same one, which joins up graph and trace."""
         if held.live:
             return tensor

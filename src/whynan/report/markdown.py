@@ -124,9 +124,9 @@ def _kernel(evidence: KernelEvidence) -> Iterator[str]:
 
 
 def _fix(fix: Fix) -> str:
-    text = f"{_prose(outline.fix_label(fix))}: {(_code if outline.is_expression(fix) else _prose)(fix.summary)}"
+    text = f"{_prose(outline.fix_label(fix))}: {(_code if fix.is_expression else _prose)(fix.summary)}"
     code = outline.fix_code(fix).splitlines()
-    if len(code) == 1 and code[0] not in fix.summary:
+    if len(code) == 1:
         text += f" {_code(code[0])}"
     if remark := outline.fix_remark(fix):
         text += f" ({_prose(remark)})"
@@ -143,7 +143,7 @@ def _first_few(items: list[str]) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    return printable(text, _MAX_CHARACTERS, stand_in=" ")
+    return printable(text, _MAX_CHARACTERS, replacement=" ")
 
 
 def _fence_for(text: str, shortest: int) -> str:

@@ -151,12 +151,9 @@ def samples(report: Report) -> str:
     text = f"Sample{ending} {', '.join(str(sample.position) for sample in shown)}{more} of the batch"
     if all(sample.dataset_index is not None for sample in shown):
         text += f", dataset item{ending} {', '.join(str(sample.dataset_index) for sample in shown)}"
-    if (
-        report.batch is not None
-        and report.batch.dataset not in (None, "dataset")
-        and all(sample.index_in_split is None for sample in shown)
-    ):
-        text += f" of `{report.batch.dataset}`" if "dataset item" in text else ""
+        dataset = None if report.batch is None else report.batch.dataset
+        if dataset not in (None, "dataset") and all(sample.index_in_split is None for sample in shown):
+            text += f" of `{dataset}`"
     return text + "."
 
 
@@ -206,7 +203,7 @@ def ranked(fixes: Iterable[Fix]) -> list[Fix]:
 
 
 def fix_code(fix: Fix) -> str:
-    return fix.code if fix.diff is None else fix.diff
+    return fix.diff or fix.example
 
 
 def fix_label(fix: Fix) -> str:
@@ -215,19 +212,16 @@ def fix_label(fix: Fix) -> str:
 
 def fix_places(fix: Fix) -> str:
     """The lines that it changes, less those where it only adds an import or a function."""
-    edits = [edit for edit in fix.edits if edit.old] or fix.edits or filter(None, [fix.edit])
+    edits = [edit for edit in fix.edits if edit.old] or fix.edits
     places = list(dict.fromkeys(f"{edit.file}:{edit.line}" for edit in edits))
+    if not places and fix.place is not None:
+        return f"{fix.place.file}:{fix.place.line}"
     return ", ".join(places[:_LISTED_PLACES]) + (" and more" if places[_LISTED_PLACES:] else "")
 
 
 def fix_title(fix: Fix) -> str:
     summary, places = " ".join(fix.summary.split()), fix_places(fix)
-    return (f"`{summary}`" if is_expression(fix) else summary) + (f" at {places}" if places else "")
-
-
-def is_expression(fix: Fix) -> bool:
-    """Whether the fix's summary is the new code itself, and not a sentence."""
-    return fix.edit is not None and fix.summary == fix.edit.new
+    return (f"`{summary}`" if fix.is_expression else summary) + (f" at {places}" if places else "")
 
 
 def fix_remark(fix: Fix) -> str:
@@ -241,7 +235,6 @@ def fix_remark(fix: Fix) -> str:
     elif measured:
         by = " and ".join(f"{_percent(change)} in {name}" for name, change in measured)
         parts.append(f"differs by {by} from {fix.compared_with}")
-    # An incident from before patches has no `diff`, and no edits either.
     if fix.verified and not fix.is_harmful and not fix.edits and fix.diff is not None:
         parts.append("an experiment, not a patch")
     return "; ".join(filter(None, parts))

@@ -163,7 +163,6 @@ def _environment() -> jinja2.Environment:
         plural=plural,
         fix_remark=outline.fix_remark,
         fix_code=outline.fix_code,
-        is_expression=outline.is_expression,
         shown_place=outline.shown_place,
         peak_bar=charts.peak_bar,
         share_bar=charts.share_bar,

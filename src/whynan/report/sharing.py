@@ -10,12 +10,11 @@ from pathlib import PurePath
 from typing import Any
 
 from whynan.records import Batch, BatchField, Birth, Fix, KernelEvidence, Place, Report, Sample, Stop, SymptomRecord
-from whynan.report import outline
 from whynan.report.causes import CAUSES
 from whynan.support import secrets
 
 # The fields that quote the user's code.
-_CODE_FIELDS = ("source", "expression", "code", "diff", "old", "new", "dataset")
+_CODE_FIELDS = ("source", "expression", "example", "diff", "old", "new", "dataset")
 # A shorter secret is masked only where it was recognised, since it may well be an ordinary word too.
 _SHORTEST_SOUGHT = 6
 
@@ -140,7 +139,7 @@ def _bare_batch(batch: Batch) -> Batch:
 
 
 def _bare_fix(fix: Fix) -> Fix:
-    if outline.is_expression(fix):
+    if fix.is_expression:
         summary = f"`{_bare_code(fix.summary)}`"
     elif _PLAIN_SUMMARIES.fullmatch(fix.summary):
         summary = fix.summary

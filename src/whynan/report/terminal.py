@@ -183,9 +183,9 @@ class Screen:
         yield from (Text(indent + line) for line in lines[1:])
         if remark and not fits:
             yield from (Text(deeper + line, "dim") for line in textwrap.wrap(remark, self.width - len(deeper)))
-        # The summary may already quote the code, less its trailing comment. No field of a fix records that.
+        # The title of a fix to one expression says it all.
         text = outline.fix_code(fix)
-        if with_code and text and (self.full or (fix.edit is None and text.split("  #")[0] not in fix.summary)):
+        if with_code and text and (self.full or fix.place is None):
             code = text.splitlines()
             if self.full or (len(code) <= _CODE_LINES and max(map(len, code)) + len(deeper) <= self.width):
                 yield from (Text(deeper + clean(line), "cyan") for line in code)

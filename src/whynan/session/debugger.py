@@ -62,7 +62,7 @@ def _interact(site: Site, names: dict[str, Any], streams: tuple[TextIO, TextIO])
 
 
 def _frame_at(site: Site, live: FrameType | None) -> FrameType:
-    """The line has finished running, so a stand-in frame points at it, with its function's variables if they remain."""
+    """The line has finished running, so a made-up frame points at it, with its function's variables if they remain."""
     filename, line = line_key(site)
     namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     owners = (namespace for namespace in namespaces if namespace.get("__file__") == filename)

@@ -10,19 +10,19 @@ import torch
 from whynan.backend import torch_compat
 from whynan.backend.tensors import has_nan
 from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import LostDevice
 from whynan.incident import store
 from whynan.incident.files import STATE, staged
 from whynan.replay.sandbox import modules_on
 from whynan.support.excerpts import describe_error
+from whynan.watcher.capturing import names_of
 from whynan.watcher.state import Watcher
 
 
 def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None, is_spoiled: bool) -> str:
     """Returns a sentence on what was saved, or why not."""
-    if isinstance(alarm.symptom, LostDevice):
+    if alarm.symptom.has_lost_device:
         return "No state was saved: the device can no longer be read."
-    names = watcher.names()
+    names = names_of(watcher)
     outermost = {id(owner): owner for owner in map(names.outermost, modules_on(alarm.tapes))}.values()
     models = sorted(outermost, key=lambda module: -sum(parameter.numel() for parameter in module.parameters()))
     parameters = [parameter for model in models for parameter in model.parameters()]

@@ -16,14 +16,13 @@ import torch.distributed as dist
 from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.capture.alarms import Alarm
+from whynan.diagnose.diagnosis import Knowledge
 from whynan.support.progress import Progress
 from whynan.watcher.state import Watcher
 
 # For a rank that has not seen the fault, and for one that is at work on it.
 _ABSENT_SECONDS, _WORKING_SECONDS = 15.0, 300.0
 _POLL_SECONDS = 0.02
-# The most that a rank can know. See `Diagnosis.knowledge`.
-HAS_BIRTH = 2
 
 
 def _world_size() -> int:
@@ -148,24 +147,24 @@ class Meeting:
                 self._add("noticed")
             self._has_given_notice = True
 
-    def choose_writer(self, knowledge: int, cause: str | None) -> None:
+    def choose_writer(self, knowledge: Knowledge, cause: str | None) -> None:
         """Exactly one rank: one that has the birth, or failing that one that knows most.
 
         In a run that goes on, `cause` is given, and a rank that has found a birth of another cause writes too.
         """
-        self._add(f"knows/{knowledge}")
+        self._add(f"knows/{knowledge.value}")
         self._add("posted")
-        if knowledge < HAS_BIRTH and self._store is not None:
+        if knowledge < Knowledge.BIRTH and self._store is not None:
 
             def is_claimed() -> bool:
                 return self._count("claimed") > 0
 
             self._wait(lambda: is_claimed() or self._count("arrived") >= self.size, _ABSENT_SECONDS)
             self._wait(lambda: is_claimed() or self._count("posted") >= self._count("arrived"), _WORKING_SECONDS)
-            if any(self._count(f"knows/{more}") for more in range(knowledge + 1, HAS_BIRTH + 1)):
+            if any(self._count(f"knows/{more}") for more in range(knowledge + 1, Knowledge.BIRTH + 1)):
                 self._wait(is_claimed, _ABSENT_SECONDS)
         self.is_writer = self.is_first_to("claimed")
-        if knowledge == HAS_BIRTH and cause is not None:
+        if knowledge == Knowledge.BIRTH and cause is not None:
             self.is_writer = self.is_first_to(f"claimed/{cause}")
         if self.is_writer and self._has_given_notice:
             self._add("kept")

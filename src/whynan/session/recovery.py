@@ -9,13 +9,12 @@ from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import has_nan, is_backed, is_bad, non_finite, storage_of, write_quietly
 from whynan.backend.torch_compat import local_part
 from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import LostDevice
 from whynan.records import WeightsState
 
 
 def weights_after(alarm: Alarm, will_restore: bool) -> WeightsState:
     """What will be true of the weights once the policy has acted."""
-    if isinstance(alarm.symptom, LostDevice):
+    if alarm.symptom.has_lost_device:
         return "unknown"
     if alarm.weights == "intact":
         parameters = (
@@ -60,7 +59,7 @@ def _has_weights_before(alarm: Alarm) -> bool:
 
 def restore(alarm: Alarm, keeps_finite_buffers: bool) -> None:
     """A script that skips an update by itself keeps the statistics of that batch, which is right if they are finite."""
-    if isinstance(alarm.symptom, LostDevice):
+    if alarm.symptom.has_lost_device:
         return
     if alarm.snapshot is not None and alarm.weights != "intact":
         alarm.snapshot.restore()

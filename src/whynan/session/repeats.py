@@ -10,7 +10,6 @@ from torch import Tensor
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import has_nan
 from whynan.capture.alarms import Alarm
-from whynan.capture.symptoms import BadOutput
 from whynan.records import Report
 from whynan.support.excerpts import printable
 from whynan.support.messages import say
@@ -56,7 +55,7 @@ class Repeats:
 
     def note(self, alarm: Alarm, key: str, is_let_through: bool) -> None:
         owner, number = self.position(alarm)
-        if not isinstance(alarm.symptom, BadOutput):
+        if not alarm.symptom.is_in_evaluation:
             self._rows[owner] = number, self.row_with(alarm)
             for weight in _weights_at_stake(alarm) if is_let_through else ():
                 self._exposed.set(weight, key)
@@ -73,7 +72,7 @@ class Repeats:
         """Once a model's weights are NaN each of its steps is, and no diagnosis is needed to know why."""
         if alarm.symptom.is_fatal or not len(self._exposed):
             return None
-        if isinstance(alarm.symptom, BadOutput):
+        if alarm.symptom.is_in_evaluation:
             models = [list(module.parameters()) for module in alarm.tape.modules()]
         else:
             models = [_weights_at_stake(alarm)] if self.row_with(alarm) > 1 else []

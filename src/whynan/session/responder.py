@@ -20,10 +20,8 @@ from whynan.backend import free_memory, torch_compat
 from whynan.backend.tensors import is_bad
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.context import autocast_as
-from whynan.capture.spikes import Spike
-from whynan.capture.symptoms import BadOutput, EndlessSkips, FailedTest
 from whynan.describe.symptoms import bare_report
-from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.diagnosis import Diagnosis, Knowledge
 from whynan.incident import store
 from whynan.records import Report
 from whynan.report import outline
@@ -35,6 +33,7 @@ from whynan.session.signals import HeldSignals
 from whynan.support.excerpts import describe_error
 from whynan.support.messages import say
 from whynan.support.own_errors import note_swallowed, swallowing
+from whynan.watcher.capturing import capture_of, clock_of
 from whynan.watcher.state import Watcher
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ class Responder:
             with self._neutral():
                 fault = fault_of(response.report, response.folder)
             raise fault
-        return Answer.SKIP if response.policy == "skip" else Answer.GO_ON
+        return Answer.dropping(response.report) if response.policy == "skip" else Answer.GO_ON
 
     def close(self, is_process_ending: bool) -> None:
         self.repeats.close()
@@ -121,7 +120,7 @@ class Responder:
             self._host.mark_fault()
         response.report = bare_report(alarm, ranks.own_rank())
         with swallowing():
-            iteration = watcher.clock(alarm).iteration_at(alarm.step)
+            iteration = clock_of(watcher, alarm).iteration_at(alarm.step)
             response.report = dataclasses.replace(response.report, iteration=iteration)
         meeting = self._meetings.join(self.repeats.position(alarm)[1])
         if response.is_certain:
@@ -154,9 +153,9 @@ class Responder:
         elif wanted == "skip" and not alarm.symptom.has_update:
             response.policy = "continue"  # There is no update left to drop.
         elif wanted == "skip":
-            # First, in case the questions below cannot be answered.
+            # The checks below can run out of memory. The run must then stop, and not make the update.
             response.policy = "stop"
-            can_skip = alarm.can_skip and not isinstance(alarm.symptom, EndlessSkips)
+            can_skip = alarm.can_skip and not alarm.symptom.is_row_of_skips
             if not can_skip or recovery.weights_after(alarm, True) == "overwritten":
                 response.refusal = "this update cannot be undone, so the run stops."
             elif self.repeats.row_with(alarm) > settings.max_skips:
@@ -165,8 +164,8 @@ class Responder:
                 response.policy = "skip"
 
     def _can_train_on(self, alarm: Alarm) -> bool:
-        has_training = bool(self._watcher.passes or len(self._watcher.optimizers))
-        return isinstance(alarm.symptom, BadOutput) and has_training and self._host.trains_on and not self.is_ending
+        has_training = bool(self._watcher.counts.passes or len(self._watcher.optimizers))
+        return alarm.symptom.is_in_evaluation and has_training and self._host.trains_on and not self.is_ending
 
     def _give_notice(self, response: Response, meeting: ranks.Meeting) -> None:
         alarm, host = response.alarm, self._host
@@ -200,7 +199,7 @@ class Responder:
         else:
             response.is_certain = verdict is not None
             response.report, response.diagnosis = verdict or (response.report, None)
-        if response.is_certain and response.policy in ("skip", "raise") and not isinstance(alarm.symptom, BadOutput):
+        if response.is_certain and response.policy in ("skip", "raise") and not alarm.symptom.is_in_evaluation:
             is_in_step = ranks.is_agreed(self._watcher, alarm) or meeting.has_everyone()
             if not is_in_step:
                 response.policy = "stop"
@@ -218,7 +217,7 @@ class Responder:
         """Alone if that will do, and otherwise with every rank replaying."""
         from whynan.investigate import investigate
 
-        capture, verdict = self._watcher.capture(alarm), None
+        capture, verdict = capture_of(self._watcher, alarm), None
         if meeting.size == 1 or not alarm.is_sharded or alarm.is_after_update:
             verdict = investigate(capture)
             reproduction = None if verdict is None else verdict[1].reproduction
@@ -235,8 +234,6 @@ class Responder:
         is_spoiled = report.onset is not None or report.cause == "divergence"
         is_spoiled |= report.cause == "overflow" and is_weight_guilty
         weights = recovery.described_weights(alarm, response.policy != "continue", is_spoiled)
-        if isinstance(alarm.symptom, Spike) and is_spoiled:
-            alarm.symptom.expect_more()
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):
             weights = "non-finite"
@@ -247,7 +244,9 @@ class Responder:
         repeats.note(alarm, key, is_let_through=response.policy == "continue")
         if response.policy == "skip":
             repeats.note_skip(key, report)
-        meeting.choose_writer(0 if diagnosis is None else diagnosis.knowledge, None if response.ends_the_run else key)
+        meeting.choose_writer(
+            Knowledge.NONE if diagnosis is None else diagnosis.knowledge, None if response.ends_the_run else key
+        )
         across_ranks = meeting.count_cause(key) if meeting.is_writer else 0
         is_repeat = key in repeats.seen or across_ranks > 1
         has_incident = key in repeats.seen and repeats.seen[key][1].folder is not None
@@ -270,7 +269,7 @@ class Responder:
         """Whatever became of the report."""
         alarm, policy = response.alarm, response.policy
         try:
-            if policy != "continue" and not isinstance(alarm.symptom, FailedTest):
+            if policy != "continue" and alarm.symptom.test_entry is None:
                 # Should that fail, the run must not go on.
                 response.policy = "stop"
                 with torch_compat.without_modes():
@@ -294,7 +293,8 @@ class Responder:
             weights = recovery.weights_after(alarm, will_restore=response.policy != "continue")
         is_spoiled = weights in ("overwritten", "non-finite")
         is_let_through = response.policy == "continue" and alarm.symptom.has_update
-        self._watcher.has_reported_bad_weights |= is_spoiled or is_let_through
+        if is_spoiled or is_let_through:
+            self._watcher.note_reported_bad_weights()
         if is_spoiled and response.ends_the_run and not self.is_ending and self._held_back is None:
             from whynan.session.held_back import HeldBack
 

@@ -91,8 +91,8 @@ class Session:
         try:
             if any(isinstance(link, Fault) for link in _chain(error)):
                 self._host.mark_uncaught_fault()
-            elif watcher.owner != RETIRED and not isinstance(error, KeyboardInterrupt):
-                watcher.pause()
+            elif watcher.listener.owner != RETIRED and not isinstance(error, KeyboardInterrupt):
+                watcher.listener.pause()
                 with torch_compat.without_function_modes():
                     self._judge_end(error, has_failed)
         except Exception as own_error:
@@ -126,11 +126,13 @@ class Session:
             alarm = tested
         elif watcher.settings.light:
             pass  # Without a tape nothing can confirm what a message suggests.
-        elif watcher.is_resting and any(_speaks_of_non_finite(link) and _has_at_hand(link, is_bad) for link in errors):
+        elif watcher.listener.is_untaped and any(
+            _speaks_of_non_finite(link) and _has_at_hand(link, is_bad) for link in errors
+        ):
             # No replay can reach the call that failed.
             alarm = watcher.alarm(Crash(error=errors[-1]), site=site)
         elif any(map(_speaks_of_non_finite, errors)) or (
-            has_failed and not errors and not math.isfinite(watcher.last_reading)
+            has_failed and not errors and not math.isfinite(watcher.pending.last_reading)
         ):
             alarm = watcher.alarm(Crash(error=errors[-1] if errors else None), site=site, tentative=True)
         elif errors and _has_at_hand(errors[-1], has_nan):
@@ -141,16 +143,16 @@ class Session:
     def _failed_test(self, errors: list[BaseException], has_failed: bool) -> Alarm | None:
         """The script found its loss non-finite, and has made no update since."""
         watcher = self.watcher
-        if watcher.failed_test is None:
+        if watcher.pending.failed_test is None:
             return None
-        alarm, gives_up = watcher.failed_test
+        alarm, gives_up = watcher.pending.failed_test
         assert isinstance(alarm.symptom, FailedTest)
         later = map(Entry._make, alarm.tape.entries[alarm.symptom.entry :])
-        has_moved_on = alarm.tape is not watcher.tape or any(entry.kind == calls.MODULE for entry in later)
+        has_moved_on = alarm.tape is not watcher.tapes.current or any(entry.kind == calls.MODULE for entry in later)
         is_fatal = (bool(errors) or has_failed) and not has_moved_on
         error = errors[-1] if errors and is_fatal else None
         symptom = dataclasses.replace(alarm.symptom, ended_in_failure=is_fatal, error=error)
-        newer = [tape for tape in (*watcher.earlier, watcher.tape) if tape.first_slot > alarm.tape.first_slot]
+        newer = [tape for tape in watcher.tapes.all() if tape.first_slot > alarm.tape.first_slot]
         return dataclasses.replace(alarm, symptom=symptom, tapes=alarm.tapes + newer) if gives_up or is_fatal else None
 
 

@@ -7,18 +7,18 @@ import re
 _LONGEST = 200
 
 
-def escape(text: str, *, keep: str = "", stand_in: str = "") -> str:
+def escape(text: str, *, keep: str = "", replacement: str = "") -> str:
     """Spell out each character that could drive a terminal, or hide or reorder text, unless it is in `keep`.
 
-    With `stand_in`, write that in place of the escape sequence.
+    With `replacement`, write that in place of the escape sequence.
     """
-    return "".join(char if char.isprintable() or char in keep else stand_in or ascii(char)[1:-1] for char in text)
+    return "".join(char if char.isprintable() or char in keep else replacement or ascii(char)[1:-1] for char in text)
 
 
-def printable(text: object, limit: int = _LONGEST, *, stand_in: str = "") -> str:
+def printable(text: object, limit: int = _LONGEST, *, replacement: str = "") -> str:
     """`text` as one escaped line, cut after `limit` characters."""
     whole = str(text)
-    return escape(whole[:limit], stand_in=stand_in) + ("..." if len(whole) > limit else "")
+    return escape(whole[:limit], replacement=replacement) + ("..." if len(whole) > limit else "")
 
 
 def describe_error(error: BaseException) -> str:

@@ -59,7 +59,7 @@ class Attachment:
         self._patches.wrap(torch_compat.frame_callback_class(), "__call__", torch_compat.skipping_callees)
 
     def detach(self) -> None:
-        self.watcher.retire()
-        torch_compat.remove_function_mode(self.watcher.mode)
+        self.watcher.listener.retire()
+        torch_compat.remove_function_mode(self.watcher.listener.mode)
         self.watcher.provenance.numpy.stop()
         self._patches.undo()

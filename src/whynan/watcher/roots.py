@@ -102,6 +102,17 @@ class Roots:
             if not loaded.isdisjoint(root.member_ids):
                 root.buffers.copies = root.buffers.snapshot()
 
+    def turn_to(self, tape: Tape, most_idle_tapes: int) -> None:
+        """The buffers of the roots that are still in use go onto the new tape."""
+        for root in self.active:
+            root.idle_tapes += 1
+        self.active = [root for root in self.active if root.idle_tapes <= most_idle_tapes]
+        for root in self.active:
+            tape.buffers += root.buffers.copies
+
+    def deactivate(self) -> None:
+        self.active = []
+
     def keep_state(self, root: Root, tape: Tape) -> None:
         """Keep its buffers and generators as they are before its first call on `tape`."""
         root.idle_tapes = 0

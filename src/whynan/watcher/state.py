@@ -6,11 +6,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from torch import Tensor
+
 from whynan.backend import device_asserts, free_memory, torch_compat
-from whynan.backend.torch_compat import function_mode_count
 from whynan.capture.alarms import Alarm, Answer
-from whynan.capture.capture import Capture
-from whynan.capture.symptoms import LostDevice
+from whynan.capture.batches import Loaders
+from whynan.capture.history import History
+from whynan.capture.provenance import Provenance
+from whynan.capture.symptoms import LostDevice, Symptom
 from whynan.capture.tape import Tape
 from whynan.config import Settings
 from whynan.errors import Fault
@@ -18,10 +21,16 @@ from whynan.support.excerpts import describe_error
 from whynan.support.messages import say
 from whynan.support.own_errors import note_swallowed
 from whynan.support.progress import Progress
+from whynan.support.sites import calling_site
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher import threads
-from whynan.watcher.listener import BUSY, RETIRED
+from whynan.watcher.counts import Counts
+from whynan.watcher.listener import BUSY, RETIRED, Listener
+from whynan.watcher.optimizer_notes import OptimizerNotes
+from whynan.watcher.pending import PendingUpdate
+from whynan.watcher.roots import Roots
 from whynan.watcher.stretches import Stretches
+from whynan.watcher.tapes import EARLIER_TAPES, Tapes
 
 # How often the watch may be taken from a thread that is still at work. Two that train at once would never stop.
 _TAKEOVERS = 8
@@ -47,9 +56,10 @@ for _method in (FailOpen.__enter__, FailOpen.__exit__):
     torch_compat.hide_from_compiler(_method, callees_too=True)
 
 
-class Watcher(Stretches):
-    """A listener and its recording, in one object because the hot path reads both on every call.
+class Watcher:
+    """The states that hooks and checks share, and the transitions that involve several of them.
 
+    A hook reads a state's fields, but changes them only through that state's methods.
     `respond` is given each alarm. `agree` is told whether this rank saw a fault, and says whether any rank did.
     """
 
@@ -60,12 +70,27 @@ class Watcher(Stretches):
         agree: Callable[[Any, bool], bool],
         shared_folder: str | None,
     ) -> None:
-        super().__init__()
         self.settings, self.respond, self.agree, self.shared_folder = settings, respond, agree, shared_folder
-        self.fail_open = FailOpen(self.disable_after_error)
+        self.listener = Listener()
+        self.counts = Counts()
+        self.tapes = Tapes()
+        self.pending = PendingUpdate()
+        self.stretches = Stretches(self.listener, self.tapes, self.pending)
+
+        # Notes on the script's objects.
+        self.roots = Roots()
+        self.optimizers: WeakIdMap[OptimizerNotes] = WeakIdMap()
+        self.loaders = Loaders()
+        self.history = History()
+        self.provenance = Provenance()
+        self.provenance.numpy.step = lambda: self.counts.step
         self.provenance.numpy.on_error = self.disable_after_error
-        self.after_update: list[Callable[[], None]] = []
+
+        self.fail_open = FailOpen(self.disable_after_error)
         self.progress = Progress()
+        # A fault has been reported that left weights non-finite, so finding them so is no news.
+        self.has_reported_bad_weights = False
+        self._after_update: list[Callable[[], None]] = []
         self._scripts_error: Exception | None = None
         self._takeovers = 0
         self._said: set[str] = set()
@@ -73,40 +98,68 @@ class Watcher(Stretches):
     @property
     def is_demanding(self) -> bool:
         """Whether an update needs more than a look at its own loss and gradients."""
-        return self.updates >= self.thorough_from or self.settings.drops_updates or self.settings.spikes
+        return self.counts.is_thorough or self.settings.drops_updates or self.settings.spikes
 
     @property
     def looks_for_spikes(self) -> bool:
-        return self.settings.spikes or self.onset_step is not None
+        return self.settings.spikes or self.counts.onset_step is not None
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             say(message)
 
-    def follow_thread(self) -> None:
-        """Training has shown up on another thread, as under Ray, a GUI or a pool of folds."""
-        if self.listening != self.owner or self.owner == RETIRED:
-            return
-        is_takeover = not threads.is_idle(self.owner)
-        if (is_takeover and self._takeovers >= _TAKEOVERS) or self.listening != self.owner:
-            return
-        self._notice_end_of_thread()
-        self.owner = self.listening = get_ident()
-        self.end_stretch()
-        self.owes_mode = False
-        if is_takeover:
-            self._takeovers += 1
-            # A replay must not touch a model that the other thread is still training.
-            if any(tape.training_calls or tape.passes for tape in (*self.earlier, self.tape)):
-                self.losses, self.cleared_losses, self.roots.active = [], [], []
-                self._drop_tapes()
-        if self.mode is not None:
-            torch_compat.remove_function_mode(self.mode)
-            torch_compat.insert_function_mode(self.mode, function_mode_count())
+    def note_reported_bad_weights(self) -> None:
+        self.has_reported_bad_weights = True
+
+    def be_thorough_from(self, step: int) -> None:
+        self.counts.be_thorough_from(step)
+        self.stretches.tape_all()
+        self.tapes.current.keeps_everything |= self.counts.step >= step
+
+    def start_new_tape(self, is_dropping: bool = False) -> None:
+        """With `is_dropping`, no earlier tape is kept."""
+        tape = self.tapes.turn(self.counts, is_dropping)
+        if self.roots.active:
+            self.roots.turn_to(tape, most_idle_tapes=EARLIER_TAPES)
+        self.provenance.numpy.listen()
+
+    def end_backward_pass(self, tape: Tape) -> None:
+        self.counts.count_pass()
+        self.pending.forget_clipping()
+        tape.passes += 1
+        tape.calls_before_backward = len(tape.training_calls)
+        tape.gradients_read.clear()
 
     def call_after_each_update(self, callback: Callable[[], None]) -> None:
-        self.after_update.append(callback)
+        self._after_update.append(callback)
+
+    def announce_update(self) -> None:
+        for callback in self._after_update:
+            callback()
+
+    def forget_tensor(self, tensor: Tensor) -> None:
+        """Drop every weak reference to `tensor`."""
+        self.tapes.forget(tensor)
+        self.stretches.forget(tensor)
+
+    def follow_thread(self) -> None:
+        """Training has shown up on another thread, as under Ray, a GUI or a pool of folds."""
+        if not self.listener.is_between_calls:
+            return
+        is_takeover = not threads.is_idle(self.listener.owner)
+        # The owner may have gone on meanwhile.
+        if (is_takeover and self._takeovers >= _TAKEOVERS) or not self.listener.is_between_calls:
+            return
+        self.listener.move_to_this_thread()
+        with torch_compat.without_function_modes():
+            self.stretches.end()
+            self._takeovers += is_takeover
+            # A replay must not touch a model that the other thread is still training.
+            if is_takeover and any(tape.training_calls or tape.passes for tape in self.tapes.all()):
+                self.pending.forget_all_losses()
+                self.roots.deactivate()
+                self.start_new_tape(is_dropping=True)
 
     def let_through(self, error: Exception) -> None:
         """For an error of the script's own that surfaces inside a hook, as from a signal handler."""
@@ -114,70 +167,54 @@ class Watcher(Stretches):
 
     def suspend(self) -> Callable[[], None]:
         """Stop watching, until the returned function is called."""
-        owner, depth = self.owner, self.pause()
-        self.end_stretch()
-        self.retire()
+        owner, depth = self.listener.owner, self.listener.pause()
+        self.stretches.end()
+        self.listener.retire()
 
         def wake() -> None:
-            self.owner, self.losses = owner, []
+            self.pending.drop_losses()
             self.start_new_tape()
-            self.resume(depth)
+            self.listener.wake(owner, depth)
 
         return wake
 
     def after_fork(self) -> None:
         """In the child. What was suspected so far is the parent's to report."""
-        if self.listening == BUSY or self.owner != get_ident():
-            self.retire()  # A loader's worker, or a helper process of some module's.
+        if self.listener.listening == BUSY or self.listener.owner != get_ident():
+            self.listener.retire()  # A loader's worker, or a helper process of some module's.
         else:
-            self.roots.active, self.last_reading = [], 0.0
+            self.roots.deactivate()
+            self.pending.note_reading(0.0)
             for _, notes in self.optimizers.items():
                 notes.forget_skips()
-        self.failed_test = None
+        self.pending.take_failed_test()
 
     def disable_after_error(self, error: Exception) -> None:
         """An error of ours must never end or change the run."""
         if isinstance(error, Fault) or error is self._scripts_error:
             raise error
-        if self.owner == RETIRED:
+        if self.listener.owner == RETIRED:
             return
         note_swallowed()
         if device_asserts.has_lost_device(error):
             # The script's own kernel failed, and the watcher's wait was merely the first to hear of it.
             self.respond(self.alarm(LostDevice(error=error)))
         elif free_memory.is_out_of_memory(error):
-            self._drop_tapes()
-            self.tape.cut_short = True
+            self.start_new_tape(is_dropping=True)
+            self.tapes.current.cut_short = True
             self.say_once("memory ran short, so the record of a step was let go. Watching goes on.")
         else:
-            self.retire()
-            self.turns += 1
-            self.tape, self.earlier, self.older = Tape(0, 0, 0), [], {}
+            self.listener.retire()
+            self.tapes.discard()
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
 
-    def capture(self, alarm: Alarm) -> Capture:
-        if self.rested:
-            # The last write that was heard need not be the last write.
-            self.provenance.writes = WeakIdMap()
-        return Capture(
-            untaped=tuple(dict.fromkeys(stretch.lines for stretch in self.rested)),
-            alarm=alarm,
-            has_tape=not self.settings.light,
-            provenance=self.provenance,
-            history=self.history,
-            optimizers=tuple(notes.as_seen(optimizer) for optimizer, notes in self.optimizers.items()),
-            clock=self.clock(alarm),
-            has_trained=bool(self.passes or len(self.optimizers)),
-            is_rerun=self.is_rerun,
-            names=self.names(),
-            early_values=self.early_values,
-            known_tensors={
-                key: known for key, known in (*self.older.items(), *self.tape.known.items()) if known[0]() is not None
-            },
-            counts_passes=self.counts_passes,
-            setup_ends=self.setup_ends,
-            loss_lines=frozenset(self.loss_lines),
-            shared_folder=self.shared_folder,
-            progress=self.progress,
-            hooks_routed_to=self._hooks_routed_to,
-        )
+    def alarm(self, symptom: Symptom, **details: Any) -> Alarm:
+        details.setdefault("site", calling_site())
+        details.setdefault("step", self.counts.step)
+        self.tapes.current.is_evidence = True
+        if symptom.has_update and not details.get("tentative"):
+            # A NaN in the output of this step is not one that healthy training carries.
+            for root in self.roots.by_id.values():
+                if root.first_trained == self.counts.step:
+                    root.training_maxima = []
+        return Alarm(symptom, tapes=self.tapes.all(), tape=self.tapes.current, **details)

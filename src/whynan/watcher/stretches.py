@@ -1,7 +1,7 @@
-"""Stop taping the stretches of a program that no gradient flows through, once they have proved dear.
+"""Stop taping the stretches of a program that no gradient flows through, once they have proved costly.
 
 A stretch runs from an update, a batch, a backward pass or a module call without gradients to the next of whynan's
-hooks. Those hooks need no function mode, so it can be off in between. That is a rest. One begins only while everything
+hooks. Those hooks need no function mode, so it can be off in between. A stretch goes untaped only while everything
 that was checked is finite, so the script's answer to a bad value is always taped.
 """
 
@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,141 +19,178 @@ from whynan.backend.torch_compat import function_mode_count, has_foreign_functio
 from whynan.capture import flows
 from whynan.capture.tape import Tape
 from whynan.support.sites import Site
+from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.listener import Listener
-from whynan.watcher.recording import Recording
+from whynan.watcher.pending import PendingUpdate
+from whynan.watcher.tapes import Tapes
 
 # Everything is taped until both have passed, so that a short script is taped in full.
 ALLOWANCE_SECONDS, ALLOWANCE_CALLS = 3.0, 1000
-# About what it costs to tape a call, and the share of the run's time from which a stretch is dear.
-_CALL_SECONDS, _DEAR_SHARE = 1e-5, 0.01
+# About what it costs to tape a call, and the share of the run's time from which a stretch is costly.
+_CALL_SECONDS, _COSTLY_SHARE = 1e-5, 0.01
 _CALLS_BETWEEN_REVIEWS = 250
 # One visit in this many is taped all the same, to keep up with what the stretch writes to.
 _VISITS_BETWEEN_LOOKS = 512
 _STRETCHES_KEPT = 256
 
 
+class _Event:
+    """Something that a stretch can follow, where no object of the script's stands for it."""
+
+
+BACKWARD_PASS = _Event()
+
+
 class Stretch:
     """What is known of the code that follows one kind of event."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows_a_model: bool) -> None:
         # Since the last review.
         self.calls = 0
         self.visits = 0
+        self.is_costly = False
 
         self.carries_gradients = False
         # It computes a score from a model's output, which may overflow although that output is finite.
         self.computes_a_score = False
-        self.follows_a_model = False
+        self.follows_a_model = follows_a_model
         self.most_calls = 0
         self.updates_by_hand = False
-        # The parameters that it writes to, by id. They are still checked while it rests.
+        # The parameters that it writes to, by id. They are still checked while it is untaped.
         self.written: dict[int, weakref.ref[Tensor]] = {}
         self.lines: tuple[Site | None, Site | None] = None, None
-        # The numbers of the autograd nodes that were made in its last rest.
+        # The numbers of the autograd nodes that were made in its last untaped visit.
         self.nodes = range(0)
 
+    @property
+    def needs_taping(self) -> bool:
+        return self.carries_gradients or self.computes_a_score
 
-class Stretches(Listener, Recording):
-    """Decides when the function mode is off. Stretches begin and end inside hooks, with the watcher paused."""
 
-    def __init__(self) -> None:
-        Listener.__init__(self)
-        Recording.__init__(self)
-        # By the id of the optimizer, loader or module that it follows.
-        self.stretches: dict[int, Stretch] = {}
-        self.stretch: Stretch | None = None
-        self.may_rest = False
-        # Reads the modules' outputs that have not been read yet, and says whether all were finite.
-        self.is_calm: Callable[[], bool] = bool
-        self.dear: set[int] = set()
-        self.rested: dict[Stretch, None] = {}
-        self._start: tuple[Tape, int, int] | None = None
+class _TapedVisit(NamedTuple):
+    """Where on its tape it began, and from which entry on calls would be spared."""
+
+    tape: Tape
+    first_spared: int
+    first_own: int
+
+
+class Stretches:
+    """Decides when the function mode is off. Stretches begin and end inside hooks, with the listener paused."""
+
+    def __init__(self, listener: Listener, tapes: Tapes, pending: PendingUpdate) -> None:
+        self._listener, self._tapes, self._pending = listener, tapes, pending
+        # By the optimizer, loader, module or event that it follows.
+        self._known: WeakIdMap[Stretch] = WeakIdMap()
+        self.current: Stretch | None = None
+        self._taped_visit: _TapedVisit | None = None
+        # Those that have gone untaped, oldest first.
+        self.untaped: dict[Stretch, None] = {}
+        self._are_outputs_finite: Callable[[], bool] | None = None
         self._calls, self._next_review = 0, _CALLS_BETWEEN_REVIEWS
         self._first_begun = self._reviewed = 0.0
 
-    def begin_stretch(self, key: int, spared_calls: int = 0, confirm: Callable[[Stretch], bool] | None = None) -> None:
-        """`spared_calls` is what a rest saves besides the stretch's own calls. `confirm` has the last word on it."""
-        if self.stretch is not None:
-            self.end_stretch()
-        stretch, tape = self.stretches.get(key), self.tape
-        if stretch is None:
-            if not self.may_rest or self.is_rerun or len(self.stretches) >= _STRETCHES_KEPT:
-                return
-            stretch = self.stretches[key] = Stretch()
-            stretch.follows_a_model = spared_calls > 0
-            self._first_begun = self._first_begun or time.perf_counter()
-        if (
-            stretch.carries_gradients
-            or stretch.computes_a_score
-            or len(tape.training_calls) > tape.calls_before_backward
-        ):
-            return
-        self.stretch = stretch
-        stretch.visits += 1
-        if (
-            key in self.dear
-            and stretch.visits % _VISITS_BETWEEN_LOOKS
-            and self.failed_test is None
-            and not (function_mode_count() and has_foreign_function_mode())
-            and (not (tape.output_flags or self.bad_results) or self.is_calm())
-            and (not self.losses if confirm is None else confirm(stretch))
-        ):
-            self._rest(stretch)
-        else:
-            self._start = tape, len(tape.entries) - spared_calls, len(tape.entries)
+    def allow_untaped(self, are_outputs_finite: Callable[[], bool]) -> None:
+        """The function reads those outputs of modules that have not been read yet."""
+        self._are_outputs_finite = are_outputs_finite
 
-    def _rest(self, stretch: Stretch) -> None:
-        tape = self.tape
-        self.is_resting, self.rested[stretch] = True, None
+    def tape_all(self) -> None:
+        self._are_outputs_finite = None
+
+    def costly_after(self, event: object) -> Stretch | None:
+        stretch = self._known.get(event)
+        return stretch if stretch is not None and stretch.is_costly else None
+
+    def begin(self, event: object, spared_calls: int = 0, confirm: Callable[[Stretch], bool] | None = None) -> None:
+        """`spared_calls` is what it saves, untaped, besides its own calls. `confirm` has the last word on that."""
+        if self.current is not None:
+            self.end()
+        stretch, tape = self._known.get(event), self._tapes.current
+        if stretch is None:
+            if self._are_outputs_finite is None or len(self._known) >= _STRETCHES_KEPT:
+                return
+            stretch = self._known.set(event, Stretch(follows_a_model=spared_calls > 0))
+            self._first_begun = self._first_begun or time.perf_counter()
+        awaits_backward = len(tape.training_calls) > tape.calls_before_backward
+        if stretch.needs_taping or awaits_backward:
+            return
+        self.current = stretch
+        stretch.visits += 1
+        if stretch.is_costly and self._may_go_untaped(stretch, confirm):
+            self._go_untaped(stretch)
+        else:
+            self._taped_visit = _TapedVisit(tape, len(tape.entries) - spared_calls, len(tape.entries))
+
+    def _may_go_untaped(self, stretch: Stretch, confirm: Callable[[Stretch], bool] | None) -> bool:
+        if not stretch.visits % _VISITS_BETWEEN_LOOKS or self._pending.failed_test is not None:
+            return False
+        if function_mode_count() and has_foreign_function_mode():
+            return False
+        if self._are_outputs_finite is None or not self._are_outputs_finite():
+            return False
+        return not self._pending.losses if confirm is None else confirm(stretch)
+
+    def _go_untaped(self, stretch: Stretch) -> None:
+        self._listener.begin_untaped()
+        self.untaped[stretch] = None
+        if len(self.untaped) > _STRETCHES_KEPT:
+            del self.untaped[next(iter(self.untaped))]
         stretch.nodes = range(next_node_number(), sys.maxsize)
+        tape = self._tapes.current
         if stretch.written:
             tape.written.update(stretch.written)
-        # An unheard write may change these results, so at their next use they are held and not computed again.
-        for key, known in list(tape.known.items()) if tape.known else ():
-            tensor = known[0]()
-            if tensor is None or not (tensor.requires_grad or known[1] in tape.held):
-                del tape.known[key]
-                if tensor is not None:
-                    self.older[key] = known
+        if tape.known:
+            self._tapes.distrust_results()
 
-    def end_stretch(self, carries_gradients: bool = False) -> None:
-        stretch, start, self.stretch, self._start = self.stretch, self._start, None, None
+    def end(self, carries_gradients: bool = False) -> None:
+        stretch, visit = self.current, self._taped_visit
+        self.current = self._taped_visit = None
         if stretch is None:
             return
         stretch.carries_gradients |= carries_gradients
-        if start is None:
-            self.is_resting, stretch.nodes = False, range(stretch.nodes.start, next_node_number())
-            return
-        tape, first, own_first = start
-        if (calls := len(tape.entries) - first) > 0 and tape.entries:
-            stretch.calls += calls + tape.random_calls
-            stretch.lines = tape.entries[min(max(first, 0), len(tape.entries) - 1)][5], tape.entries[-1][5]
-            if stretch.follows_a_model and calls > stretch.most_calls:
-                # After the first visit, a longer one is the end of a loop, where gathered outputs may be scored.
-                is_first, stretch.most_calls = not stretch.most_calls, calls
-                stretch.computes_a_score |= flows.computes_a_score(tape.entries[own_first:], not is_first)
-            stretch.updates_by_hand |= tape.updated_by_hand
-            stretch.written.update(tape.written)
-            self._calls += calls
-            if self._calls >= self._next_review:
-                self._review()
+        if visit is None:
+            self._listener.end_untaped()
+            stretch.nodes = range(stretch.nodes.start, next_node_number())
+        elif visit.tape.entries and len(visit.tape.entries) > visit.first_spared:
+            self._learn(stretch, visit)
+
+    def end_at_loss(self) -> None:
+        """A loss module is called, which makes a score of any model's output that came before."""
+        if self.current is not None:
+            self.current.computes_a_score |= self.current.follows_a_model
+        self.end()
+
+    def _learn(self, stretch: Stretch, visit: _TapedVisit) -> None:
+        tape, entries = visit.tape, visit.tape.entries
+        calls = len(entries) - visit.first_spared
+        stretch.calls += calls + tape.random_calls
+        first = min(max(visit.first_spared, 0), len(entries) - 1)
+        stretch.lines = entries[first][5], entries[-1][5]
+        if stretch.follows_a_model and calls > stretch.most_calls:
+            # After the first visit, a longer one is the end of a loop, where gathered outputs may be scored.
+            is_end_of_loop, stretch.most_calls = stretch.most_calls > 0, calls
+            stretch.computes_a_score |= flows.computes_a_score(entries[visit.first_own :], is_end_of_loop)
+        stretch.updates_by_hand |= tape.updated_by_hand
+        stretch.written.update(tape.written)
+        self._calls += calls
+        if self._calls >= self._next_review:
+            self._review()
 
     def _review(self) -> None:
         now = time.perf_counter()
         has_allowance = now - self._first_begun < ALLOWANCE_SECONDS or self._calls < ALLOWANCE_CALLS
-        for key, stretch in self.stretches.items():
-            share = stretch.calls * _CALL_SECONDS / (now - (self._reviewed or self._first_begun))
-            if not has_allowance and share > _DEAR_SHARE:
-                self.dear.add(key)
+        seconds = now - (self._reviewed or self._first_begun)
+        for _, stretch in self._known.items():
+            if not has_allowance and stretch.calls * _CALL_SECONDS > _COSTLY_SHARE * seconds:
+                stretch.is_costly = True
             stretch.calls = 0
         self._reviewed, self._next_review = now, self._calls + _CALLS_BETWEEN_REVIEWS
 
     def note_held_graph(self, node: int) -> None:
-        """A tensor has come onto the tape with a graph. If a rest made it, that stretch is taped from now on."""
-        for stretch in self.rested:
+        """A tensor has come onto the tape with a graph. If an untaped stretch made it, that is taped from now on."""
+        for stretch in self.untaped:
             stretch.carries_gradients |= node in stretch.nodes
 
-    def forget_tensor(self, tensor: Tensor) -> None:
-        super().forget_tensor(tensor)
-        for stretch in self.stretches.values():
+    def forget(self, tensor: Tensor) -> None:
+        for _, stretch in self._known.items():
             stretch.written.pop(id(tensor), None)

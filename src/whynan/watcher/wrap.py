@@ -29,16 +29,16 @@ def paused_hook(watcher: Watcher, original: Any, before: Before | None = None, o
     def hook(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        if watcher.listening != get_ident():
+        if watcher.listener.listening != get_ident():
             with OWN_FRAME_HIDDEN:
-                if observe is None or watcher.observer is None:
+                if observe is None or watcher.listener.observer is None:
                     return original(*args, **kwargs)
-                return getattr(watcher.observer, observe)(original, args, kwargs)
-        depth, sequel = watcher.pause(), None
+                return getattr(watcher.listener.observer, observe)(original, args, kwargs)
+        depth, afterwards = watcher.listener.pause(), None
         # Plain `try` blocks, since `with` would add two calls each to every step.
         try:
             try:
-                sequel = None if before is None else before(original, args, kwargs)
+                afterwards = None if before is None else before(original, args, kwargs)
             except Exception as error:
                 watcher.disable_after_error(error)
             try:
@@ -47,13 +47,13 @@ def paused_hook(watcher: Watcher, original: Any, before: Before | None = None, o
                 hide_frame(error)
                 raise
             try:
-                if sequel is not None:
-                    sequel(result)
+                if afterwards is not None:
+                    afterwards(result)
             except Exception as error:
                 watcher.disable_after_error(error)
             return result
         finally:
-            watcher.resume(depth)
+            watcher.listener.resume(depth)
 
     return hook
 
@@ -70,7 +70,7 @@ def noting_hook(watcher: Watcher, original: Any, note: Callable[[Any, Any, Any],
         except BaseException as error:
             hide_frame(error)
             raise
-        if watcher.owner != RETIRED and watcher.observer is None:
+        if watcher.listener.owner != RETIRED and watcher.listener.observer is None:
             try:
                 note(args, kwargs, result)
             except Exception as error:

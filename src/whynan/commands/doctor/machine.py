@@ -101,7 +101,11 @@ def _saved_environment(path: Path) -> dict[str, str]:
 
 def _table(title: str, rows: Sequence[Sequence[str]]) -> list[str]:
     # Escaped, since a saved environment is untrusted.
-    return [title, *columns(([escape(cell[:_LONGEST_CELL], stand_in="?") for cell in row] for row in rows), "  "), ""]
+    return [
+        title,
+        *columns(([escape(cell[:_LONGEST_CELL], replacement="?") for cell in row] for row in rows), "  "),
+        "",
+    ]
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -25,6 +25,7 @@ from whynan.support.numbers import number, plural
 from whynan.support.secrets import masked
 
 _ROWS = 8
+SEEN_BY_A_RERUN = {"no tape", "lost device", "earlier step for rerun", "untaped", "lost weights"}
 
 
 class Request(NamedTuple):
@@ -70,7 +71,7 @@ def choose_patch(folder: Path, request: Request) -> Patch | None:
 def _needs_rerun(report: Report) -> bool:
     """Whether a rerun would see more, and the fixes so far can only cover up a value whose birth is unknown."""
     is_birth_unknown = report.cause in rerun_file.WITHOUT_BIRTH or not candidates(report)
-    return is_birth_unknown and any("`whynan rerun`" in sentence for sentence in report.unseen)
+    return is_birth_unknown and not SEEN_BY_A_RERUN.isdisjoint(report.unseen_kinds)
 
 
 def _looked_at_closely(report: Report, checker: Checker, unchanged: Patch) -> Report:
@@ -138,7 +139,7 @@ def _say_why_not(report: Report, verdict: str, request: Request, named: str) -> 
         say(f"the birth was not seen. To run the job again, find it and try its fixes: whynan fix --check {named}")
     elif not report.fixes:
         say(f"the report holds no fix. If none was looked for, `whynan rerun {named}` does that. {_other_ways(report)}")
-    elif any(fix.edit and not fix.edit.digest for fix in report.fixes):
+    elif any(fix.verified and fix.diff is None for fix in report.fixes):
         say(f"this incident holds no edits. `whynan rerun {named}` makes a new one, with its fixes tried.")
     else:
         say(_other_ways(report))

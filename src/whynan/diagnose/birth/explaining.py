@@ -7,6 +7,7 @@ import math
 
 import torch
 
+from whynan.backend.operators import CTC_LOSSES
 from whynan.diagnose.birth import rules
 from whynan.diagnose.birth.rules import Argument, Evidence
 from whynan.diagnose.facts import Explanation, Reason
@@ -62,7 +63,7 @@ def _evidence(probe: Probe, point: Point) -> Evidence:
         options["numerator"] = expressions.numerator_at(line)
     if op.name.startswith("nll_loss") and op.outputs[-1].numel == 1:
         options["total_weight"] = op.outputs[-1].high
-    if op.name in rules.CTC_LOSSES and point.value is op.outputs[0]:
+    if op.name in CTC_LOSSES and point.value is op.outputs[0]:
         frames, labels = (_length(op.named[key], point.element[0]) for key in ("input_lengths", "target_lengths"))
         options["lengths"] = frames, labels
     limit = torch.finfo(dtype).max if point.value.is_inexact else math.inf

@@ -6,7 +6,7 @@ import math
 
 from whynan.backend import optimizers
 from whynan.capture.capture import Capture
-from whynan.capture.symptoms import BadOutput, BadParameter, Crash, EndlessSkips, SavedCopy, SavedFromSetUp
+from whynan.capture.symptoms import BadOutput, BadParameter, SavedCopy, SavedFromSetUp
 from whynan.diagnose.birth import early_births, spoiled_results
 from whynan.trace.graph import Trace, batch_part
 from whynan.trace.slicing import Chain
@@ -18,7 +18,7 @@ _WITHOUT_ARITHMETIC = {
 
 def is_harmless(capture: Capture, trace: Trace, chain: Chain) -> bool:
     alarm, symptom = capture.alarm, capture.alarm.symptom
-    if isinstance(symptom, EndlessSkips) or (isinstance(symptom, Crash) and math.isnan(chain.number)):
+    if symptom.is_row_of_skips or (symptom.is_crash and math.isnan(chain.number)):
         return False
     if alarm.is_after_update and optimizers.non_finite_rate(alarm.optimizer) is not None:
         return False  # An infinite learning rate reaches the operator as a literal, but nobody means it.

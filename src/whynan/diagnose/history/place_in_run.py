@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from whynan.capture import calls
-from whynan.capture.symptoms import BadOutput
 from whynan.capture.tape import Entry
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.samples import batch_fields
@@ -18,7 +17,7 @@ def stage_of(diagnosis: Diagnosis) -> Stage:
     last_call = next((entry for entry in entries if entry.kind == calls.MODULE), None)
     # A teacher that runs without gradients inside a training step is still training.
     died_without_gradients = symptom.is_fatal and last_call is not None and not last_call.context.grad
-    if not (isinstance(symptom, BadOutput) or died_without_gradients):
+    if not (symptom.is_in_evaluation or died_without_gradients):
         return "training"
     return "evaluation" if capture.has_trained else "inference"
 

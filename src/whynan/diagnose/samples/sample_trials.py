@@ -5,18 +5,15 @@ This needs no knowledge of the batch's layout, so it also serves items that span
 
 from __future__ import annotations
 
-import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
-from whynan.capture.batches import BatchPart, Fetch
-from whynan.capture.tape import Held
+from whynan.capture.batches import Fetch
 from whynan.diagnose.diagnosis import Culprits, Diagnosis
 from whynan.replay import refetch
+from whynan.replay.experiments import OtherItems, failing_alone, repeated
 from whynan.replay.refetch import Refetched
-from whynan.replay.variation import Variation
 from whynan.trace import slicing
 from whynan.trace.axes import MicroBatch
 from whynan.trace.graph import BatchInput, Op
@@ -27,19 +24,6 @@ _SECONDS = 20.0
 
 class _Inconclusive(Exception):
     """The step cannot be run on another choice of items."""
-
-
-class _OtherBatch(Variation):
-    changes_values = True
-
-    def __init__(self, fetch: Fetch, fields: dict[str, Tensor], scale: float | None) -> None:
-        super().__init__(scale)
-        self._fetch, self._fields = fetch, fields
-
-    def held(self, tensor: Tensor, held: Held) -> Tensor:
-        part = held.source
-        is_ours = isinstance(part, BatchPart) and part.fetch is self._fetch and part.name in self._fields
-        return self._fields[part.name].to(tensor.device) if is_ours and isinstance(part, BatchPart) else tensor
 
 
 def can_settle(diagnosis: Diagnosis, seed: BatchInput) -> bool:
@@ -66,7 +50,7 @@ def settle(diagnosis: Diagnosis, seed: BatchInput, fetched: Refetched) -> Culpri
     try:
         if guess is not None and is_of_items and not trials.fails([p for p in range(size) if p not in guess.positions]):
             return guess
-        guilty = trials.failing_alone(list(range(size)))
+        guilty = failing_alone(range(size), trials.fails)
         # If the step fails without them too, or no item fails by itself, then no item is to blame.
         if not 0 < len(guilty) < size or trials.fails([p for p in range(size) if p not in guilty]):
             # A random draw, such as a dropout mask, can still single out a position.
@@ -84,15 +68,15 @@ class _Trials:
         self._fetch, self._items = fetch, fetched.items
         self._deadline = time.monotonic() + _SECONDS
 
-    def fails(self, positions: list[int]) -> bool:
+    def fails(self, positions: Sequence[int]) -> bool:
         """Whether the same birth recurs with these items only, repeated to fill the batch."""
-        chosen = list(itertools.islice(itertools.cycle(positions), len(self._items)))
+        chosen = repeated(positions, len(self._items))
         fields = refetch.collated(self._fetch, [self._items[position] for position in chosen])
         if fields is None:
             raise _Inconclusive
         reproducer = self._original.reproducer
         scale = None if reproducer.variation is None else reproducer.variation.loss_scale(1.0)
-        again = replace(reproducer, variation=_OtherBatch(self._fetch, fields, scale), deadline=self._deadline).run()
+        again = replace(reproducer, variation=OtherItems(self._fetch, fields, scale), deadline=self._deadline).run()
         if any(not self._original.has_failed_at(site) for site, _ in again.errors):
             # A taped call may have this batch's number of rows in it. It is enough that the birth's operator ran.
             same = [op for op in again.trace.ops if ("computed", _identity(op)) == self._birth]
@@ -100,13 +84,6 @@ class _Trials:
                 raise _Inconclusive
             return any(value.was_bad for op in same for value in op.outputs)
         return again.symptom is not None and _end_of(slicing.follow(again.trace, *again.symptom)) == self._birth
-
-    def failing_alone(self, positions: list[int]) -> list[int]:
-        """By bisection, of items that are known to fail together."""
-        if len(positions) == 1:
-            return positions
-        halves = positions[: len(positions) // 2], positions[len(positions) // 2 :]
-        return [position for half in halves if self.fails(half) for position in self.failing_alone(half)]
 
 
 def _end_of(chain: Chain) -> object:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from whynan.capture.capture import Capture
 from whynan.capture.spikes import Figures, Spike
 from whynan.diagnose.diagnosis import Culprits
-from whynan.diagnose.spikes.experiments import Replacing, measure
+from whynan.replay.experiments import Replacing, measure
 from whynan.trace.axes import Axes, MicroBatch
 from whynan.trace.elements import comparable
 from whynan.trace.graph import Trace, Value

@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from whynan.capture.capture import Capture
-from whynan.diagnose.spikes.experiments import Replacing
+from whynan.replay.experiments import Replacing
 from whynan.replay.reproducer import Reproducer
 from whynan.trace import trail as trails
 from whynan.trace.graph import Op, Point, Trace

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,14 +14,14 @@ from whynan.capture.capture import Capture
 from whynan.capture.spikes import Figures, Spike
 from whynan.capture.tape import Entry
 from whynan.diagnose import blind_spots
-from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
+from whynan.diagnose.diagnosis import Blame, Diagnosis, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Outlier, Reason, Sighting, SpikeEvidence
-from whynan.diagnose.history import changes, onsets
+from whynan.diagnose.history import onsets
 from whynan.diagnose.samples import batch_fields, items
-from whynan.diagnose.spikes import culprits, departure, experiments
+from whynan.diagnose.spikes import culprits, departure, steps
 from whynan.diagnose.spikes.departure import Departure, Healthy
-from whynan.diagnose.spikes.experiments import Measurement
 from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.replay.experiments import Measurement, measure
 from whynan.replay.refetch import Refetched
 from whynan.replay.reproducer import Reproducer
 from whynan.source import expressions
@@ -36,42 +37,50 @@ _WORSE = 1.1
 _FAR = 4.0
 
 
-def diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
+class SpikeVerdict(NamedTuple):
+    """The blame and the evidence, and the batch's items if they were fetched again."""
+
+    diagnosis: Diagnosis
+    fetched: Refetched | None = None
+
+
+def diagnose(capture: Capture, is_together: bool) -> SpikeVerdict | None:
     """None for a spike that is no higher than the run has been before, and that nothing abnormal explains."""
     alarm, spike = capture.alarm, capture.alarm.symptom
     assert isinstance(spike, Spike)
     if is_together:
         # The other ranks replay once, so no experiment can be made.
         found = _unexplained(capture, SpikeEvidence(), BlindSpot("spike across ranks"))
-        return _with_details(replace(found, reproduction=Reproducer(capture, is_together=True).run()), None)
-    found = _by_experiment(experiments.before_clipping(capture), spike)
+        return SpikeVerdict(replace(found, reproduction=Reproducer(capture, is_together=True).run()))
+    verdict = _by_experiment(steps.before_clipping(capture), spike)
+    found = verdict.diagnosis
     if spike.is_early and not (found.onset is not None and found.onset.is_after_resume):
         return None
     if spike.is_slight:
         # A batch may double a steady loss now and then. A sound update never does.
         is_clear = max(spike.figures.over(spike.usual)) > 2 * spike.factor and found.cause != "unknown"
-        return found if is_clear or found.cause == "bad-update" else None
+        return verdict if is_clear or found.cause == "bad-update" else None
     is_abnormal = found.cause == "bad-update" or (found.spike is not None and found.spike.outlier is not None)
-    return found if is_abnormal or not alarm.tentative else None
+    return verdict if is_abnormal or not alarm.tentative else None
 
 
-def _by_experiment(capture: Capture, spike: Spike) -> Diagnosis:
-    reproduction, own = Reproducer(capture).run(), experiments.measure(capture)
+def _by_experiment(capture: Capture, spike: Spike) -> SpikeVerdict:
+    reproduction, own = Reproducer(capture).run(), measure(capture)
     if own is None or spike.is_healthy(own.figures) or reproduction.symptom is None:
         is_elsewhere = own is not None and reproduction.is_local_to_rank
         spot = BlindSpot("spike on other rank" if is_elsewhere else "spike not replayed")
         found = _unexplained(capture, SpikeEvidence(), *blind_spots.of_replay(reproduction, None), spot)
-        return _with_details(replace(found, reproduction=replace(reproduction, symptom=None)), None)
+        return SpikeVerdict(replace(found, reproduction=replace(reproduction, symptom=None)))
     capture.progress.begin("running the previous batch on these weights")
-    before = None if spike.previous is None else experiments.on_present_weights(capture, spike.previous)
-    again = None if before is None else experiments.measure(before)
+    before = None if spike.previous is None else steps.on_present_weights(capture, spike.previous)
+    again = None if before is None else measure(before)
     again = again if again is not None and _is_conclusive(spike, again.figures) else None
     evidence = SpikeEvidence(own.figures, again and again.figures, module_shares=_module_shares(capture, own))
     if again is not None and spike.previous is not None and not spike.is_healthy(again.figures):
         onset = onsets.since(capture, spike.previous.step)
         site = onset.update_site if onset.kind == "rate" and onset.update_site is not None else onset.site
         blame = Blame(at_line(site, "optimizer", onset.step), "bad-update", Reason("spike"))
-        return _with_details(Diagnosis(capture, blame, blame.cause, reproduction, spike=evidence, onset=onset), None)
+        return SpikeVerdict(Diagnosis(capture, blame, blame.cause, reproduction, spike=evidence, onset=onset))
     if again is not None and reproduction.is_local_to_rank:
         # One rank's gradient is rougher than the mean over all ranks, so trials are held to its own.
         spike = replace(spike, usual=Figures.largest((spike.usual, again.figures)))
@@ -95,7 +104,7 @@ def _unexplained(capture: Capture, evidence: SpikeEvidence, *unseen: BlindSpot) 
     return Diagnosis(capture, blame, spike=evidence, blind_spots=unseen)
 
 
-def _in_batch(found: Diagnosis, spike: Spike, replayed: Figures, before: Capture | None) -> Diagnosis:
+def _in_batch(found: Diagnosis, spike: Spike, replayed: Figures, before: Capture | None) -> SpikeVerdict:
     capture, trace = found.capture, found.trace
     assert found.reproduction is not None and found.reproduction.symptom is not None and found.spike is not None
     capture.progress.begin("following the spike back")
@@ -112,10 +121,10 @@ def _in_batch(found: Diagnosis, spike: Spike, replayed: Figures, before: Capture
     found = replace(found, culprits=guilty, spike=evidence, blind_spots=unseen)
     fetched = (batch_fields.fetched_again(found) or (None, None))[1]
     if without is None and before is None:
-        return _with_details(found, fetched)  # Nothing has cleared the weights.
+        return SpikeVerdict(found, fetched)  # Nothing has cleared the weights.
     if left is not None and left.amplified is not None:
-        return _with_details(_near_singularity(found, spike, trail, left), fetched)
-    return _with_details(_outlier(found, spike, trail, left, healthy, fetched), fetched)
+        return SpikeVerdict(_near_singularity(found, spike, trail, left), fetched)
+    return SpikeVerdict(_outlier(found, spike, trail, left, healthy, fetched), fetched)
 
 
 def _near_singularity(found: Diagnosis, spike: Spike, trail: Trail, left: Departure) -> Diagnosis:
@@ -207,12 +216,3 @@ def _module_shares(capture: Capture, measured: Measurement) -> tuple[tuple[str, 
     for parameter, square in measured.squared_norms if measured.figures.norm else ():
         shares[owner(parameter)] += square / measured.figures.norm**2
     return tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:_MODULES_KEPT])
-
-
-def _with_details(found: Diagnosis, fetched: Refetched | None) -> Diagnosis:
-    batch = changes.batch_and_differences(found)[0]
-    details = Details(samples=items.records(found, fetched), batch=batch, readings=found.capture.readings())
-    unseen = list(found.blind_spots)
-    if found.cause in ("outlier-sample", "near-singularity") and batch is not None and batch.loader is None:
-        unseen = blind_spots.with_untaped(found, unseen)
-    return replace(found, details=details, blind_spots=tuple(unseen))

@@ -7,11 +7,10 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.utils.data import Subset
 
 from whynan.backend.random_state import within_reach_of
@@ -19,16 +18,16 @@ from whynan.backend.tensors import is_bad
 from whynan.capture.batches import BatchPart, Fetch
 from whynan.capture.spikes import Figures, Spike
 from whynan.capture.symptoms import FailedFetch
-from whynan.capture.tape import Held
 from whynan.diagnose.birth import collate
-from whynan.diagnose.diagnosis import Culprits, Diagnosis
+from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import RaggedItems
 from whynan.diagnose.history.place_in_run import stage_of
 from whynan.diagnose.samples import batch_fields
 from whynan.fixes.change import Change
-from whynan.fixes.proposals import Placed, Proposal, placed
+from whynan.fixes.phrases import Phrase, joined, phrase
+from whynan.fixes.proposals import Budget, Placed, Proposal, placed
 from whynan.fixes.trials import run_trial
-from whynan.replay import refetch
+from whynan.replay import experiments, refetch
 from whynan.replay.sandbox import isolated
 from whynan.source.scopes import value_or_itself
 from whynan.source.syntax import argument, callee, dataset_given_to, mentions_of
@@ -50,7 +49,8 @@ _FEW, _LARGEST_SHARE = 3, 0.1
 _OF_DATA = ("bad-input", "empty-reduction")
 # After this long, a search that could not finish in the time allowed is given up.
 _PROBE_SECONDS = 2.0
-_LISTED = 6
+# The share of the time for fixes that may go to searching the dataset.
+_SEARCH_SHARE = 0.5
 
 
 class _Untestable(Exception):
@@ -78,14 +78,16 @@ class _DatasetArgument(NamedTuple):
         return isinstance(self.given, ast.Call) and callee(self.given) == _HELPER
 
 
-def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
+def for_samples(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
+    diagnosis.capture.progress.begin("searching the dataset for more such items")
+    deadline = min(budget.deadline, time.monotonic() + _SEARCH_SHARE * budget.seconds)
     symptom, reason, culprits = diagnosis.capture.alarm.symptom, diagnosis.blame.reason, diagnosis.culprits
     records = diagnosis.details.samples
-    if not records or diagnosis.cause in ("kernel", "divergence") or (culprits and culprits.is_by_position):
+    if not records or (culprits and culprits.is_by_position):
         return
     has_items = all(record.dataset_index is not None for record in records)
     listed = [record.dataset_index if has_items else record.position for record in records]
-    proposal = Proposal(_summary("item" if has_items else "sample", listed), None, remark="no step was run without it")
+    proposal = Proposal(_summary("item" if has_items else "sample", listed), None, remark=phrase("not run without"))
     fails: Callable[[list[Any]], bool]
     if isinstance(symptom, FailedFetch) and isinstance(reason, RaggedItems):
         fetch: Fetch | None = symptom.fetch
@@ -98,12 +100,11 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
         batch, fetch = culprits.batch, batch_fields.at_birth(diagnosis)[0]
         fails = _ItemTest(diagnosis, fetch, deadline).fails
         if culprits.are_all:
-            proposal.remark = "the batch has no other sample"
+            proposal.remark = phrase("only sample")
         elif batch.seed.from_loader and batch.size not in batch.seed.value.size[:1]:
-            proposal.remark = "the step was finite with the batch's other items in its place"
+            proposal.remark = phrase("replaced by others")
         else:
-            proposal.change, proposal.remark = Change(leave_out=culprits), "another sample like it will fail too"
-            proposal.code = _code_for(culprits, listed if has_items else [])
+            proposal.change, proposal.remark = Change(leave_out=culprits), phrase("another will fail")
     else:
         return
     is_by_index = fetch is not None and isinstance(fetch.indices, list) and all(type(i) is int for i in fetch.indices)
@@ -113,9 +114,7 @@ def for_samples(diagnosis: Diagnosis, deadline: float) -> Iterator[Proposal]:
         findings = _search(fetch, fails, deadline)
         proposal = _with_all_items(proposal, fetch, place, known, findings)
         if proposal.edits and not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
-            proposal = replace(
-                proposal, change=None, remark=f"they lie in several batches of this step; {proposal.remark}"
-            )
+            proposal = replace(proposal, change=None, remark=joined(phrase("several batches"), proposal.remark))
     if proposal.edits or culprits is None or not culprits.are_all or culprits.batch.size == 1:
         yield proposal
 
@@ -132,20 +131,21 @@ def _with_all_items(
 ) -> Proposal:
     failing, searched, total = search
     if any(index < searched for index in known - failing):
-        return replace(proposal, remark="loaded again, that item was harmless, so it is not the item that is at fault")
+        return replace(proposal, remark=phrase("harmless item"))
     failing |= known
     if len(failing) > max(len(known), _FEW, _LARGEST_SHARE * searched):
-        return replace(proposal, remark=f"{len(failing):,} of {plural(searched, 'item')} fail, too many to leave out")
+        return replace(proposal, remark=phrase("too many", failing=len(failing), items=plural(searched, "item")))
     dataset = fetch.loader.dataset()
     if place.is_filtered:
         failing, dataset = {dataset.indices[index] for index in failing}, dataset.dataset
     numbers = sorted(int(dataset.indices[index]) if isinstance(dataset, Subset) else index for index in failing)
     if isinstance(dataset, Subset) and isinstance(dataset.dataset, Subset):
         return proposal  # A split of a split, whose numbers may differ from run to run.
-    extent = f"all {plural(total, 'item')} were" if searched == total else f"{searched:,} of {total:,} items were"
-    remark = f"new data like this will fail too; {extent} searched"
+    remark = phrase("part searched", searched=searched, total=total)
+    if searched == total:
+        remark = phrase("all searched", items=plural(total, "item"))
     if proposal.change is None:
-        remark = f"{proposal.remark}; {remark}"  # Why it has no verdict.
+        remark = joined(proposal.remark, remark)  # Why it has no verdict.
     summary = _summary("item", numbers) if len(failing) > len(known) else proposal.summary
     return replace(
         proposal, summary=summary, remark=remark, edits=_left_out(place, numbers), is_partial=searched < total
@@ -155,23 +155,21 @@ def _with_all_items(
 def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -> _Findings:
     dataset, size = fetch.loader.dataset(), len(fetch.indices)
     failing: set[int] = set()
+    items: dict[int, Any]
     searched, total, started = 0, len(dataset), time.monotonic()
 
-    def among(items: dict[int, Any]) -> list[int]:
-        if not fails(list(itertools.islice(itertools.cycle(items.values()), size))):
-            return []
-        pairs = list(items.items())
-        halves = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
-        return list(items) if len(items) == 1 else [index for half in halves for index in among(dict(half))]
+    def fail_together(chosen: Sequence[int]) -> bool:
+        return fails(experiments.repeated([items[index] for index in chosen], size))
 
     while searched < total and (now := time.monotonic()) < deadline:
         if now - started > _PROBE_SECONDS and started + (now - started) * total / max(searched, 1) > deadline:
             break
-        items: dict[int, Any] = {}
+        items = {}
         with isolated([], within_reach_of([dataset])), contextlib.suppress(Exception):
             items = {index: dataset[index] for index in range(searched, min(searched + size, total))}
         try:
-            failing.update(among(items) if items else ())
+            if items and fail_together(list(items)):
+                failing.update(experiments.failing_alone(list(items), fail_together))
         except _Untestable:
             items = {}
         if not items:
@@ -210,13 +208,9 @@ class _ItemTest:
         if not self._diagnosis.can_replay_alone:
             raise _Untestable
 
-        def swapped(tensor: Tensor, held: Held) -> Tensor:
-            part = held.source
-            # Every micro-batch of the step, since another may have a bad item of its own.
-            is_ours = isinstance(part, BatchPart) and part.fetch.notes is fetch.notes and part.name in fields
-            return fields[part.name].to(tensor.device) if is_ours and isinstance(part, BatchPart) else tensor
-
-        trial = run_trial(self._diagnosis, Change(on_input=swapped), self._deadline)
+        # Every micro-batch of the step, since another may have a bad item of its own.
+        other_items = experiments.OtherItems(fetch, fields, in_every_micro_batch=True)
+        trial = run_trial(self._diagnosis, Change(on_input=other_items.held), self._deadline)
         if trial.outcome == "not tried":
             raise _Untestable
         if trial.kind == "still spikes" and isinstance(spike := self._diagnosis.capture.alarm.symptom, Spike):
@@ -253,15 +247,5 @@ def _left_out(place: _DatasetArgument, numbers: list[int]) -> Placed:
     return placed(script, *script.define(_DEFINITION), *(script.replace(use, new) for use in uses))
 
 
-def _code_for(culprits: Culprits, items: list[Any]) -> str:
-    if items and culprits.batch.seed.from_loader and all(isinstance(item, int) for item in items):
-        return (
-            "# `dataset` is your whole dataset, before any split or loader.\n"
-            f"dataset = torch.utils.data.Subset(dataset, [i for i in range(len(dataset)) if i not in {set(items)}])"
-        )
-    return f"keep = [i for i in range({culprits.batch.size}) if i not in {set(culprits.positions)}]  # the rows to keep"
-
-
-def _summary(noun: str, listed: list[Any]) -> str:
-    more = f" and {len(listed) - _LISTED} more" if listed[_LISTED:] else ""
-    return f"leave out {noun}{'s' if listed[1:] else ''} {', '.join(map(str, listed[:_LISTED]))}{more}"
+def _summary(noun: str, listed: list[Any]) -> Phrase:
+    return phrase("leave out", noun=f"{noun}s" if listed[1:] else noun, listed=tuple(listed))

@@ -9,15 +9,18 @@ from __future__ import annotations
 import functools
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
-from whynan.fixes.proposals import Placed, Proposal, placed
-from whynan.fixes.propose.precision import effect_of_more_range
+from whynan.fixes.phrases import Phrase, phrase
+from whynan.fixes.proposals import Budget, Placed, Proposal, placed
+from whynan.fixes.propose.precision import effect_of_more_range, is_input_too_large
 from whynan.fixes.trials import run_trial
 from whynan.replay.reproducer import Reproducer
 from whynan.source.syntax import callee
@@ -59,6 +62,36 @@ def keep_in_float32(model, *names):
 _FACTORIES = ("from_pretrained", "from_config", "get_peft_model", "create_model", "get_model", "load_from_checkpoint")
 
 
+def before_other_fixes(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
+    """In half precision this costs the user least, unless a framework's one setting deals with a huge input."""
+    if not _is_setting_better(diagnosis):
+        yield from _searched(diagnosis, budget)
+
+
+def after_the_setting(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
+    if _is_setting_better(diagnosis):
+        yield from _searched(diagnosis, budget)
+
+
+def _is_setting_better(diagnosis: Diagnosis) -> bool:
+    return diagnosis.autocast_framework is not None and is_input_too_large(diagnosis)
+
+
+def _searched(diagnosis: Diagnosis, budget: Budget) -> list[Proposal]:
+    narrow = diagnosis.half_type
+    if narrow is None or not diagnosis.can_replay_alone:
+        return []
+    diagnosis.capture.progress.begin("looking for the modules that need float32")
+    try:
+        found = Float32Search(diagnosis, narrow, budget.deadline).search()
+    except Exception as error:
+        if not (isinstance(error, TimeoutError) or free_memory.is_out_of_memory(error)):
+            raise
+        free_memory.release(error)
+        return [Proposal(phrase("float32 somewhere"), None, remark=phrase("search cut short"))]
+    return [] if found is None else [found]
+
+
 class Float32Search:
     """Looks for the modules to promote, within a deadline."""
 
@@ -97,23 +130,13 @@ class Float32Search:
         order = list(model.modules())
         modules.sort(key=lambda module: order.index(module) if module in order else len(order))
         names = [self._diagnosis.capture.names.of(module) or "" for module in modules]
-        code = (
-            f"import functools\n{self._code}"
-            f"# `model` is your {type(model).__name__}, after it is built and before it trains.\n"
-            f"keep_in_float32(model, {', '.join(map(json.dumps, names))})"
-        )
         effect, remark = effect_of_more_range(self._diagnosis)
         if effect == "cures" and (crowding := self._crowding_outside(modules)):
             effect, remark = "hides", crowding
-        remark = remark or ("each of them is needed" if is_minimal and len(names) > 1 else "")
-        return Proposal(
-            f"float32 for {_abbreviated(names)} only",
-            self._change(modules),
-            effect,
-            remark,
-            self._edits(modules),
-            code=code,
-        )
+        if remark is None and is_minimal and len(names) > 1:
+            remark = phrase("each needed")
+        summary = phrase("float32 modules", names=_abbreviated(names))
+        return Proposal(summary, self._change(modules), effect, remark, self._edits(modules))
 
     def _edits(self, modules: list[Module]) -> Placed:
         """Around the call that built a model with all these modules in it; or that cast it, which would undo this."""
@@ -135,7 +158,7 @@ class Float32Search:
                 return placed(script, *script.define(self._code), script.replace(call, new))
         return []
 
-    def _crowding_outside(self, modules: list[Module]) -> str:
+    def _crowding_outside(self, modules: list[Module]) -> Phrase | None:
         """Says so if the value came through a module that stays narrow, and has little room left there."""
         diagnosis, promoted = self._diagnosis, {member for module in modules for member in module.modules()}
         limit = torch.finfo(self._narrow).max
@@ -143,8 +166,8 @@ class Float32Search:
             module, size = hop.op.where.module, max(hop.value.high, -hop.value.low)
             is_left = hop.sought == "large" and hop.value.dtype is self._narrow and module not in promoted
             if is_left and _CROWDED * limit < size <= limit and (name := diagnosis.capture.names.of(module)):
-                return f"`{name}` still reaches {size / limit:.0%} of {dtype_name(self._narrow)}'s limit"
-        return ""
+                return phrase("crowded", name=name, share=f"{size / limit:.0%}", dtype=dtype_name(self._narrow))
+        return None
 
     def _grow(self) -> list[Module] | None:
         modules: list[Module] = []

@@ -13,6 +13,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Reason
 from whynan.fixes.change import Change
 from whynan.fixes.layers import WrittenCalls
+from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Proposal
 from whynan.fixes.propose import log_probabilities, stable_forms
 from whynan.fixes.rewrites import Rewrite, Rewriting
@@ -41,15 +42,10 @@ _IN_NUMPY = {
     **dict.fromkeys(("acos", "asin"), (0, ("numpy.clip({0}, -1, 1)",))),
     "exp": (0, ("numpy.minimum({0}, 20)",)),
 }
-_AS_CONSTANT = "it turns this term into a constant, from which nothing is learnt"
-_EARLIER = "that line ran before this step"
-_AS_SKIPPING = "the whole loss is 0 on such a step; `--on-fault skip` drops those steps and lists their items"
 
 
 def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
     blame, chain = diagnosis.blame, diagnosis.chain
-    if diagnosis.cause == "kernel":
-        return
     written = WrittenCalls(blame.trace or diagnosis.trace)
     if blame.birth is not None:
         downstream = [] if chain is None else [link.point.op.where.site for link in reversed(chain.links[-4:])]
@@ -67,19 +63,21 @@ def for_expression(diagnosis: Diagnosis) -> Iterator[Proposal]:
     elif isinstance(blame.reason, Reason) and blame.reason.numpy_warning and call.name in _IN_NUMPY:
         operand, templates = _IN_NUMPY[call.name]
         for template in templates:
-            guards = _if_possible(Rewrite(script, call, operand, template), "hides", "no replay reaches into NumPy")
+            guards = _if_possible(Rewrite(script, call, operand, template), "hides", phrase("in numpy"))
             yield from (replace(guard, change=None, is_at_origin=True) for guard in guards)
     elif blame.birth is not None and diagnosis.cause != "divergence" and _is_torch_call(call):
         is_replayed = blame.trace is diagnosis.trace
         for guard in _Guards(diagnosis, script, call).all():
-            yield guard if is_replayed else replace(guard, change=None, remark=_EARLIER, is_at_origin=True)
+            yield (
+                guard if is_replayed else replace(guard, change=None, remark=phrase("earlier line"), is_at_origin=True)
+            )
 
 
 def for_amplifier(diagnosis: Diagnosis) -> Iterator[Proposal]:
     """Bounds on the operand of a spike's operator, from the mildest on. The first that is enough is reported."""
     blame, script = diagnosis.blame, script_at(diagnosis.blame.where.site)
     call = None if script is None else WrittenCalls(diagnosis.trace).at(script)
-    if script is None or call is None or diagnosis.cause != "near-singularity" or not isinstance(blame.reason, Reason):
+    if script is None or call is None or not isinstance(blame.reason, Reason):
         return
     operand = blame.reason.operands[0]
     if call.name in ("exp", "expm1"):
@@ -92,7 +90,7 @@ def for_amplifier(diagnosis: Diagnosis) -> Iterator[Proposal]:
         ]
     for bound in bounds:
         rewrite = Rewrite(script, call, int(call.name == "div"), f"{{0}}.clamp({bound})")
-        yield from _if_possible(rewrite, "cures", "bounds the amplification", "clamp")
+        yield from _if_possible(rewrite, "cures", phrase("bounds"), "clamp")
 
 
 def _is_torch_call(call: WrittenCall) -> bool:
@@ -106,8 +104,8 @@ def _finite_mask(diagnosis: Diagnosis) -> Iterator[Proposal]:
     for sighting in diagnosis.blame.sightings if birth is not None and "softmax" in birth.point.op.name else ():
         script, call = script_at(sighting.site), expressions.call_at(sighting.site)
         if sighting.kind == "writes" and script and call and call.name == "masked_fill" and len(call.operands) == 3:
-            stand_in = Rewrite(script, call, 2, "-1e4" if (sighting.number or 0) < 0 else "1e4")
-            yield rewritten([stand_in], "hides", "a row that is masked throughout then has equal weights", "finite")
+            finite = Rewrite(script, call, 2, "-1e4" if (sighting.number or 0) < 0 else "1e4")
+            yield rewritten([finite], "hides", phrase("equal weights"), "finite")
 
 
 def _stable(diagnosis: Diagnosis, written: WrittenCalls, scripts: list[UserFile]) -> Iterator[Proposal]:
@@ -115,16 +113,16 @@ def _stable(diagnosis: Diagnosis, written: WrittenCalls, scripts: list[UserFile]
     forms = list(filter(None, (stable_forms.stable_form_in(script, written) for script in scripts)))
     for form in forms:
         if diagnosis.blame.sought == "negative":
-            yield rewritten([form], "hides", "the operand is negative, and this form loses the sign", "stable")
+            yield rewritten([form], "hides", phrase("loses sign"), "stable")
         else:
-            yield rewritten([form], "cures", "the same function, computed stably", "stable")
+            yield rewritten([form], "cures", phrase("stable"), "stable")
     op = diagnosis.blame.where.maker or diagnosis.blame.birth.point.op
     for rewrites, function, has_one_caller in (
         () if forms else log_probabilities.across_functions(diagnosis, written, op)
     ):
-        caution = "" if has_one_caller else "; there are other callers or uses, which have to be changed by hand"
-        proposal = rewritten(rewrites, "cures", f"`{function}` then gives log-probabilities{caution}")
-        yield replace(proposal, summary=f"{proposal.edits[0][1].new}, and no log later", is_patch=has_one_caller)
+        remark = phrase("log-probabilities" if has_one_caller else "other callers", function=function)
+        proposal = rewritten(rewrites, "cures", remark)
+        yield replace(proposal, summary=phrase("no log later", code=proposal.edits[0][1].new), is_patch=has_one_caller)
 
 
 class _Guards:
@@ -139,11 +137,11 @@ class _Guards:
         self._sizes = ("1e-4", "1e-2") if self._dtype is torch.float16 else ("1e-6", "1e-3")
 
     def _wrap(
-        self, operand: int | None, template: str, effect: FixEffect, remark: str, family: str = ""
+        self, operand: int | None, template: str, effect: FixEffect, remark: Phrase | None, family: str = ""
     ) -> Iterator[Proposal]:
         return _if_possible(Rewrite(self._script, self._call, operand, template), effect, remark, family)
 
-    def _with(self, keywords: dict[str, object], effect: FixEffect, remark: str) -> Iterator[Proposal]:
+    def _with(self, keywords: dict[str, object], effect: FixEffect, remark: Phrase | None) -> Iterator[Proposal]:
         return _if_possible(Rewrite(self._script, self._call, keywords=keywords), effect, remark)
 
     def all(self) -> Iterator[Proposal]:
@@ -155,7 +153,7 @@ class _Guards:
         )
         if (mask := diagnosis.mask) is not None and mask.name in ("tril", "triu") and name == "exp":
             masked = f"{{0}}.{mask.name}({mask.named.get('diagonal') or ''})"
-            yield from self._wrap(0, masked, "cures", "masks the input, where the result was masked anyway")
+            yield from self._wrap(0, masked, "cures", phrase("masks input"))
         if cause == "inf-arithmetic":
             yield from self._for_infinities()
         elif name == "div" or name in _POSITIVE:
@@ -163,30 +161,30 @@ class _Guards:
         elif name in _BOUNDED:
             for size in self._sizes:
                 inside = f"{{0}}.clamp(-1 + {size}, 1 - {size})"
-                yield from self._wrap(0, inside, "cures", "keeps it inside the domain", "clamp")
+                yield from self._wrap(0, inside, "cures", phrase("inside domain"), "clamp")
         elif name == "log1p":
-            yield from self._wrap(0, f"{{0}}.clamp(min=-1 + {self._sizes[0]})", "hides", "the operand still reaches -1")
+            yield from self._wrap(0, f"{{0}}.clamp(min=-1 + {self._sizes[0]})", "hides", phrase("reaches -1"))
         elif name in ("exp", "expm1"):
             for limit in (math.floor(math.log(torch.finfo(self._dtype).max) * 0.9), 20, 5):
                 yield from self._wrap(
                     0,
                     f"{{0}}.clamp(max={limit})",
                     "hides",
-                    "larger exponents are cut off, and get no gradient",
+                    phrase("cut off"),
                     "clamp",
                 )
         elif name in ("std", "var") and cause == "empty-reduction":
-            yield from self._with({"correction": 0}, "cures", "the biased estimate is 0 for one element")
+            yield from self._with({"correction": 0}, "cures", phrase("biased"))
         elif name == "ctc_loss":
-            yield from self._with({"zero_infinity": True}, "hides", "that sample adds nothing to the loss")
+            yield from self._with({"zero_infinity": True}, "hides", phrase("adds nothing"))
         elif name in _MEANS and cause == "empty-reduction":
-            zeroed = self._wrap(None, "{0}.nan_to_num()", "hides", "the term is 0 when there is nothing to average")
+            zeroed = self._wrap(None, "{0}.nan_to_num()", "hides", phrase("zero term"))
             later = (link.point.op for link in (diagnosis.chain.links[:-1] if diagnosis.chain else ()))
             is_term = any(op.name in ("add", "sub", "stack", "cat") and len(op.inputs) > 1 for op in later)
-            yield from (p if is_term else replace(p, remark=_AS_SKIPPING, is_patch=False) for p in zeroed)
+            yield from (p if is_term else replace(p, remark=phrase("as skipping"), is_patch=False) for p in zeroed)
         is_cast = self._point.op.name in ("to_copy", "copy")
         if cause == "overflow" and self._dtype is torch.float16 and not (where.node or where.library or is_cast):
-            yield from self._wrap(0, "{0}.float()", "cures", "this expression in float32")
+            yield from self._wrap(0, "{0}.float()", "cures", phrase("in float32"))
 
     def _for_infinities(self) -> Iterator[Proposal]:
         chain, effect = self._diagnosis.chain, "hides" if "softmax" in self._call.name else "cures"
@@ -195,7 +193,7 @@ class _Guards:
             chain is not None and chain.end == "literal" and chain.links[-1] is self._diagnosis.blame.birth
         )
         for position in range(0 if is_written_here else len(self._call.operands)):
-            remark = "a finite stand-in for the masked entries"
+            remark = phrase("finite mask")
             yield from self._wrap(position, "{0}.clamp(-1e4, 1e4)", effect, remark, "finite")  # type: ignore[arg-type]
 
     def _for_zeros(self) -> Iterator[Proposal]:
@@ -204,12 +202,12 @@ class _Guards:
         is_name = guarded < len(self._call.operands) and isinstance(self._call.operands[guarded], ast.Name)
         if diagnosis.mask is not None and is_name:
             safe = "{0}.where({0} != 0, 1.0)" if is_zero else "{0}.where({0} > 0, 1.0)"
-            yield from self._wrap(guarded, safe, "cures", "masks the input, where the result was masked anyway")
+            yield from self._wrap(guarded, safe, "cures", phrase("masks input"))
         flush = diagnosis.upstream.underflow
         is_at_edge = diagnosis.cause == "singular-gradient" or (flush is not None and flush.is_constant)
         effect: FixEffect = "cures" if is_at_edge else "hides"
-        remark = f"the operand is still {'0' if is_zero else 'out of range'} there"
-        remark = "keeps the operand off the singular point" if is_at_edge else remark
+        remark = phrase("still zero" if is_zero else "still out of range")
+        remark = phrase("off singular") if is_at_edge else remark
         is_whole = point.value.data is not None and point.op.where.node is None and bool(born_mask(point).all())
         is_constant = name.startswith("log") and is_whole and diagnosis.cause == "underflow"
         guards = [(f"({{0}} + {size})", "epsilon") for size in self._sizes]
@@ -226,32 +224,34 @@ class _Guards:
                 guards.insert(0 if is_first else len(guards), ("{0}.clamp(min=1)" if is_count else ones, ""))
         for template, family in guards:
             for guard in self._wrap(guarded, template, effect, remark, family):
-                yield replace(guard, effect="hides", remark=_AS_CONSTANT, is_patch=False) if is_constant else guard
+                yield (
+                    replace(guard, effect="hides", remark=phrase("as constant"), is_patch=False)
+                    if is_constant
+                    else guard
+                )
 
 
 def for_term(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    if diagnosis.term is None or diagnosis.cause == "divergence":
+    if diagnosis.term is None:
         return
     op, side = diagnosis.term
     script, call = script_at(op.where.site), expressions.call_at(op.where.site)
     if script is not None and call is not None and (op.name == "add" or side == 1):
-        for kept in _if_possible(
-            Rewrite(script, call, 1 - side, only_operand=True), "hides", "the model trains without it"
-        ):
-            yield replace(kept, summary=f"leave out the term `{ast.unparse(call.operands[side])}`", is_patch=False)
+        for kept in _if_possible(Rewrite(script, call, 1 - side, only_operand=True), "hides", phrase("without term")):
+            yield replace(kept, summary=phrase("leave out term", code=ast.unparse(call.operands[side])), is_patch=False)
 
 
-def _if_possible(rewrite: Rewrite, effect: FixEffect, remark: str = "", family: str = "") -> Iterator[Proposal]:
+def _if_possible(
+    rewrite: Rewrite, effect: FixEffect, remark: Phrase | None = None, family: str = ""
+) -> Iterator[Proposal]:
     if rewrite.is_possible:
         yield rewritten([rewrite], effect, remark, family)
 
 
-def rewritten(rewrites: Sequence[Rewriting], effect: FixEffect, remark: str, family: str = "") -> Proposal:
+def rewritten(rewrites: Sequence[Rewriting], effect: FixEffect, remark: Phrase | None, family: str = "") -> Proposal:
     edits = [(rewrite.script, edit) for rewrite in rewrites for edit in rewrite.edits()]
-    first, change = edits[0][1], Change(rewrites=tuple(rewrites))
-    lines = [*(f"- {line}" for line in first.old.splitlines()), *(f"+ {line}" for line in first.new.splitlines())]
-    code = "\n".join([f"# {first.file}:{first.line}", *lines]) if len(edits) == 1 else ""
-    return Proposal(first.new, change, effect, remark, edits, family, is_expression=True, code=code)
+    summary = phrase("expression", code=edits[0][1].new)
+    return Proposal(summary, Change(rewrites=tuple(rewrites)), effect, remark, edits, family, is_expression=True)
 
 
 def agrees_with(first: Proposal, second: Proposal) -> bool:
@@ -267,10 +267,10 @@ def agrees_with(first: Proposal, second: Proposal) -> bool:
 def combined(first: Proposal, second: Proposal) -> Proposal:
     assert first.change is not None and second.change is not None
     return Proposal(
-        f"{first.summary} and {second.summary}",
+        phrase("both", first=first.summary, second=second.summary),
         Change(rewrites=first.change.rewrites + second.change.rewrites),
         "cures" if first.effect == second.effect == "cures" else "hides",
-        "each birth lay behind the one before, so all are needed",
+        phrase("all needed"),
         [*first.edits, *second.edits],
         is_patch=first.is_patch and second.is_patch,
     )

@@ -11,6 +11,7 @@ from whynan.capture.tape import Held
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.upstream import leaf_tensors
 from whynan.fixes.change import Change
+from whynan.fixes.phrases import phrase
 from whynan.fixes.proposals import Placed, Proposal, placed
 from whynan.source import syntax, variables
 from whynan.source.scopes import value_or_itself
@@ -28,9 +29,8 @@ def zeros_for(diagnosis: Diagnosis, arrived: Value) -> Proposal:
     bad, part = arrived.memory.held[0], batch_part(arrived)
     change = Change(on_input=lambda tensor, held: tensor.nan_to_num(0, 0, 0) if _are_alike(held, bad) else tensor)
     edits = _cleaned_where_made(diagnosis, arrived) if part is None else _cleaned_in_loop(part)
-    summary = f"zeros for the bad values in {'the input' if part is None else f'`{part.name}`'}"
-    code = f"{'x' if part is None else part.name}.nan_to_num_(0, 0, 0)"
-    return Proposal(summary, change, "hides", "the model takes those zeros for data", edits, code=code)
+    summary = phrase("zeros in input") if part is None else phrase("zeros in field", name=part.name)
+    return Proposal(summary, change, "hides", phrase("zeros as data"), edits)
 
 
 def _are_alike(held: Held, bad: Held) -> bool:

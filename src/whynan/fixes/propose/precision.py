@@ -11,6 +11,7 @@ from whynan.capture.frameworks import Framework
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Reason
 from whynan.fixes.change import Change
+from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Placed, Proposal
 from whynan.records import Edit, FixEffect
 from whynan.replay import comm_hooks
@@ -26,13 +27,17 @@ from whynan.trace.elements import number_at
 _CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
 
 
-def wider_dtypes(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    blame, narrow = diagnosis.blame, diagnosis.half_type
+def for_cast(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    blame = diagnosis.blame
     if isinstance(blame.reason, Reason) and blame.reason.kind == "cast overflow":
         edits = _casts_changed(scripts_at([blame.where.site]), torch.float16, torch.bfloat16)
-        remark = "it has to act on the cast, which came before this step"
-        yield Proposal("cast to bfloat16 and not to float16", None, remark=remark, edits=edits, is_at_origin=True)
-    if blame.birth is None or diagnosis.cause in ("uninitialized", "bad-state", "bad-input"):
+        remark = phrase("earlier cast")
+        yield Proposal(phrase("cast to bfloat16"), None, remark=remark, edits=edits, is_at_origin=True)
+
+
+def wider_dtypes(diagnosis: Diagnosis) -> Iterator[Proposal]:
+    blame, narrow = diagnosis.blame, diagnosis.half_type
+    if blame.birth is None:
         return
     if blame.where.node == comm_hooks.NODE:
         return  # The dtype is the hook's own.
@@ -43,31 +48,22 @@ def wider_dtypes(diagnosis: Diagnosis) -> Iterator[Proposal]:
         # An experiment, and no patch: it tells a lack of range from a true singularity.
         if can_be_tried and blame.arrived is None and blame.birth.point.value.dtype is torch.float32:
             yield Proposal(
-                "float64",
+                phrase("dtype", dtype="float64"),
                 Change(precision=(torch.float32, torch.float64)),
                 "hides",
-                "it only moves the limit",
-                code="model.double()  # and the inputs: x.double()",
+                phrase("moves limit"),
             )
         return
     effect, remark = effect_of_more_range(diagnosis)
     for wide in (torch.bfloat16, torch.float32) if narrow is torch.float16 else (torch.float32,):
         # A framework's setting is short enough to be the fix's name, and is what its users know.
         framework = diagnosis.autocast_framework
-        summary = dtype_name(wide) + ("" if framework is None else f": {framework.setting(dtype_name(wide))}")
+        summary = phrase("dtype", dtype=dtype_name(wide))
+        if framework is not None:
+            summary = phrase("dtype setting", dtype=dtype_name(wide), setting=framework.setting(dtype_name(wide)))
         edits = _in_script(diagnosis, narrow, wide) if framework is None else _in_framework(diagnosis, framework, wide)
         change = Change(precision=(narrow, wide)) if can_be_tried else None
-        code = _code_for(diagnosis, narrow, wide, blame.birth.point.value.device.type)
-        yield Proposal(summary, change, effect, remark, edits, code=code, is_patch=diagnosis.cause != "divergence")
-
-
-def _code_for(diagnosis: Diagnosis, narrow: torch.dtype, wide: torch.dtype, device: str) -> str:
-    if (framework := diagnosis.autocast_framework) is not None:
-        return f"{framework.setting(dtype_name(wide))}  # in place of its {dtype_name(narrow)} setting or plugin"
-    if diagnosis.autocast_site is None:
-        return f"model.to({wide})  # and {wide} wherever the script says {narrow}"
-    setting = "enabled=False" if wide is torch.float32 else f"dtype={wide}"
-    return f'with torch.autocast("{device}", {setting}):  # in place of the {dtype_name(narrow)} autocast'
+        yield Proposal(summary, change, effect, remark, edits, is_patch=diagnosis.cause != "divergence")
 
 
 def _in_framework(diagnosis: Diagnosis, framework: Framework, wide: torch.dtype) -> Placed:
@@ -153,14 +149,14 @@ def _is_dtype(node: ast.AST, dtype: torch.dtype) -> bool:
     return isinstance(node, ast.Attribute) and node.attr in (dtype_name(dtype), _CASTS[dtype])
 
 
-def effect_of_more_range(diagnosis: Diagnosis) -> tuple[FixEffect, str]:
+def effect_of_more_range(diagnosis: Diagnosis) -> tuple[FixEffect, Phrase | None]:
     """What a wider dtype does for this fault, and a remark on it."""
     cause = diagnosis.cause
     if cause == "kernel":
-        return "hides", "the faulty kernel is avoided, not mended"
+        return "hides", phrase("avoids kernel")
     if is_input_too_large(diagnosis):
-        return "hides", "the input itself is that large, and needs scaling or cleaning"
-    return "cures" if cause in ("overflow", "underflow") else "hides", ""
+        return "hides", phrase("large input")
+    return "cures" if cause in ("overflow", "underflow") else "hides", None
 
 
 def is_input_too_large(diagnosis: Diagnosis) -> bool:

@@ -14,6 +14,7 @@ from whynan.backend import optimizers
 from whynan.backend.operators import CTC_LOSSES
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
+from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Placed, Proposal, placed
 from whynan.records import Edit, FixEffect
 from whynan.replay import comm_hooks
@@ -21,7 +22,6 @@ from whynan.source import syntax
 from whynan.source.places import place_of
 from whynan.source.syntax import argument, callee
 from whynan.source.user_file import UserFile, call_at
-from whynan.support.numbers import number
 from whynan.support.sites import Site
 
 # What Transformers' Trainer calls the settings of the optimizer that it builds.
@@ -32,22 +32,21 @@ def for_modules(diagnosis: Diagnosis) -> Iterator[Proposal]:
     where, provenance = diagnosis.blame.where, diagnosis.capture.provenance
     module, op = where.module, None if diagnosis.blame.birth is None else diagnosis.blame.birth.point.op
     if isinstance(module, torch.nn.CTCLoss) and op is not None and op.name in CTC_LOSSES:
-        yield _module_setting(diagnosis, "zero_infinity", True, "hides", "that sample adds nothing to the loss")
+        yield _module_setting(diagnosis, "zero_infinity", True, "hides", phrase("adds nothing"))
     epsilon = getattr(module, "eps", None)
     if type(epsilon) is float and diagnosis.cause in ("underflow", "zero-division", "singular-gradient"):
         is_used = where.library is not None or "eps" in place_of(where.site).source
         if is_used and epsilon < (larger := 1e-4 if diagnosis.half_type is torch.float16 else 1e-6):
-            yield _module_setting(diagnosis, "eps", larger, "cures", f"in place of {number(epsilon)}")
+            yield _module_setting(diagnosis, "eps", larger, "cures", phrase("in place of", number=epsilon))
     if where.node == comm_hooks.NODE:
         hooked = (notes.hooked[0] for _, notes in provenance.modules.items() if notes.hooked is not None)
         edits = [edit for site in hooked for edit in without_statement(site)]
-        code = "# Remove the call of `register_comm_hook`, or use `bf16_compress_hook`."
-        yield Proposal(
-            "no communication hook", Change(runs_comm_hook=False), "cures", "on this rank's gradients", edits, code=code
-        )
+        yield Proposal(phrase("no hook"), Change(runs_comm_hook=False), "cures", phrase("own gradients"), edits)
 
 
-def _module_setting(diagnosis: Diagnosis, name: str, value: object, effect: FixEffect, remark: str) -> Proposal:
+def _module_setting(
+    diagnosis: Diagnosis, name: str, value: object, effect: FixEffect, remark: Phrase | None
+) -> Proposal:
     module = diagnosis.blame.where.module
     edits: Placed = []
     kind, notes = type(module).__name__, diagnosis.capture.provenance.modules.get(module)
@@ -60,18 +59,17 @@ def _module_setting(diagnosis: Diagnosis, name: str, value: object, effect: FixE
             else []
         )
     change = Change(on_modules=lambda: setattr(module, name, value))
-    summary = f"{kind}({name}={written(value)})"
-    code = f"criterion = torch.nn.{summary}  # with its other arguments" if kind == "CTCLoss" else ""
-    return Proposal(summary, change, effect, remark, edits, code=code)
+    summary = phrase("argument", module=kind, name=name, value=written(value))
+    return Proposal(summary, change, effect, remark, edits)
 
 
 def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
     cause, alarm = diagnosis.cause, diagnosis.capture.alarm
     if alarm.is_after_update and "eps" in alarm.optimizer.defaults and cause in ("underflow", "zero-division"):
         is_half = diagnosis.half_type is torch.float16
-        value, remark = (1e-4, "the optimizer's state is still too coarse in this dtype") if is_half else (1e-8, "")
+        value, remark = (1e-4, phrase("coarse state")) if is_half else (1e-8, None)
         summary, edits = (
-            f"eps={written(value)} in the optimizer",
+            phrase("in optimizer", name="eps", value=written(value)),
             optimizer_keyword(diagnosis, "eps", written(value)),
         )
         yield _in_every_group(summary, "eps", value, "hides" if is_half else "cures", remark, edits)
@@ -80,17 +78,16 @@ def for_optimizer(diagnosis: Diagnosis) -> Iterator[Proposal]:
     if alarm.is_after_update and cause == "bad-state" and diagnosis.state is None and diagnosis.blame.arrived:
         change = Change(on_optimizer=lambda optimizer: optimizer.state.clear())
         yield Proposal(
-            "start the optimizer afresh",
+            phrase("afresh"),
             change,
             "cures",
-            "its averages are lost",
+            phrase("averages lost"),
             afresh,
-            code="optimizer.state.clear()",
         )
     rates = [r.learning_rate for r in diagnosis.details.readings if r.learning_rate and math.isfinite(r.learning_rate)]
     if alarm.optimizer is not None and optimizers.non_finite_rate(alarm.optimizer) is not None and rates:
-        summary = f"keep the last finite learning rate, {number(rates[-1])}"
-        yield _in_every_group(summary, "lr", rates[-1], "hides", "the schedule still gives no number here")
+        summary = phrase("last rate", number=rates[-1])
+        yield _in_every_group(summary, "lr", rates[-1], "hides", phrase("schedule still bad"))
 
 
 def optimizer_calls(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.Call, dict[str, str]]]:
@@ -128,14 +125,13 @@ def without_statement(site: Site | None) -> Placed:
 
 
 def _in_every_group(
-    summary: str, key: str, value: float, effect: FixEffect, remark: str, edits: Placed = ()
+    summary: Phrase, key: str, value: float, effect: FixEffect, remark: Phrase | None, edits: Placed = ()
 ) -> Proposal:
     def apply(optimizer: Any) -> None:
         for group in optimizer.param_groups:
             group[key] = value
 
-    code = f'for group in optimizer.param_groups:\n    group["{key}"] = {value:.6g}'
-    return Proposal(summary, Change(on_optimizer=apply), effect, remark, edits, code=code)
+    return Proposal(summary, Change(on_optimizer=apply), effect, remark, edits)
 
 
 def written(value: object) -> str:
@@ -147,15 +143,15 @@ def written(value: object) -> str:
 
 
 def for_kernel(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    """Code that is not torch's can be mended by its author, and no trial can stand in for that."""
+    """Code that is not torch's can be mended by its author, and no trial can do that."""
     kernel = diagnosis.blame.kernel
-    if diagnosis.cause != "kernel" or kernel is None or not kernel.memory_faults:
+    if kernel is None or not kernel.memory_faults:
         return
     yield Proposal(
-        "mend the kernel's indexing, so that it keeps inside its tensors and writes all of its output",
+        phrase("mend kernel"),
         None,
-        remark="until then, its result depends on whatever lies in that memory",
+        remark=phrase("until mended"),
     )
     name = "kernel" if diagnosis.blame.birth is None else diagnosis.blame.birth.point.op.label
     call = name if diagnosis.blame.birth is None or diagnosis.blame.birth.point.op.is_native else f"torch.ops.{name}"
-    yield Proposal(f"test it with `whynan.check_kernel({call}, ...)`", None, remark="it shows the fault on any call")
+    yield Proposal(phrase("check kernel", call=call), None, remark=phrase("any call"))

@@ -13,6 +13,7 @@ from whynan.backend.tensors import storage_of, write_quietly
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.upstream import leaf_tensors
 from whynan.fixes.change import Change
+from whynan.fixes.phrases import phrase
 from whynan.fixes.proposals import Placed, Proposal, placed
 from whynan.fixes.propose import inputs
 from whynan.replay.undo_mode import UndoMode
@@ -25,29 +26,22 @@ from whynan.support.sites import Site
 def for_state(diagnosis: Diagnosis) -> Iterator[Proposal]:
     owned, cause, arrived = diagnosis.state or _zero_weight(diagnosis), diagnosis.cause, diagnosis.blame.arrived
     if owned is not None and cause == "uninitialized" and (edits := _built_in_memory(diagnosis, owned)):
-        remark = "it acts on set-up, and costs the time and memory of initialising every weight"
-        yield Proposal("build the model in memory, and not on `meta`", None, "cures", remark, edits, is_at_origin=True)
+        remark = phrase("costs set-up")
+        yield Proposal(phrase("not on meta"), None, "cures", remark, edits, is_at_origin=True)
     elif owned is not None and cause in ("bad-state", "uninitialized"):
         name, fill = diagnosis.capture.names.of_owned(owned), _fill_for(owned.attribute)
         edits = _cleaned_after_load(diagnosis, owned)
         others = _bad_in_same_load(diagnosis, owned) if edits else []
         change = _on_tensors([owned, *others], lambda each: each.tensor.nan_to_num(*[_fill_for(each.attribute)] * 3))
-        summary = f"{fill:g} for the bad values in `{name}`" + (f", and likewise in {len(others)} more" * bool(others))
-        code = _code_for(diagnosis, owned, f"nan_to_num_{(fill,) * 3}")
-        yield Proposal(summary, change, "hides", "the lost values stay lost", edits, code=code)
+        summary = phrase("fill several" if others else "fill", fill=f"{fill:g}", name=name, others=len(others))
+        yield Proposal(summary, change, "hides", phrase("stay lost"), edits)
     elif owned is not None and owned.is_parameter and diagnosis.blame.sought == "zero" and not owned.tensor.any():
         change = _on_tensors([owned], lambda each: torch.randn_like(each.tensor) * 0.02)
         write = diagnosis.capture.provenance.writes.get(owned.tensor.untyped_storage())
-        summary = f"start `{diagnosis.capture.names.of_owned(owned)}` small and random, and not at zero"
-        code = _code_for(diagnosis, owned, "normal_(std=0.02)")
-        yield Proposal(summary, change, "cures", "", _random_for_zeros(write and write.site), code=code)
+        summary = phrase("random start", name=diagnosis.capture.names.of_owned(owned))
+        yield Proposal(summary, change, "cures", None, _random_for_zeros(write and write.site))
     elif arrived is not None and arrived.memory.held is not None and cause != "bad-state":
         yield inputs.zeros_for(diagnosis, arrived)
-
-
-def _code_for(diagnosis: Diagnosis, owned: Owned, method: str) -> str:
-    kind = "parameter" if owned.is_parameter else "buffer"
-    return f'model.get_{kind}("{diagnosis.capture.names.of_owned(owned)}").data.{method}'
 
 
 def _fill_for(key: str) -> float:

@@ -10,18 +10,17 @@ import torch
 
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.history.onsets import RECENT_UPDATES
+from whynan.fixes.phrases import Phrase, joined, phrase
 from whynan.fixes.proposals import Placed, Proposal, placed
 from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword, without_statement, written
 from whynan.fixes.rewrites import filled
 from whynan.source import syntax, variables
 from whynan.source.syntax import argument, callee, is_number
 from whynan.source.user_file import UserFile, call_at, script_at
-from whynan.support.numbers import number
 
 # torch's default for Adam and its kin, whose updates have about the size of the rate whatever the gradient.
 _ADAPTIVE_RATE = 1e-3
 _WARM_UP_STEPS = 100
-_ON_EARLIER_STEPS = "it has to act on the steps before"
 
 
 def for_updates(diagnosis: Diagnosis) -> Iterator[Proposal]:
@@ -31,18 +30,18 @@ def for_updates(diagnosis: Diagnosis) -> Iterator[Proposal]:
         return
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     if restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES):
-        remark = "the fault came just after its state was restored"
-        yield _untried("resume without the optimizer's state", without_statement(restored.site), remark)
+        remark = phrase("just restored")
+        yield _untried(phrase("without state"), without_statement(restored.site), remark)
         return
     if isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
         edits = optimizer_keyword(diagnosis, "line_search_fn", '"strong_wolfe"')
-        yield _untried('line_search_fn="strong_wolfe"', edits)
+        yield _untried(phrase("line search"), edits)
         return
     if kind == "lost state":
-        yield _untried("load the optimizer's state with the weights", _state_loaded(diagnosis))
+        yield _untried(phrase("load state"), _state_loaded(diagnosis))
     if kind == "second moment" and getattr(diagnosis.optimizer, "defaults", {}).get("amsgrad") is False:
         edits = optimizer_keyword(diagnosis, "amsgrad", "True")
-        yield _untried("amsgrad=True in the optimizer", edits, "the second moment then never decays")
+        yield _untried(phrase("in optimizer", name="amsgrad", value=True), edits, phrase("never decays"))
     is_cold_start = kind in ("lost state", "new optimizer")
     yield from _warm_up(diagnosis) if is_cold_start else ()
     rates = [r.learning_rate for r in diagnosis.details.readings if r.learning_rate and math.isfinite(r.learning_rate)]
@@ -50,11 +49,11 @@ def for_updates(diagnosis: Diagnosis) -> Iterator[Proposal]:
     yield from _lower_rates(diagnosis, onset.rate if onset is not None and is_other else max(rates, default=None))
     yield from () if is_cold_start else _warm_up(diagnosis)
     if diagnosis.capture.provenance.clipping_site is None:
-        yield _untried("clip the gradients to a norm of 1", _clipped(diagnosis))
+        yield _untried(phrase("clip"), _clipped(diagnosis))
 
 
-def _untried(summary: str, edits: Placed, remark: str = "") -> Proposal:
-    remark = f"{_ON_EARLIER_STEPS}; {remark}" if remark else _ON_EARLIER_STEPS
+def _untried(summary: Phrase, edits: Placed, remark: Phrase | None = None) -> Proposal:
+    remark = joined(phrase("earlier steps"), remark)
     return Proposal(summary, None, remark=remark, edits=edits, is_at_origin=True)
 
 
@@ -79,7 +78,7 @@ def _clipped(diagnosis: Diagnosis) -> Placed:
 
 def _warm_up(diagnosis: Diagnosis) -> Iterator[Proposal]:
     """It helps at the start of an optimizer's work only, and it would fight with a schedule of the script's own."""
-    capture, summary = diagnosis.capture, f"warm the learning rate up over {_WARM_UP_STEPS} steps"
+    capture, summary = diagnosis.capture, phrase("warm up", steps=_WARM_UP_STEPS)
     if not any(s.optimizer is diagnosis.optimizer and s.steps < _WARM_UP_STEPS for s in capture.optimizers):
         return
     step = _step_statement(diagnosis)
@@ -118,13 +117,13 @@ def _lower_rates(diagnosis: Diagnosis, rate: float | None) -> Iterator[Proposal]
     first = max(10.0, rate / _ADAPTIVE_RATE) if rate is not None and is_adaptive else 10.0
     for divisor in (first, 10 * first):
         edits = _rate_divided(diagnosis, divisor)
-        than = "" if rate is None else f" than {number(rate)}"
         if not edits:
-            yield Proposal(f"a lower learning rate{than}", None, remark=_ON_EARLIER_STEPS, is_at_origin=True)
+            yield _untried(phrase("lower rate") if rate is None else phrase("lower rate than", number=rate), [])
             return
-        old, new = edits[0][1].old, edits[0][1].new
-        summary = f"a lower learning rate: `{new}` for `{old}`" + (", and so on" if edits[1:] else "")
-        yield Proposal(summary, None, remark=_ON_EARLIER_STEPS, edits=edits, is_at_origin=True)
+        first_edit = edits[0][1]
+        yield _untried(
+            phrase("rate edits" if edits[1:] else "rate edit", old=first_edit.old, new=first_edit.new), edits
+        )
 
 
 def _rate_divided(diagnosis: Diagnosis, divisor: float) -> Placed:

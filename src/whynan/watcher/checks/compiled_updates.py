@@ -24,7 +24,7 @@ class CompiledUpdates:
 
     def expect(self) -> Callable[[], None]:
         """Called before compiled code runs. Returns what to call after it."""
-        updates, count = self.updates, self.watcher.updates
+        updates, count = self.updates, self.watcher.counts.updates
         if not self._has_sought_optimizers:
             # One that was built before a `watch` block shows itself to no hook, if it only steps in compiled code.
             self._has_sought_optimizers = True
@@ -34,7 +34,7 @@ class CompiledUpdates:
         marks = [(o, notes, _version_mark(o), _snapshot(o, notes)) for o, notes in updates.notes.items()]
 
         def check() -> None:
-            for optimizer, notes, mark, snapshot in marks if self.watcher.updates == count else ():
+            for optimizer, notes, mark, snapshot in marks if self.watcher.counts.updates == count else ():
                 if _version_mark(optimizer) != mark:
                     notes.review(optimizer)
                     update = Update(optimizer, notes, snapshot=snapshot, check_afterwards=True)

@@ -32,9 +32,9 @@ class LightUpdates(Updates):
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
-        self.waves_through = self._wave_through
+        self.skips_check = self._count_if_routine
         self._due = 0.0
-        watcher.last_clean_step = self._last_clean = -1
+        watcher.counts.note_clean_step(-1)
         # The id of an optimizer whose step has no other inside it.
         self._routine, self._routine_notes = 0, OptimizerNotes()
         self._unscaled: PendingScalar | None = None
@@ -60,7 +60,7 @@ class LightUpdates(Updates):
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             with OWN_FRAME_HIDDEN:
                 result = original(tensors, *args, **kwargs)
-            if watcher.owner == get_ident() and type(tensors) is Tensor:
+            if watcher.listener.owner == get_ident() and type(tensors) is Tensor:
                 with watcher.fail_open:
                     note_loss(self, tensors)
             return result
@@ -70,37 +70,44 @@ class LightUpdates(Updates):
     def _note_loss(self, root: Tensor) -> None:
         """Only the last loss: without a tape there is no telling whether earlier ones were dropped."""
         loss, self._unscaled = self._unscaled, None
-        self.watcher.losses = [(None, pending_scalar(root) if loss is None else loss)]
+        self.watcher.pending.replace_losses([(None, pending_scalar(root) if loss is None else loss)])
 
-    def _wave_through(self, optimizer: Any) -> bool:
+    def _count_if_routine(self, optimizer: Any) -> bool:
         watcher = self.watcher
-        if id(optimizer) != self._routine or watcher.listening != get_ident() or time.perf_counter() > self._due:
+        if (
+            id(optimizer) != self._routine
+            or watcher.listener.listening != get_ident()
+            or time.perf_counter() > self._due
+        ):
             return False
-        if len(watcher.losses) != 1 or not math.isfinite(watcher.losses[0][1]):
+        if len(watcher.pending.losses) != 1 or not math.isfinite(watcher.pending.losses[0][1]):
             return False
-        watcher.losses = []
-        watcher.updates += 1
+        watcher.pending.drop_losses()
+        watcher.counts.count_update()
         self._routine_notes.steps += 1
         return True
 
     def judge(self, update: Update) -> None:
         watcher, started = self.watcher, time.perf_counter()
         if started < self._due and not (update.notes.is_sharded or update.notes.skips or watcher.is_demanding):
-            loss = watcher.losses[0][1] if watcher.losses else 0.0
+            loss = watcher.pending.losses[0][1] if watcher.pending.losses else 0.0
             if math.isfinite(loss):
-                watcher.losses = []
+                watcher.pending.drop_losses()
                 return
-        update.notes.needs_review |= watcher.updates - self._last_clean > 1
-        if watcher.losses and not any(p.grad is not None for p in parameters_of(update.optimizer)):
-            watcher.losses = []
+        update.notes.needs_review |= watcher.counts.last_clean_step not in (
+            watcher.counts.updates - 1,
+            watcher.counts.updates,
+        )
+        if watcher.pending.losses and not any(p.grad is not None for p in parameters_of(update.optimizer)):
+            watcher.pending.drop_losses()
         super().judge(update)
         self._check_buffers()
         if not update.notes.skips:
-            watcher.last_clean_step = self._last_clean = watcher.updates
+            watcher.counts.note_clean_step(watcher.counts.updates)
         is_routine = optimizers.is_well_known(update.optimizer) and not (update.notes.is_sharded or update.engine)
         self._routine = id(update.optimizer) if is_routine and not watcher.is_demanding else 0
         self._routine_notes = update.notes
-        self._due = started + (time.perf_counter() - started) / _BUDGET if watcher.updates else 0.0
+        self._due = started + (time.perf_counter() - started) / _BUDGET if watcher.counts.updates else 0.0
 
     def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:
         if not update.notes.steps:
@@ -129,10 +136,10 @@ class LightUpdates(Updates):
 
     def count(self, update: Update) -> None:
         update.notes.steps += 1
-        self.watcher.updates += 1
+        self.watcher.counts.count_update()
 
-    def abandon(self, update: Update) -> None:
-        self.watcher.losses = []
+    def abandon(self, update: Update, error: BaseException) -> None:
+        self.watcher.pending.drop_losses()
         update.notes.forget_skips()
 
     def at_exit(self) -> None:

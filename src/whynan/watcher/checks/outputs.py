@@ -45,13 +45,15 @@ class Outputs:
         self._watcher = watcher
         # An earlier tape that left a non-finite result behind.
         self._suspect: Alarm | None = None
+        # The slots of the non-finite results that evaluation on earlier tapes has left behind.
+        self._bad_results: set[int] = set()
         self._alarmed: set[Site | None] = set()
         self._began, self._spent_on_repeats = time.monotonic(), 0.0
 
     def note(self, entry: int, outputs: list[Tensor], root: Root | None = None) -> None:
-        tape = self._watcher.tape
+        tape = self._watcher.tapes.current
         tape.evaluation_calls.append(entry)
-        if root is not None and root.training_maxima and self._watcher.step:
+        if root is not None and root.training_maxima and self._watcher.counts.step:
             # Read once. An output that held NaN in healthy training, as for land in a map of the sea, is meant to.
             root.training_maxima = [math.nan] * any(map(is_alarming, read_scalars([root.training_maxima])[0]))
             if root.training_maxima:
@@ -65,16 +67,16 @@ class Outputs:
 
     @property
     def is_alert(self) -> bool:
-        return bool(self._watcher.tape.output_flags or self._watcher.bad_results)
+        return bool(self._watcher.tapes.current.output_flags or self._bad_results)
 
     def are_finite(self) -> bool:
         """On a device this is a wait."""
-        self._settle(self._watcher.tape)
+        self._settle(self._watcher.tapes.current)
         return not self.is_alert
 
     def pending_flags(self) -> list[PendingScalar]:
         """For a caller that is about to wait for the device anyway."""
-        return [flag for flags in self._watcher.tape.output_flags.values() for flag in flags]
+        return [flag for flags in self._watcher.tapes.current.output_flags.values() for flag in flags]
 
     def _settle(self, tape: Tape) -> None:
         if tape.output_flags:
@@ -85,7 +87,7 @@ class Outputs:
 
     def judge_readout(self, tensor: Tensor, slot: Slot, result: object) -> None:
         """`result` is what the script got."""
-        watcher, tape = self._watcher, self._watcher.tape
+        watcher, tape = self._watcher, self._watcher.tapes.current
         if tensor.requires_grad or not (self.is_alert or self._may_have_evaluated()):
             return
         if not tensor.is_floating_point() or not self._shows_bad_value(tensor, result):
@@ -109,7 +111,9 @@ class Outputs:
 
     def _may_have_evaluated(self) -> bool:
         watcher = self._watcher
-        return any(tape.evaluation_calls or tape.untaped_calls for tape in (watcher.tape, *watcher.earlier[-1:]))
+        return any(
+            tape.evaluation_calls or tape.untaped_calls for tape in (watcher.tapes.current, *watcher.tapes.earlier[-1:])
+        )
 
     def _shows_bad_value(self, tensor: Tensor, result: object) -> bool:
         """Without a further wait for the device, unless an output is known to be bad."""
@@ -123,7 +127,7 @@ class Outputs:
 
     def judge_conversions(self) -> None:
         """A comparison, an `argmax` or a cast to integers leaves no trace of the value, so the tape has to tell."""
-        watcher, tape = self._watcher, self._watcher.tape
+        watcher, tape = self._watcher, self._watcher.tapes.current
         self._settle(tape)
         flagged = [entry for entry in tape.output_flags if entry >= tape.conversions_judged]
         if not flagged or not (conversions := flows.of(tape, calls=flagged).conversions):
@@ -142,8 +146,8 @@ class Outputs:
 
     def before_turn(self) -> None:
         """Keep a tape that leaves a non-finite result behind, since a running total may be read long after."""
-        watcher, tape = self._watcher, self._watcher.tape
-        if not (tape.evaluation_calls or watcher.bad_results):
+        watcher, tape = self._watcher, self._watcher.tapes.current
+        if not (tape.evaluation_calls or self._bad_results):
             return
         self.judge_conversions()
         survivors = tape.survivors().items()
@@ -157,24 +161,22 @@ class Outputs:
         seen = flows.of(tape, calls=tape.output_flags).reached & bad
         own = seen or flows.of(tape, calls=tape.evaluation_calls).reached & bad
         if own and not earlier and not self._still_reached():
-            slot, watcher.bad_results = Slot(max(own)), set()
+            slot, self._bad_results = Slot(max(own)), set()
             symptom = BadOutput(slot=slot, is_seen=bool(seen) and has_nan(dict(suspects)[slot]))
             self._suspect = watcher.alarm(symptom, tentative=True, kept_alive=tape.modules())
-        watcher.bad_results |= earlier | own
+        self._bad_results |= earlier | own
 
     def _still_reached(self) -> bool:
         watcher = self._watcher
-        return any(known[1] in watcher.bad_results and known[0]() is not None for known in watcher.older.values())
+        return any(known[1] in self._bad_results and known[0]() is not None for known in watcher.tapes.older.values())
 
     def _from_earlier(self, tape: Tape) -> flows.Flow:
-        return flows.of(
-            tape, slots=[slot for slot, held in tape.held.items() if held.origin in self._watcher.bad_results]
-        )
+        return flows.of(tape, slots=[slot for slot, held in tape.held.items() if held.origin in self._bad_results])
 
     def _from_any_evaluation(self) -> set[int]:
         """The slots that follow from any model's output, finite or not."""
         watcher, reached = self._watcher, set[int]()
-        for tape in (*watcher.earlier, watcher.tape):
+        for tape in watcher.tapes.all():
             # The result of a call that was not taped comes from nowhere.
             held = [
                 slot
@@ -186,9 +188,9 @@ class Outputs:
 
     def _raise(self, alarm: Alarm) -> Answer:
         watcher, started = self._watcher, time.monotonic()
-        self._suspect, watcher.bad_results = None, set()
-        if not isinstance(alarm.symptom, ConvertedOutput):
-            watcher.tape.output_flags = {}
+        self._suspect, self._bad_results = None, set()
+        if not alarm.symptom.is_converted:
+            watcher.tapes.current.output_flags = {}
         is_repeat = alarm.site in self._alarmed
         if is_repeat and self._spent_on_repeats > _REPEAT_SECONDS + _REPEAT_SHARE * (started - self._began):
             return Answer.GO_ON
@@ -196,7 +198,7 @@ class Outputs:
         answer = watcher.respond(alarm)
         self._spent_on_repeats += (time.monotonic() - started) * is_repeat
         if answer is not Answer.HARMLESS:
-            watcher.tape.output_flags = {}
+            watcher.tapes.current.output_flags = {}
         return answer
 
 

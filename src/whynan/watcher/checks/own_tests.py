@@ -26,7 +26,7 @@ _PASSING_ON = {"any", "all", "or", "and", "logical_or", "logical_and", "sum", "c
 _ENTRIES_BACK = 8
 
 
-class Guards:
+class OwnTests:
     """Notices when the script reads a non-finite loss in order to test it."""
 
     def __init__(self, watcher: Watcher) -> None:
@@ -40,10 +40,10 @@ class Guards:
         is_answer = type(result) is bool
         tested = _found_bad(tape, number, slot, result) if is_answer else slot if _is_bad_number(result) else None
         watcher = self._watcher
-        if tested is None or not (len(watcher.optimizers) or watcher.passes):
+        if tested is None or not (len(watcher.optimizers) or watcher.counts.passes):
             return
-        if self._dismissed[0] != watcher.turns:
-            self._dismissed = watcher.turns, set()
+        if self._dismissed[0] != watcher.tapes.turns:
+            self._dismissed = watcher.tapes.turns, set()
         if site in self._dismissed[1]:
             return
         found = clause_at(frame)
@@ -63,9 +63,9 @@ class Guards:
             losses=[] if value is None else [(tested, value)],
             kept_alive=tape.modules(),
         )
-        watcher.failed_test = alarm, reaction is Reaction.GIVES_UP
+        watcher.pending.note_failed_test(alarm, gives_up=reaction is Reaction.GIVES_UP)
         if found is not None:
-            when_leaving(*found, lambda: setattr(watcher, "failed_test", watcher.failed_test and (alarm, True)))
+            when_leaving(*found, lambda: watcher.pending.note_giving_up(alarm))
 
 
 def _is_bad_number(result: Any) -> bool:

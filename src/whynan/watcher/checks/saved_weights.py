@@ -53,7 +53,7 @@ class SavedWeights:
         self._bad_from_the_start |= {_kind(module, name, tensor) for module, name, tensor in _bad_state(modules)}
 
     def note_copy(self, module: Module) -> None:
-        if self._watcher.step:
+        if self._watcher.counts.step:
             self._seen_in_training.set(module, True)
 
     def judge_before_saving(self, saved: Any) -> list[Tensor]:
@@ -79,7 +79,7 @@ class SavedWeights:
                     continue
                 is_overflow = bool(weight.abs().max() > torch.finfo(copy.dtype).max)
                 if is_overflow or isinstance(weight, torch.nn.Parameter):
-                    alive, slot, _ = watcher.tape.known.get(id(copy), (None, None, None))
+                    alive, slot, _ = watcher.tapes.current.known.get(id(copy), (None, None, None))
                     symptom = SavedCopy(parameter=copy, key=key, slot=slot if alive and alive() is copy else None)
                     yield watcher.alarm(symptom, tentative=True, kept_alive=[module])
 
@@ -92,7 +92,7 @@ class SavedWeights:
             self._spent += time.monotonic() - started
 
     def at_exit(self) -> None:
-        if self._watcher.step:
+        if self._watcher.counts.step:
             alarms = [alarm for alarm, _ in self._alarms(self._modules(), False)]
             self._side.raise_each(alarms, self._watcher.respond)
 

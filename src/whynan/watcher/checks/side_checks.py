@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,23 @@ from whynan.watcher.roots import Root
 from whynan.watcher.state import Watcher
 
 
+class _Meant(enum.Enum):
+    """Which non-finite values a tensor may hold."""
+
+    NOTHING = enum.auto()
+    INFINITIES = enum.auto()
+    ANYTHING = enum.auto()
+
+    @staticmethod
+    def as_in(tensor: Tensor) -> _Meant:
+        return _Meant.ANYTHING if has_nan(tensor) else _Meant.INFINITIES
+
+    def is_exceeded_by(self, tensor: Tensor) -> bool:
+        if self is _Meant.NOTHING:
+            return is_bad(tensor)
+        return self is _Meant.INFINITIES and has_nan(tensor)
+
+
 class SideChecks:
     """Checks buffers and written parameters, in the same device sync as the update's check."""
 
@@ -27,42 +45,47 @@ class SideChecks:
         self._fresh: list[tuple[Root, list[BufferCopy]]] = []
         # Poisoned between updates. A checkpoint may yet be loaded over it, so the verdict waits.
         self.suspect: Alarm | None = None
-        # Where a replay found a non-finite value to be meant: True if even a NaN is.
-        self._meant_in_buffers: dict[tuple[int, str], bool] = {}
-        self._meant_in_parameters: WeakIdMap[bool] = WeakIdMap()
+        # The tensors in which a replay found a non-finite value to be written on purpose.
+        self._meant_in_buffers: dict[tuple[int, str], _Meant] = {}
+        self._meant_in_parameters: WeakIdMap[_Meant] = WeakIdMap()
 
     def pending_norms(self, is_last: bool = False, written: WeightsCopy | None = None) -> list[PendingScalar]:
         """`written` is a fresh copy of the parameters that the script wrote to, if the caller has one."""
         watcher = self.watcher
         figures: list[PendingScalar] = []
-        if not (watcher.roots.active or watcher.tape.written):
+        if not (watcher.roots.active or watcher.tapes.current.written):
             return figures
         self._fresh = [(root, root.buffers.snapshot()) for root in watcher.roots.active]
         for root, copies in self._fresh:
-            figures += root.buffers.pending_norms(copies, is_last or watcher.is_thorough)
+            figures += root.buffers.pending_norms(copies, is_last or watcher.counts.is_thorough)
         if written is not None and not len(self._meant_in_parameters):
             figures += squared_norms(written.values)
-        elif watcher.tape.written:
-            figures += self.parameter_norms(watcher.tape.written_parameters())
+        elif watcher.tapes.current.written:
+            figures += self.parameter_norms(watcher.tapes.current.written_parameters())
         return figures
 
     def parameter_norms(self, tensors: list[Tensor]) -> list[PendingScalar]:
         if not len(self._meant_in_parameters):
             return squared_norms(list(map(Tensor.detach, tensors)))
-        meant = [(tensor.detach(), self._meant_in_parameters.get(tensor)) for tensor in tensors]
-        plain = [tensor if nan_too is None else tensor.clamp(-1, 1) for tensor, nan_too in meant if not nan_too]
-        return squared_norms(plain)
+        checked = []
+        for tensor in tensors:
+            meant = self._meant_in_parameters.get(tensor)
+            if meant is None:
+                checked.append(tensor.detach())
+            elif meant is _Meant.INFINITIES:
+                checked.append(tensor.detach().clamp(-1, 1))  # Only a NaN gets through that.
+        return squared_norms(checked)
 
     def is_harmed(self, parameter: Tensor, like: Tensor | None = None) -> bool:
         """`like` is the tensor whose next value this is."""
-        meant = self._meant_in_parameters.get(parameter if like is None else like)
-        return is_bad(parameter) if meant is None else not meant and has_nan(parameter)
+        meant = self._meant_in_parameters.get(parameter if like is None else like) or _Meant.NOTHING
+        return meant.is_exceeded_by(parameter)
 
     def is_meant_in_buffer(self, table: dict[str, Any], name: str) -> bool:
-        return self._meant_in_buffers.get((id(table), name), False)
+        return self._meant_in_buffers.get((id(table), name)) is _Meant.ANYTHING
 
     def tolerate(self, parameter: Tensor) -> None:
-        self._meant_in_parameters.set(parameter, has_nan(parameter))
+        self._meant_in_parameters.set(parameter, _Meant.as_in(parameter))
 
     def forget(self, tensor: Tensor) -> None:
         self._meant_in_parameters.discard(tensor)
@@ -76,9 +99,9 @@ class SideChecks:
         for root, _ in self._fresh:
             for key, mask in root.buffers.poisoned():
                 meant = self._meant_in_buffers.get((id(key[0]), key[1]))
-                if meant is None or (not meant and has_nan(key[0][key[1]])):
+                if meant is None or meant.is_exceeded_by(key[0][key[1]]):
                     found.append(watcher.alarm(BadBuffer(buffer=key, fresh=mask), tentative=True))
-        for parameter in watcher.tape.written_parameters():
+        for parameter in watcher.tapes.current.written_parameters():
             if self.is_harmed(parameter):
                 found.append(watcher.alarm(BadParameter(parameter=parameter), tentative=True, weights="overwritten"))
         return found
@@ -90,7 +113,7 @@ class SideChecks:
         tensor = suspect.symptom.state_tensor
         if tensor is None or not is_bad(tensor):
             return []
-        return [dataclasses.replace(suspect, step=self.watcher.step)]
+        return [dataclasses.replace(suspect, step=self.watcher.counts.step)]
 
     def keep_in_mind(self, alarms: list[Alarm]) -> None:
         self.suspect = None
@@ -104,7 +127,7 @@ class SideChecks:
                 return answer
             if isinstance(alarm.symptom, BadBuffer):
                 table, name = alarm.symptom.buffer
-                self._meant_in_buffers[id(table), name] = has_nan(table[name])
+                self._meant_in_buffers[id(table), name] = _Meant.as_in(table[name])
             elif isinstance(alarm.symptom, BadParameter):
                 self.tolerate(alarm.symptom.parameter)
         return Answer.HARMLESS

@@ -50,6 +50,7 @@ class _Track:
         return list(itertools.islice(reversed(self.figures), count))
 
     def expect_more(self) -> None:
+        """The spikes that follow belong to this one."""
         self.quiet_for = WINDOW
 
 
@@ -104,13 +105,15 @@ class Spikes:
         alarm = None if is_first or track.quiet_for else self._alarm(track, step, losses, compared, size)
         if alarm is not None and alarm.tentative and not may_doubt:
             alarm = None
-        update = PastStep(step, [*watcher.earlier[-1:], watcher.tape], losses, figures)
+        update = PastStep(step, [*watcher.tapes.earlier[-1:], watcher.tapes.current], losses, figures)
         self._judged = _Judged(track, update, size, alarm is not None)
         return alarm
 
     def conclude(self, answer: Answer) -> None:
         judged, self._judged = self._judged, None
-        if judged is None or answer is Answer.SKIP:
+        if judged is not None and answer is Answer.SKIP_ON_DAMAGED_WEIGHTS:
+            judged.track.expect_more()
+        if judged is None or answer.skips_update:
             return
         track, update, batch_size, is_spike = judged
         # Its batch has to last until the next update.
@@ -125,7 +128,7 @@ class Spikes:
             track.peak = Figures.largest((track.peak, update.figures))
 
     def _is_past_onset(self, step: int) -> bool:
-        return self._watcher.onset_step is not None and step > self._watcher.onset_step
+        return self._watcher.counts.onset_step is not None and step > self._watcher.counts.onset_step
 
     def _alarm(
         self, track: _Track, step: int, losses: Sequence[tuple[Slot | None, float]], figures: Figures, size: int
@@ -154,7 +157,9 @@ class Spikes:
         if is_familiar and track.wary_for:
             return None
         # A term that joins the loss, such as a penalty on every nth step, may well raise it.
-        has_new_term = track.previous is not None and not _lines(watcher.tape) <= _lines(track.previous.tapes[-1])
+        has_new_term = track.previous is not None and not _lines(watcher.tapes.current) <= _lines(
+            track.previous.tapes[-1]
+        )
         is_slight |= has_new_term and not is_at_onset
         is_in_loss = ratios.loss**2 > factor
         spike = Spike(
@@ -166,7 +171,6 @@ class Spikes:
             previous=track.previous,
             is_early=is_early,
             is_slight=is_slight,
-            expect_more=track.expect_more,
         )
         return watcher.alarm(spike, step=step, losses=losses, tentative=is_familiar or is_early or is_slight)
 
@@ -187,7 +191,7 @@ class Spikes:
         """A loss may well jump when the script loads or overwrites weights, as it does those of a target network."""
         watcher, previous = self._watcher, track.previous
         if previous is not None:
-            since = [tape for tape in (*watcher.earlier, watcher.tape) if tape.step > previous.step]
+            since = [tape for tape in watcher.tapes.all() if tape.step > previous.step]
             has_written = any(tape.written for tape in since)
             if watcher.provenance.last_load_step > previous.step or (has_written and not track.has_written):
                 track.wary_for = WINDOW
@@ -195,8 +199,10 @@ class Spikes:
 
     def _batch_size(self) -> int:
         """Over all micro-batches. 0 if it is not known."""
-        parts = [held.source for held in self._watcher.tape.held.values() if isinstance(held.source, BatchPart)]
+        parts = [
+            held.source for held in self._watcher.tapes.current.held.values() if isinstance(held.source, BatchPart)
+        ]
         fetches = {id(part.fetch): part.fetch for part in parts}.values()
         indexed = [len(fetch.indices) for fetch in fetches if isinstance(fetch.indices, list | tuple)]
         sizes = indexed or [fetch.notes.inputs.rows for fetch in fetches]
-        return sum(sizes) or self._watcher.history.last_inputs.rows * self._watcher.tape.passes
+        return sum(sizes) or self._watcher.history.last_inputs.rows * self._watcher.tapes.current.passes

@@ -30,7 +30,7 @@ def prepare(side: SideChecks, update: Update, squared_norm: float, reviewing: bo
     optimizer, notes = update.optimizer, update.notes
     is_calm = squared_norm < optimizers.SAFE_SQUARED_NORM
     is_always_risky = notes.is_narrow or not optimizers.is_trusted(optimizer)
-    thorough = side.watcher.is_thorough
+    thorough = side.watcher.counts.is_thorough
     if is_calm and not (is_always_risky or reviewing or thorough):
         return None
     update.check_afterwards = True
@@ -93,7 +93,7 @@ def check(side: SideChecks, update: Update) -> None:
     """On a device this is a second wait. Any later, and the script could have saved the bad weights."""
     optimizer = update.optimizer
     stepped = [p for p in parameters_of(optimizer) if p.grad is not None or p in optimizer.state]
-    is_whole = update.notes.steps % _STEPS_BETWEEN_WHOLE_TABLES == 0 or side.watcher.is_thorough
+    is_whole = update.notes.steps % _STEPS_BETWEEN_WHOLE_TABLES == 0 or side.watcher.counts.is_thorough
     looked_at = []
     for parameter in stepped:
         tensors = [parameter, *(tensor for _, tensor in optimizers.state_tensors(optimizer, parameter))]

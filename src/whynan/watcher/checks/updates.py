@@ -29,6 +29,7 @@ from whynan.capture.tape import Tape
 from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
+from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.checks import update_results
 from whynan.watcher.checks.outputs import Outputs, is_alarming
 from whynan.watcher.checks.saved_weights import SavedWeights
@@ -52,8 +53,10 @@ class Updates:
         self.spikes = Spikes(watcher)
         self.outputs = Outputs(watcher)
         self.saved = SavedWeights(self.side)
+        # By storage: the last optimizer of each parameter.
+        self._trained_by: WeakIdMap[OptimizerNotes] = WeakIdMap()
         # Only under `--light`. If an optimizer's update needs no check, this counts it and returns True.
-        self.waves_through: Callable[[Any], bool] | None = None
+        self.skips_check: Callable[[Any], bool] | None = None
         # DeepSpeed's engine, while it makes an update of one step for each parameter group.
         self.engine: Any = None
         # The backward passes before the last update, and the most that any update took.
@@ -62,14 +65,14 @@ class Updates:
     @property
     def has_fallen_silent(self) -> bool:
         """Whether backward passes go on with no optimizer's update between them any more."""
-        return self.watcher.passes - self._passes_before > self._most_passes + 1
+        return self.watcher.counts.passes - self._passes_before > self._most_passes + 1
 
     def notes_of(self, optimizer: Any) -> OptimizerNotes:
         return self.notes.ensure(optimizer, OptimizerNotes)
 
     def carry_count_over(self, optimizer: Any) -> None:
         """A new optimizer for a model that has been trained goes on counting its updates."""
-        notes, trained_by = self.notes_of(optimizer), self.watcher.trained_by
+        notes, trained_by = self.notes_of(optimizer), self._trained_by
         with torch_compat.without_function_modes():
             storages = [
                 storage for storage in map(storage_of, optimizer.param_groups[-1]["params"]) if storage is not None
@@ -83,12 +86,13 @@ class Updates:
         """Called before the first update of each optimizer, or by hand."""
         watcher = self.watcher
         self.saved.note_start()
-        watcher.loss_lines |= flows.lines_of_loss(watcher.tape, (slot for slot, _ in watcher.losses))
+        losses = (slot for slot, _ in watcher.pending.losses)
+        watcher.provenance.loss_lines.update(flows.lines_of_loss(watcher.tapes.current, losses))
 
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
-        if not notes.state_ids.isdisjoint(watcher.tape.first_seen_ids):
+        if not notes.state_ids.isdisjoint(watcher.tapes.current.first_seen_ids):
             notes.needs_review = True  # The script has read or written the optimizer's state.
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
         if reviewing:
@@ -98,14 +102,18 @@ class Updates:
         elif self._passes_quickly(update):
             return
         others = self._other_optimizers(optimizer)
-        is_doubted = not watcher.losses and bool(watcher.cleared_losses)
-        is_untouched = watcher.tape.passes == len(watcher.cleared_losses) == 1 and not watcher.tape.gradients_read
-        watcher.losses, watcher.cleared_losses = watcher.losses or watcher.cleared_losses, []
+        is_doubted = not watcher.pending.losses and bool(watcher.pending.cleared_losses)
+        is_untouched = (
+            watcher.tapes.current.passes == len(watcher.pending.cleared_losses) == 1
+            and not watcher.tapes.current.gradients_read
+        )
+        watcher.pending.recall_cleared_losses()
         losses, squares, side, scales, foreign, unclipped, outputs = self._read(update, others)
         squared_norm = sum(squares)
         if is_doubted and not (is_untouched and 0 < squared_norm < math.inf):
             # The gradients that the script cleared were these, or it may have put others in their place.
-            watcher.losses, losses = [], []
+            watcher.pending.drop_losses()
+            losses = []
         self._remember(update, losses, unclipped[0] * unclipped[0] if unclipped else squared_norm, scales)
 
         alarm = None
@@ -122,16 +130,16 @@ class Updates:
             alarm = self._spike(update, losses)
         answer = self._answer(update, alarm, side_alarms)
         self.spikes.conclude(answer)
-        update.is_skipped = answer is Answer.SKIP
+        update.is_skipped = answer.skips_update
         self.side.commit(retake=update.is_skipped)
         if answer is Answer.HARMLESS and not notes.skips:
             self._prepare(update, squared_norm, reviewing)
         if not all_finite(foreign):
             self._keep_step_for(others, update)
         notes.spoiled_in = None
-        watcher.losses = []
+        watcher.pending.drop_losses()
         if is_plain and not update.is_skipped and update.engine is None:
-            self._measure_if_due(update, notes.needs_review, watcher.looks_for_spikes or watcher.is_thorough)
+            self._measure_if_due(update, notes.needs_review, watcher.looks_for_spikes or watcher.counts.is_thorough)
 
     def _spike(self, update: Update, losses: list[float]) -> Alarm | None:
         watcher, past = self.watcher, PastUpdate._make(self.watcher.history.updates[-1])
@@ -140,7 +148,7 @@ class Updates:
         norm = math.sqrt(past.squared_gradient_norm) if is_whole else 0.0
         is_agreed = update.notes.is_sharded or update.engine is not None
         is_agreed |= watcher.settings.drops_updates and bool(watcher.roots.replicated)
-        alarm = self.spikes.judge(update.optimizer, watcher.step, _paired(watcher, losses), norm, not is_agreed)
+        alarm = self.spikes.judge(update.optimizer, watcher.counts.step, _paired(watcher, losses), norm, not is_agreed)
         replayed = update.optimizer if update.engine is None else None
         return alarm and dataclasses.replace(alarm, optimizer=replayed, scale=past.loss_scale)
 
@@ -155,14 +163,14 @@ class Updates:
         """The losses, the squared norms of its gradients, the side checks, the loss scale, the others' norms, the
         norm before clipping, and the largest outputs without gradients."""
         measure = small_squared_norm if update.notes.is_small_and_plain else squared_norms
-        losses, gradients = [loss for _, loss in self.watcher.losses], optimizers.gradients_of(update.optimizer)
+        losses, gradients = [loss for _, loss in self.watcher.pending.losses], optimizers.gradients_of(update.optimizer)
         scale = None if update.scaler is None else torch_compat.scale_tensor(update.scaler)
         scales = [] if scale is None else [scale]
-        unclipped, self.watcher.norms_before_clipping = self.watcher.norms_before_clipping, []
+        unclipped = self.watcher.pending.take_norm_before_clipping()
         try:
             foreign = squared_norms([g for other in others for g in optimizers.gradients_of(other)])
             scaled_by = list(map(pending_scalar, scales))
-            norms = unclipped if len(unclipped) == 1 else []
+            norms = [] if unclipped is None else [unclipped]
             side, outputs = self.side.pending_norms(), self.outputs.pending_flags()
             return read_scalars([losses, measure(gradients), side, scaled_by, foreign, norms, outputs])
         except (MemoryError, RuntimeError) as error:
@@ -175,12 +183,13 @@ class Updates:
     def judge_engines_skip(self, update: Update, scale: float | None) -> None:
         """The engine found a non-finite gradient on some rank, and has cleared them all."""
         watcher = self.watcher
-        (losses,) = read_scalars([[loss for _, loss in watcher.losses]])
+        (losses,) = read_scalars([[loss for _, loss in watcher.pending.losses]])
         self._remember(update, losses, math.inf, [] if scale is None else [scale])
         alarm = loss_alarm(watcher, losses) or watcher.alarm(BadGradient(), losses=_paired(watcher, losses))
         alarm = dataclasses.replace(alarm, engine=update.engine, scale=scale)
-        update.is_skipped, watcher.losses = True, []
-        is_scalers_skip = isinstance(alarm.symptom, BadGradient) and scale is not None
+        update.is_skipped = True
+        watcher.pending.drop_losses()
+        is_scalers_skip = alarm.symptom.is_in_gradients and scale is not None
         self._answer(update, self._count_skip(update.notes, alarm) if is_scalers_skip else alarm, [])
 
     def judge_elsewhere(self, optimizer: Any) -> None:
@@ -201,14 +210,14 @@ class Updates:
     def _passes_quickly(self, update: Update) -> bool:
         """A short cut for float32 on the CPU, where the general route would cost more than the check itself."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
-        has_more = watcher.roots.active or watcher.tape.written or self.side.suspect or notes.skips
-        has_more = has_more or watcher.onset_step is not None or bool(watcher.tape.output_flags)
+        has_more = watcher.roots.active or watcher.tapes.current.written or self.side.suspect or notes.skips
+        has_more = has_more or watcher.counts.onset_step is not None or bool(watcher.tapes.current.output_flags)
         if has_more or update.scaler or not notes.is_on_host or len(self.notes) > 1 or watcher.is_demanding:
             return False
         measure = small_squared_norm if notes.is_small_and_plain else squared_norms
         squares = measure(optimizers.gradients_of(optimizer))
         squared_norm = squares[0] if len(squares) == 1 else None
-        loss = watcher.losses[0][1] if len(watcher.losses) == 1 else None
+        loss = watcher.pending.losses[0][1] if len(watcher.pending.losses) == 1 else None
         if type(loss) is not float or type(squared_norm) is not float:
             return False
         if not (math.isfinite(loss) and squared_norm < optimizers.SAFE_SQUARED_NORM):
@@ -216,15 +225,15 @@ class Updates:
         if not optimizers.is_trusted(optimizer):
             self._prepare(update, squared_norm, reviewing=False)
         rate = optimizers.learning_rate(optimizer)
-        if len(watcher.norms_before_clipping) == 1 and type(unclipped := watcher.norms_before_clipping.pop()) is float:
+        if type(unclipped := watcher.pending.take_norm_before_clipping()) is float:
             squared_norm = unclipped * unclipped
-        watcher.history.updates.append((watcher.updates, loss, squared_norm, rate, None, notes.serial))
-        watcher.losses = []
+        watcher.history.updates.append((watcher.counts.updates, loss, squared_norm, rate, None, notes.serial))
+        watcher.pending.drop_losses()
         self._measure_if_due(update, False, False)
         return True
 
     def _other_optimizers(self, optimizer: Any) -> list[Any]:
-        if len(self.notes) < 2 or not self.watcher.tape.passes:
+        if len(self.notes) < 2 or not self.watcher.tapes.current.passes:
             return []
         # Another thread's backward pass writes `.grad` without the GIL, and reading it meanwhile can crash.
         ours = [other for other, notes in self.notes.items() if notes.thread == get_ident()]
@@ -233,7 +242,7 @@ class Updates:
     def _keep_step_for(self, others: list[Any], update: Update) -> None:
         """Their turn may come next, and a replay then needs the weights that this update is about to move."""
         if (snapshot := update.snapshot or update.snapshot_on_host()) is not None:
-            self.watcher.tape.overwritten += snapshot.values
+            self.watcher.tapes.current.overwritten += snapshot.values
         for other in others:
             self.notes_of(other).spoiled_in = self.watcher.alarm(BadGradient())
 
@@ -244,7 +253,7 @@ class Updates:
         loss = sum(losses) if losses else None
         rate = optimizers.learning_rate(update.optimizer)
         self.watcher.history.updates.append(
-            (self.watcher.updates, loss, squared_norm, rate, scale, update.notes.serial)
+            (self.watcher.counts.updates, loss, squared_norm, rate, scale, update.notes.serial)
         )
 
     def _alarm_for(self, update: Update, losses: list[float], scales: list[float]) -> Alarm | None:
@@ -256,13 +265,13 @@ class Updates:
                 return None  # Only the norm overflowed.
             symptom = BadGradient(parameter=parameter if update.engine is None else None)
             alarm = watcher.alarm(symptom, losses=_paired(watcher, losses))
-            if notes.spoiled_in is not None and not watcher.tape.passes:
+            if notes.spoiled_in is not None and not watcher.tapes.current.passes:
                 tapes = list(dict.fromkeys([*notes.spoiled_in.tapes, *alarm.tapes]))
                 alarm = dataclasses.replace(alarm, tape=notes.spoiled_in.tape, tapes=tapes)
         # An engine's optimizer has a flat copy of the weights, which no replay of the model reaches.
         replayed = optimizer if update.engine is None else None
         alarm = dataclasses.replace(alarm, optimizer=replayed, engine=update.engine, scale=next(iter(scales), None))
-        is_gradient = isinstance(alarm.symptom, BadGradient)
+        is_gradient = alarm.symptom.is_in_gradients
         if is_gradient and scales:
             return self._count_skip(notes, alarm)
         searches = optimizer.param_groups[0].get("line_search_fn") is not None and update.closure_calls > 1
@@ -294,7 +303,7 @@ class Updates:
         answer = Answer.HARMLESS
         if side_alarms:
             answer = self.side.raise_each([_during(update, each) for each in side_alarms], watcher.respond)
-        saw_fault = alarm is not None or answer is Answer.SKIP
+        saw_fault = alarm is not None or answer.skips_update
         if watcher.agree(update, saw_fault) and not saw_fault:
             alarm = watcher.alarm(
                 PeerFault(), optimizer=None if update.engine else update.optimizer, engine=update.engine
@@ -308,12 +317,12 @@ class Updates:
 
     def _prepare(self, update: Update, squared_norm: float, reviewing: bool) -> None:
         if (alarm := update_results.prepare(self.side, update, squared_norm, reviewing)) is not None:
-            update.is_skipped = self.watcher.respond(_during(update, alarm)) is Answer.SKIP
+            update.is_skipped = self.watcher.respond(_during(update, alarm)).skips_update
 
     def next_closure_call(self, update: Update) -> None:
         """The optimizer has moved the weights and wants the loss again, as L-BFGS does."""
         self.watcher.start_new_tape()
-        self.watcher.tape.is_inside_update = True
+        self.watcher.tapes.current.is_inside_update = True
 
     def finish(self, update: Update) -> None:
         if (update.check_afterwards or update.doubt is not None) and not update.is_skipped:
@@ -330,34 +339,34 @@ class Updates:
             notes.note_state(update.optimizer)
         notes.steps += 1
         notes.needs_review &= bool(notes.skips) or update.is_skipped
-        if watcher.passes - self._passes_before > self._most_passes:
-            self._most_passes = watcher.passes - self._passes_before
-        self._passes_before = watcher.passes
-        watcher.updates += 1
-        watcher.cleared_losses, watcher.failed_test = [], None
+        if watcher.counts.passes - self._passes_before > self._most_passes:
+            self._most_passes = watcher.counts.passes - self._passes_before
+        self._passes_before = watcher.counts.passes
+        watcher.counts.count_update()
+        watcher.pending.end_update()
         watcher.start_new_tape()
         if not (notes.skips or update.is_skipped or update.depth is None):
-            watcher.begin_stretch(id(notes))
-        for callback in watcher.after_update:
-            callback()
+            watcher.stretches.begin(notes)
+        watcher.announce_update()
 
-    def abandon(self, update: Update) -> None:
+    def abandon(self, update: Update, error: BaseException) -> None:
         """The step ended in an error that whynan raised or passed on."""
         watcher = self.watcher
-        watcher.losses, watcher.cleared_losses, watcher.failed_test = [], [], None
+        watcher.pending.drop_losses()
+        watcher.pending.end_update()
         update.notes.forget_skips()
         update.notes.moves.pending = None
-        self.spikes.conclude(Answer.SKIP)
+        self.spikes.conclude(Answer.after(error))
         self.side.commit(retake=True)
         watcher.start_new_tape()
 
     def pass_over_failed_test(self) -> None:
         """A script that gives up and builds a new optimizer, as a search for a learning rate does, is left to run."""
-        failed, self.watcher.failed_test = self.watcher.failed_test, None
-        if failed is not None and failed[1]:
-            place = place_of(failed[0].site)
+        failed = self.watcher.pending.take_failed_test()
+        if failed is not None and failed.gives_up:
+            place = place_of(failed.alarm.site)
             say(
-                f"at step {failed[0].step} the script's own test at {place.file}:{place.line} found a non-finite "
+                f"at step {failed.alarm.step} the script's own test at {place.file}:{place.line} found a non-finite "
                 "value. It goes on with another optimizer, so that is not diagnosed. Without the test, it would be."
             )
 
@@ -378,7 +387,7 @@ def loss_alarm(watcher: Watcher, losses: list[float], **details: Any) -> Alarm |
 
 
 def _paired(watcher: Watcher, losses: list[float]) -> list[tuple[Any, float]]:
-    return [(slot, value) for (slot, _), value in zip(watcher.losses, losses, strict=True)]
+    return [(slot, value) for (slot, _), value in zip(watcher.pending.losses, losses, strict=True)]
 
 
 def _may_have_stopped_learning(skip: Alarm, count: int) -> bool:

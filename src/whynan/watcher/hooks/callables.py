@@ -43,7 +43,7 @@ class CallHooks:
         recorder = self.recorder
         if is_being_traced():
             return None
-        if self.watcher.tape.is_full_or_finished():
+        if self.watcher.tapes.current.is_full_or_finished():
             recorder.turn_if_due(args, False)
         random, node = recorder.random_state(), next_node_number()
         return recorder.record(calls.CALL, function, args, kwargs, sys._getframe(1), random, node)
@@ -78,7 +78,7 @@ class CallHooks:
             return None
         self.recorder.turn_if_due(args, True)
         register = self._tape_whole(original, args, kwargs)
-        tape, number = self.watcher.tape, len(self.watcher.tape.entries) - 1
+        tape, number = self.watcher.tapes.current, len(self.watcher.tapes.current.entries) - 1
         tape.module_calls += 1
         tape.compiled_calls |= {number}
         if torch.is_grad_enabled():
@@ -87,7 +87,7 @@ class CallHooks:
 
         def finish(result: Any) -> None:
             register(result)
-            if not torch.is_grad_enabled() and tape is self.watcher.tape:
+            if not torch.is_grad_enabled() and tape is self.watcher.tapes.current:
                 self.recorder.outputs.note(number, tensors_in(result))
             check_updates()
 

@@ -52,32 +52,35 @@ class GradientHooks:
         patches.wrap(*torch_compat.RUN_BACKWARD, lambda original: noting_hook(self.watcher, original, self._backward))
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-        """This hears of a backward pass that the mode does not: one in a rest, or on another thread."""
+        """This hears of a backward pass that the mode does not: one in an untaped stretch, or on another thread."""
         watcher = self.watcher
-        if watcher.is_resting and watcher.listening == get_ident():
-            depth = watcher.pause()
-            watcher.end_stretch(carries_gradients=True)
+        if watcher.listener.is_untaped and watcher.listener.listening == get_ident():
+            depth = watcher.listener.pause()
+            watcher.stretches.end(carries_gradients=True)
             if kwargs.get("accumulate_grad"):
                 finish = self.special.hear(calls.BACKWARD, torch.autograd.backward, args[:2], {}, sys._getframe(1))
                 if callable(finish):
                     finish(None)
-            watcher.resume(depth)
+            watcher.listener.resume(depth)
         # With no module and no optimizer, this is the only sign that training has moved.
-        elif watcher.owner != get_ident() and not len(watcher.optimizers) and threads.is_idle(watcher.owner):
+        elif (
+            watcher.listener.owner != get_ident()
+            and not len(watcher.optimizers)
+            and threads.is_idle(watcher.listener.owner)
+        ):
             watcher.follow_thread()
 
     def _zero_grad(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         watcher = self.watcher
-        if watcher.losses:
-            watcher.clear_losses()
+        watcher.pending.set_losses_aside()
         # Before any backward pass it changes nothing in a replay, which starts without gradients.
-        if watcher.tape.passes and not watcher.tape.updated_by_hand:
+        if watcher.tapes.current.passes and not watcher.tapes.current.updated_by_hand:
             clear = partial(_call_if_alive, original, weakref.ref(args[0]))
             self.recorder.append(calls.GRADIENTS, clear, args[1:], kwargs, sys._getframe(1))
 
     def _clip(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The parameters are no inputs to copy or to number.
-        parameters = self.watcher.tape.hold_weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
+        parameters = self.watcher.tapes.current.hold_weakly([args[0]] if isinstance(args[0], Tensor) else args[0])
         if original.__name__ == "clip_grad_value_":
             self._note_norm_of([weight.grad for weight in parameters() if weight.grad is not None])
         function = lambda *rest, **named: original(parameters(), *rest, **named)  # noqa: E731
@@ -87,8 +90,8 @@ class GradientHooks:
         """For a clip that does not return the norm."""
         with torch_compat.without_function_modes():
             squares = squared_norms(gradients)
-            if len(squares) == 1 and len(self.watcher.norms_before_clipping) < 2:
-                self.watcher.norms_before_clipping.append(squares[0] ** 0.5)
+            if len(squares) == 1:
+                self.watcher.pending.note_clipping(squares[0] ** 0.5)
 
     def _measure(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._noting_norm(self.recorder.record(calls.GRADIENTS, original, args, kwargs, sys._getframe(1)))
@@ -96,8 +99,8 @@ class GradientHooks:
     def _noting_norm(self, register: Callable[[Any], None]) -> Callable[[Any], None]:
         def finish(norm: Any) -> None:
             register(norm)
-            if type(norm) is Tensor and len(self.watcher.norms_before_clipping) < 2:
-                self.watcher.norms_before_clipping.append(pending_scalar(norm))
+            if type(norm) is Tensor:
+                self.watcher.pending.note_clipping(pending_scalar(norm))
 
         self.watcher.provenance.clipping_site = self.recorder.site
         return finish
@@ -112,7 +115,7 @@ class GradientHooks:
             with OWN_FRAME_HIDDEN:
                 if not args:
                     return original(**kwargs)
-                if not isinstance(args[0], Tensor | list | tuple) and self.watcher.listening == get_ident():
+                if not isinstance(args[0], Tensor | list | tuple) and self.watcher.listener.listening == get_ident():
                     # torch warns about an exhausted generator, and about nothing else that is empty.
                     args = (list(args[0]) or args[0], *args[1:])
                 return paused(*args, **kwargs)
@@ -123,7 +126,10 @@ class GradientHooks:
         scaler, outputs = args[0], args[1] if len(args) > 1 else kwargs["outputs"]
         if not scaler.is_enabled():
             return None
-        tape, register = self.watcher.tape, self.recorder.record(calls.SCALE, None, (outputs,), None, sys._getframe(1))
+        tape, register = (
+            self.watcher.tapes.current,
+            self.recorder.record(calls.SCALE, None, (outputs,), None, sys._getframe(1)),
+        )
         losses = [tensor for tensor in tensors_in(outputs) if tensor.numel() == 1]
         self.special.unscaled = [(self.recorder.slot_of(loss), pending_scalar(loss)) for loss in losses]
 
@@ -137,7 +143,7 @@ class GradientHooks:
     def _unscale(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if args[0].is_enabled():
             optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
-            parameters = self.watcher.tape.hold_weakly(parameters_of(optimizer))
+            parameters = self.watcher.tapes.current.hold_weakly(parameters_of(optimizer))
             self.recorder.append(calls.UNSCALE, parameters, (), None, sys._getframe(1))
 
 

@@ -62,12 +62,12 @@ class LoaderHooks:
         watcher = self.watcher
 
         def next_batch(iterator: Any) -> Any:
-            is_heard = watcher.listening == get_ident()
-            depth = watcher.pause() if is_heard else -1
+            is_heard = watcher.listener.listening == get_ident()
+            depth = watcher.listener.pause() if is_heard else -1
             try:
                 batch = original(iterator)
                 if is_heard:
-                    self._guarded(self._delivered, iterator, batch)
+                    self._fail_open(self._delivered, iterator, batch)
                 return batch
             except BaseException as error:
                 hide_frame(error)
@@ -75,19 +75,19 @@ class LoaderHooks:
                     with watcher.fail_open:
                         self.loaders.note_end(iterator)
                         # What follows the loop is not what follows each of its steps.
-                        watcher.end_stretch()
+                        watcher.stretches.end()
                 elif is_heard and isinstance(error, Exception):
-                    self._guarded(self._failed, iterator, error)
+                    self._fail_open(self._failed, iterator, error)
                 raise
             finally:
                 if is_heard:
-                    watcher.resume(depth)
+                    watcher.listener.resume(depth)
 
         return next_batch
 
-    def _guarded(self, action: Any, iterator: Any, outcome: Any) -> None:
+    def _fail_open(self, action: Any, iterator: Any, outcome: Any) -> None:
         with self.watcher.fail_open:
-            fetch = self.loaders.describe(iterator, user_site(sys._getframe(2)), self.watcher.step)
+            fetch = self.loaders.describe(iterator, user_site(sys._getframe(2)), self.watcher.counts.step)
             if fetch is not None:
                 action(fetch, outcome)
 
@@ -101,11 +101,10 @@ class LoaderHooks:
             fetch.notes.inputs.note(fields)
         fetch.strings.update(string_columns(batch))
         siblings = [(name, weakref.ref(tensor)) for name, tensor in fields]
-        for (name, tensor), (_, reference) in zip(fields, siblings, strict=True):
-            watcher.tape.known.pop(id(tensor), None)
-            watcher.older[id(tensor)] = reference, None, BatchPart(fetch, name, siblings)
-        watcher.tape.has_batch = True
-        watcher.begin_stretch(id(fetch.notes))
+        for name, tensor in fields:
+            watcher.tapes.take_as_input(tensor, BatchPart(fetch, name, siblings))
+        watcher.tapes.current.has_batch = True
+        watcher.stretches.begin(fetch.notes)
 
     def _fetch_hook(self, original: Any) -> Any:
         def fetch(fetcher: Any, indices: Any) -> Any:
@@ -122,8 +121,8 @@ class LoaderHooks:
 
     def _in_worker(self, worker: int) -> WorkerStates:
         if self._worker_states is None:
-            self.watcher.retire()
-            torch_compat.remove_function_mode(self.watcher.mode)
+            self.watcher.listener.retire()
+            torch_compat.remove_function_mode(self.watcher.listener.mode)
             # Not `os.getppid()`, which under `forkserver` is the server.
             trainer = multiprocessing.parent_process()
             self._worker_states = WorkerStates(self.watcher.shared_folder, getattr(trainer, "pid", 0), worker)

@@ -19,13 +19,13 @@ from whynan.capture.calls import GRADIENT_READ, IGNORED, KINDS, PURE
 from whynan.capture.tape import MAX_ENTRIES
 from whynan.watcher.hooks import fast_paths
 from whynan.watcher.hooks.recorder import Recorder
-from whynan.watcher.hooks.special_calls import SpecialCalls
-from whynan.watcher.listener import BUSY
+from whynan.watcher.hooks.special_calls import LEAVE_OUT, SpecialCalls
+from whynan.watcher.stretches import BACKWARD_PASS
 
 _COMPUTING = (PURE, calls.RANDOM, calls.MAYBE_WRITE, calls.BACKWARD)
 # Calls on a parameter that a hand-written update makes without starting the next forward pass.
 _HARMLESS = ("__get__", "detach")
-# A rest after backward begins with a look at the gradients, which costs about as much as taping this many calls.
+# An untaped stretch after backward begins with a look at the gradients, which costs as much as taping this many calls.
 _CALLS_TO_CHECK_GRADIENTS = 16
 # Most programs do nothing between backward and the update, so that stretch is measured only now and again.
 _PASSES_BETWEEN_LOOKS = 5
@@ -37,21 +37,20 @@ class RecordingMode(TorchFunctionMode):
     def __init__(self, recorder: Recorder, special: SpecialCalls) -> None:
         super().__init__()
         self._recorder, self._watcher, self._special = recorder, recorder.watcher, special
+        self._listener = recorder.watcher.listener
 
     def install(self, patches: Patches) -> None:
-        watcher = self._watcher
         for module in torch_compat.PYTHON_FUNCTION_MODULES:
             patches.wrap(module, "handle_torch_function", self._shortcut)
-        watcher.mode = self
-        push_function_mode(self)
+        self._listener.listen_through(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = self._watcher
+        watcher, listener = self._watcher, self._listener
         try:
             kind = KINDS[func]
         except Exception:
             kind = IGNORED  # An unhashable callable.
-        if kind == IGNORED or watcher.listening != get_ident():
+        if kind == IGNORED or listener.listening != get_ident():
             if func is fast_paths.FIRST_CALL:
                 try:
                     fast_paths.keep_open(self, _getframe(1))
@@ -71,9 +70,9 @@ class RecordingMode(TorchFunctionMode):
                     watcher.disable_after_error(error)
                 return gradient
             kind = PURE
-        watcher.listening = BUSY
-        recorder, tape = self._recorder, watcher.tape
-        number = sequel = None
+        listener.begin_call()
+        recorder, tape = self._recorder, watcher.tapes.current
+        number = afterwards = None
         try:
             try:
                 if tape.updated_by_hand or len(tape.entries) > MAX_ENTRIES:
@@ -83,8 +82,8 @@ class RecordingMode(TorchFunctionMode):
                 if kind == PURE and not (kwargs and "out" in kwargs and kwargs["out"] is not None):
                     number = recorder.append(kind, func, args, kwargs, frame)
                 else:
-                    sequel = self._special.hear(kind, func, args, kwargs or {}, frame)
-                    if sequel is True:
+                    afterwards = self._special.hear(kind, func, args, kwargs or {}, frame)
+                    if afterwards is LEAVE_OUT:
                         return None if func.__name__ in ("__setitem__", "__set__") else args[0]
             except Exception as error:
                 watcher.disable_after_error(error)
@@ -96,17 +95,18 @@ class RecordingMode(TorchFunctionMode):
             try:
                 if number is not None:
                     recorder.register_last(result)
-                elif callable(sequel):
-                    sequel(result)
+                elif callable(afterwards):
+                    afterwards(result)
             except Exception as error:
                 watcher.disable_after_error(error)
             return result
         finally:
-            watcher.listening = watcher.owner
+            listener.end_call()
 
     def _shortcut(self, original: Any) -> Any:
         """torch's Python functions find their way to a mode by a general route that costs more than most operators."""
         hear, watcher, backward = self.__torch_function__, self._watcher, Tensor.backward
+        listener = self._listener
 
         def handle_torch_function(public_api: Any, relevant_args: Any, *args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling() and function_modes_on():
@@ -114,15 +114,15 @@ class RecordingMode(TorchFunctionMode):
                 try:
                     if top is self:
                         result = hear(public_api, None, args, kwargs)
-                        if public_api is backward and (
-                            0 in watcher.dear or watcher.passes % _PASSES_BETWEEN_LOOKS == 1
-                        ):
-                            with watcher.fail_open:
+                        if public_api is backward:
+                            try:
                                 self._after_backward()
+                            except Exception as error:
+                                watcher.disable_after_error(error)
                         return result
                 finally:
-                    if top is self and watcher.is_resting and watcher.listening == get_ident():
-                        watcher.owes_mode = True
+                    if top is self and listener.is_untaped and listener.listening == get_ident():
+                        listener.put_mode_aside()
                     else:
                         push_function_mode(top)
             return original(public_api, relevant_args, *args, **kwargs)
@@ -131,8 +131,10 @@ class RecordingMode(TorchFunctionMode):
 
     def _after_backward(self) -> None:
         """Only here can the mode step out: anywhere else inside a call, torch puts it back."""
-        if self._watcher.listening == get_ident():
-            self._watcher.begin_stretch(0, -_CALLS_TO_CHECK_GRADIENTS, self._recorder.by_hand.allows_rest)
+        stretches = self._watcher.stretches
+        is_due = self._watcher.counts.passes % _PASSES_BETWEEN_LOOKS == 1 or stretches.costly_after(BACKWARD_PASS)
+        if is_due and self._listener.is_listening:
+            stretches.begin(BACKWARD_PASS, -_CALLS_TO_CHECK_GRADIENTS, self._recorder.by_hand.allows_untaped)
 
 
 def _pass_on(mode: RecordingMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -51,8 +51,12 @@ class ModuleHooks:
     def _hook_added(self, args: Any, kwargs: Any, handle: Any) -> None:
         """A module that adds a hook during its call, as Transformers' do on the first, adds it again in a replay."""
         watcher, hooks = self.watcher, handle.hooks_dict_ref()
-        if watcher.listening == BUSY and watcher.owner == get_ident() and id(args[0]) in watcher.roots.members:
-            watcher.tape.attributes.setdefault((id(hooks), handle.id), (hooks, ABSENT))
+        if (
+            watcher.listener.listening == BUSY
+            and watcher.listener.owner == get_ident()
+            and id(args[0]) in watcher.roots.members
+        ):
+            watcher.tapes.current.attributes.setdefault((id(hooks), handle.id), (hooks, ABSENT))
 
     def _call_hook(self, original: Any) -> Any:
         """`paused_hook`, with a code object of its own and the module in a variable called `self`.
@@ -60,57 +64,60 @@ class ModuleHooks:
         torch's profiler takes every frame that runs the code of `Module.__call__` for one, and crashes without it.
         """
         watcher, tape_call, follow = self.watcher, self._module, self._follow_if_abandoned
+        listener = watcher.listener
 
         def hook(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(self, *args, **kwargs)
-            if watcher.listening == BUSY and watcher.observer is None:
+            if listener.listening == BUSY and listener.observer is None:
                 # A layer inside a root, which is nearly every call.
                 try:
                     return original(self, *args, **kwargs)
                 except BaseException as error:
                     hide_frame(error)
                     raise
-            depth = sequel = None
+            depth = afterwards = None
             try:
-                if 0 < watcher.listening != get_ident():
+                if 0 < listener.listening != get_ident():
                     try:
                         follow(self)
                     except Exception as error:
                         watcher.disable_after_error(error)
-                if watcher.listening == get_ident():
-                    depth = watcher.pause()
+                if listener.listening == get_ident():
+                    depth = listener.pause()
                     try:
-                        sequel = tape_call(self, args, kwargs)
+                        afterwards = tape_call(self, args, kwargs)
                     except Exception as error:
                         watcher.disable_after_error(error)
                 try:
-                    if depth is None and watcher.observer is not None:
-                        return watcher.observer.call_module(original, (self, *args), kwargs)
+                    if depth is None and listener.observer is not None:
+                        return listener.observer.call_module(original, (self, *args), kwargs)
                     result = original(self, *args, **kwargs)
                 except BaseException as error:
                     hide_frame(error)
                     raise
-                if sequel is not None:
+                if afterwards is not None:
                     try:
-                        sequel(result)
+                        afterwards(result)
                     except Exception as error:
                         watcher.disable_after_error(error)
                 return result
             finally:
                 if depth is not None:
-                    watcher.resume(depth)
+                    listener.resume(depth)
 
         return hook
 
     def _follow_if_abandoned(self, module: Module) -> None:
         """Inference, or training without an optimizer, on another thread while the watched one only waits."""
         watcher = self.watcher
-        if watcher.observer is not None or (watcher.tape.training_calls and not watcher.tape.passes):
+        if watcher.listener.observer is not None or (
+            watcher.tapes.current.training_calls and not watcher.tapes.current.passes
+        ):
             return
-        if not threads.is_idle(watcher.owner):
+        if not threads.is_idle(watcher.listener.owner):
             return
-        if watcher.passes or len(watcher.optimizers):
+        if watcher.counts.passes or len(watcher.optimizers):
             # Otherwise it only serves the watched thread's training, as a thread that prepares batches does.
             trained = {id(weight) for weight in module.parameters() if weight.requires_grad}
             owned = (map(id, parameters_of(optimizer)) for optimizer, _ in watcher.optimizers.items())
@@ -120,17 +127,18 @@ class ModuleHooks:
 
     def _module(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder, watcher = self.recorder, self.watcher
-        root, tape = watcher.roots.by_id.get(id(module)), watcher.tape
-        if watcher.stretch is not None:
-            if watcher.is_resting and root is not None and self._can_go_untaped(module, root, tape):
+        root, tape = watcher.roots.by_id.get(id(module)), watcher.tapes.current
+        if watcher.stretches.current is not None:
+            if watcher.listener.is_untaped and root is not None and self._can_go_untaped(module, root, tape):
                 return self._untaped(root, tape, inputs, kwargs)
             if root is not None and root.is_loss:
-                watcher.stretch.computes_a_score |= watcher.stretch.follows_a_model
-            watcher.end_stretch()
-        # A routine call skips this. Stand-in tensors are never held, so at worst it cannot be replayed.
+                watcher.stretches.end_at_loss()
+            else:
+                watcher.stretches.end()
+        # A routine call skips this. A tracer's tensors are never held, so at worst it cannot be replayed.
         if (
             root is None
-            or root.turn != watcher.turns
+            or root.turn != watcher.tapes.turns
             or not tape.training_calls
             or tape.updated_by_hand
             or (not tape.module_calls % _CALLS_BETWEEN_LOOKS and tape.is_full_or_finished())
@@ -138,7 +146,7 @@ class ModuleHooks:
             if is_being_traced():
                 return None
             with without_function_modes():
-                root, tape = self._enter(module, inputs, kwargs), watcher.tape
+                root, tape = self._enter(module, inputs, kwargs), watcher.tapes.current
         random = recorder.random_state() if root.may_be_random else None
         number = recorder.append(calls.MODULE, root.alive, inputs, kwargs, sys._getframe(2), random, next_node_number())
         tape.module_calls += 1
@@ -148,23 +156,23 @@ class ModuleHooks:
             if (
                 root.writes_inputs is False
                 and not root.is_compiled
-                and (0 <= root.first_trained < (watcher.updates or watcher.step) or not root.has_weights)
+                and (0 <= root.first_trained < (watcher.counts.updates or watcher.counts.step) or not root.has_weights)
             ):
                 return recorder.register_last
         return None if is_being_traced() else self._watch_closely(root, tape, number, (inputs, kwargs))
 
     def _can_go_untaped(self, module: Module, root: Root, tape: Tape) -> bool:
         """A root's first call on each tape is taped, which keeps its buffers under watch."""
-        following = self.watcher.stretches.get(id(module))
-        if following is None or id(module) not in self.watcher.dear or following.carries_gradients or following.written:
+        following = self.watcher.stretches.costly_after(module)
+        if following is None or following.needs_taping or following.written:
             return False
-        if following.computes_a_score:
-            return False
-        is_routine = root.turn == self.watcher.turns and tape.untaped_calls < _UNTAPED_CALLS and not root.is_compiled
+        is_routine = (
+            root.turn == self.watcher.tapes.turns and tape.untaped_calls < _UNTAPED_CALLS and not root.is_compiled
+        )
         return is_routine and not (is_grad_enabled() or tape.updated_by_hand or is_being_traced())
 
     def _untaped(self, root: Root, tape: Tape, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call without gradients, in a rest. It is taped after all if it returns NaN or +inf."""
+        """A call without gradients, in an untaped stretch. It is taped after all if it returns NaN or +inf."""
         recorder, watcher = self.recorder, self.watcher
         random = random_state(recorder.accelerators) if root.may_be_random else None
 
@@ -172,8 +180,8 @@ class ModuleHooks:
             if not may_be_alarming(result):
                 tape.untaped_calls += 1
                 tape.calls_before += 1
-            elif tape is watcher.tape:
-                watcher.end_stretch()
+            elif tape is watcher.tapes.current:
+                watcher.stretches.end()
                 number = recorder.append(calls.MODULE, root.alive, inputs, kwargs, sys._getframe(1), random)
                 tape.module_calls += 1
                 self._watch_closely(root, tape, number, ())(result)
@@ -182,14 +190,14 @@ class ModuleHooks:
 
     def _enter(self, module: Module, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Root:
         watcher = self.watcher
-        if watcher.tape.entries or watcher.tape.updated_by_hand:
+        if watcher.tapes.current.entries or watcher.tapes.current.updated_by_hand:
             self.recorder.turn_if_due(inputs, True)
-        root, tape = watcher.roots.by_id.get(id(module)), watcher.tape
+        root, tape = watcher.roots.by_id.get(id(module)), watcher.tapes.current
         if root is None or root.is_lazy:
             root = watcher.roots.add(module)
             self.recorder.accelerators |= root.accelerators
-        if root.turn != watcher.turns:
-            root.turn = watcher.turns
+        if root.turn != watcher.tapes.turns:
+            root.turn = watcher.tapes.turns
             if root.is_small:
                 tape.kept_alive.append(module)
             if root.has_state:
@@ -216,15 +224,15 @@ class ModuleHooks:
                 root.writes_inputs = root.writes_inputs or any(torch_compat.version_of(t) != v for t, v in versions)
                 # A loss or metric without weights only measures what a model made.
                 is_model = root.has_weights or (tape.module_calls == 1 and not root.is_loss)
-                if is_model and not (is_grad_enabled() or root.is_metric) and tape is self.watcher.tape:
+                if is_model and not (is_grad_enabled() or root.is_metric) and tape is self.watcher.tapes.current:
                     recorder.outputs.note(number, tensors_in(result), root)
-                elif is_model and is_grad_enabled() and root.first_trained in (-1, self.watcher.step):
+                elif is_model and is_grad_enabled() and root.first_trained in (-1, self.watcher.counts.step):
                     # Each call replaces the last, whose batch the script may have dropped.
-                    root.training_maxima, root.first_trained = maxima(tensors_in(result)), self.watcher.step
+                    root.training_maxima, root.first_trained = maxima(tensors_in(result)), self.watcher.counts.step
                 if check_updates is not None:
                     check_updates()
                 if not (is_grad_enabled() or root.is_loss):
-                    self.watcher.begin_stretch(id(root.alive()), _CALLS_PER_MODULE_CALL)
+                    self.watcher.stretches.begin(root.alive(), _CALLS_PER_MODULE_CALL)
 
         return finish
 
@@ -236,7 +244,7 @@ class ModuleHooks:
             is_news = id(module) in watcher.roots.members and (
                 name != "training" or module.__dict__.get(name) is not value
             )
-            if is_news and watcher.owner == get_ident() and watcher.observer is None:
+            if is_news and watcher.listener.owner == get_ident() and watcher.listener.observer is None:
                 with watcher.fail_open:
                     note(self, module, name, value)
             with OWN_FRAME_HIDDEN:
@@ -245,7 +253,7 @@ class ModuleHooks:
         return hook
 
     def _note_attribute(self, module: Module, name: str, value: Any) -> None:
-        watcher, tape = self.watcher, self.watcher.tape
+        watcher, tape = self.watcher, self.watcher.tapes.current
         table = torch_compat.table_holding(module, name)
         old = table.get(name, ABSENT)
         is_property = isinstance(getattr(type(module), name, None), property)
@@ -257,9 +265,9 @@ class ModuleHooks:
                     return
                 old = old if old.grad_fn is None else old.detach()
             tape.attributes.setdefault((id(table), name), (table, old))
-            if watcher.listening == watcher.owner:
+            if watcher.listener.listening == watcher.listener.owner:
                 if isinstance(value, Tensor) and value.grad_fn is not None:
-                    watcher.note_held_graph(torch_compat.node_number(value.grad_fn))
+                    watcher.stretches.note_held_graph(torch_compat.node_number(value.grad_fn))
                 kept = (value,) if isinstance(value, Tensor) else ()
                 target = (table, name, None if kept else value)
                 self.recorder.append(calls.SET_ATTRIBUTE, target, kept, None, sys._getframe(1))

@@ -30,14 +30,14 @@ class UpdateHooks:
         self._during_update = Patches()
 
     def install(self, patches: Patches) -> None:
-        waves_through = self.updates.waves_through
+        skips_check = self.updates.skips_check
 
         def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_dynamo_compiling():
                 return None
-            if waves_through is not None and self._running is None and len(args) == 1 and not kwargs:
+            if skips_check is not None and self._running is None and len(args) == 1 and not kwargs:
                 with self.watcher.fail_open:
-                    if waves_through(optimizer):
+                    if skips_check(optimizer):
                         return None
             return self._before_step(optimizer, args, kwargs, sys._getframe(1))
 
@@ -63,15 +63,20 @@ class UpdateHooks:
         watcher = self.watcher
         notes = watcher.optimizers.ensure(optimizer, OptimizerNotes)
         notes.thread = get_ident()
-        if watcher.owner != get_ident():
+        if watcher.listener.owner != get_ident():
             watcher.follow_thread()
-            if watcher.owner != get_ident():
-                if watcher.owner != RETIRED and scaler is None and current_node() is None:
+            if watcher.listener.owner != get_ident():
+                if watcher.listener.owner != RETIRED and scaler is None and current_node() is None:
                     self.updates.judge_elsewhere(optimizer)
                 return None
         if self._running is not None:
             self._recover()
-        if self._running is not None or watcher.is_capturing or torch_compat.is_being_traced() or current_node():
+        if (
+            self._running is not None
+            or watcher.listener.is_capturing
+            or torch_compat.is_being_traced()
+            or current_node()
+        ):
             return None
         self._running = update = Update(optimizer, notes, scaler, self.updates.engine, frame=frame)
         if scaler is None and watcher.settings.on_fault == "skip":
@@ -82,10 +87,10 @@ class UpdateHooks:
             self._during_update.undo()
             self._during_update.wrap(*torch_compat.PROFILER_EXIT, self._exit_hook)
         # A step inside a module or a compiled function finds the watcher paused already.
-        if watcher.listening != BUSY:
-            update.depth = watcher.pause()
-        if watcher.stretch is not None:
-            watcher.end_stretch()
+        if watcher.listener.listening != BUSY:
+            update.depth = watcher.listener.pause()
+        if watcher.stretches.current is not None:
+            watcher.stretches.end()
         return update
 
     def _leave(self) -> None:
@@ -93,10 +98,10 @@ class UpdateHooks:
         if update is not None:
             # The frame holds the closure, which holds this: a cycle that would keep the step's tensors alive.
             update.frame = None
-            if self.watcher.mode is None:
+            if self.watcher.listener.mode is None:
                 self._during_update.undo()
-            if update.depth is not None and self.watcher.listening in (BUSY, RETIRED):
-                self.watcher.resume(update.depth)
+            if update.depth is not None and self.watcher.listener.listening in (BUSY, RETIRED):
+                self.watcher.listener.resume(update.depth)
 
     def _recover(self) -> None:
         """A step that raised never reached its post-hook. Its frame has left the stack."""
@@ -106,33 +111,33 @@ class UpdateHooks:
         if frame is None:
             self._leave()
 
-    def _guarded(self, action: Any, update: Update) -> None:
+    def _fail_open(self, action: Any, update: Update) -> None:
         try:
             try:
-                if self.watcher.owner != RETIRED:
+                if self.watcher.listener.owner != RETIRED:
                     with torch_compat.without_function_modes():
                         action(update)
             except Exception as error:
                 self.watcher.disable_after_error(error)
-        except BaseException:
+        except BaseException as error:
             # The script may catch this and train on.
             self._leave()
-            if self.watcher.owner != RETIRED:
+            if self.watcher.listener.owner != RETIRED:
                 with torch_compat.without_function_modes():
-                    self.updates.abandon(update)
+                    self.updates.abandon(update, error)
             raise
 
     def _end(self, frame: FrameType) -> None:
         running = self._running
         if running is not None and running.frame is frame:
             try:
-                self._guarded(self.updates.finish, running)
+                self._fail_open(self.updates.finish, running)
             finally:
                 self._leave()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
-        if self.watcher.observer is not None:
-            return self.watcher.observer.before_step(optimizer)
+        if self.watcher.listener.observer is not None:
+            return self.watcher.listener.observer.before_step(optimizer)
         update = None
         try:
             update = self._begin(optimizer, None, frame)
@@ -143,7 +148,7 @@ class UpdateHooks:
         is_positional = len(args) > 1 and callable(args[1])
         update.closure = args[1] if is_positional else kwargs.get("closure")
         if update.closure is None:
-            self._guarded(self.updates.judge, update)
+            self._fail_open(self.updates.judge, update)
             if update.is_skipped and update.step_cell is not None:
                 skipping.leave_out(optimizer, update.step_cell)
             return None
@@ -159,10 +164,10 @@ class UpdateHooks:
 
         def closure(*args: Any, **kwargs: Any) -> Any:
             if update.closure_calls:
-                self._guarded(self.updates.next_closure_call, update)
+                self._fail_open(self.updates.next_closure_call, update)
             update.closure_calls += 1
             if update.depth is not None:
-                watcher.resume(update.depth)
+                watcher.listener.resume(update.depth)
             try:
                 loss = update.closure(*args, **kwargs)
             except BaseException as error:
@@ -171,8 +176,8 @@ class UpdateHooks:
                 self._running = update.frame = None
                 raise
             if update.depth is not None:
-                update.depth = watcher.pause()
-            self._guarded(self.updates.judge, update)
+                update.depth = watcher.listener.pause()
+            self._fail_open(self.updates.judge, update)
             if update.is_skipped:
                 raise skipping.SkipUpdate(loss)
             return loss
@@ -184,14 +189,14 @@ class UpdateHooks:
         watcher = self.watcher
 
         def open_range(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or watcher.is_resting or watcher.listening != get_ident():
+            if is_dynamo_compiling() or watcher.listener.is_untaped or watcher.listener.listening != get_ident():
                 return original(*args, **kwargs)
             # Only whynan's mode is taken off. The script's own must hear what it would hear unwatched.
-            depth = watcher.pause()
+            depth = watcher.listener.pause()
             try:
                 return original(*args, **kwargs)
             finally:
-                watcher.resume(depth)
+                watcher.listener.resume(depth)
 
         return open_range
 
@@ -210,13 +215,13 @@ class UpdateHooks:
                     frame = frame and frame.f_back
                 if frame is running.frame:
                     self._leave()
-            if watcher.is_resting or watcher.listening != get_ident():
+            if watcher.listener.is_untaped or watcher.listener.listening != get_ident():
                 return original(*args)
-            depth = watcher.pause()
+            depth = watcher.listener.pause()
             try:
                 return original(*args)
             finally:
-                watcher.resume(depth)
+                watcher.listener.resume(depth)
 
         return close_range
 
@@ -225,14 +230,14 @@ class UpdateHooks:
             if is_dynamo_compiling():
                 return original(scaler, optimizer, *args, **kwargs)
             frame, update = sys._getframe(), None
-            if self.watcher.observer is not None:
-                self.watcher.observer.before_step(optimizer)
+            if self.watcher.listener.observer is not None:
+                self.watcher.listener.observer.before_step(optimizer)
             elif scaler.is_enabled():
                 with self.watcher.fail_open:
                     update = self._begin(optimizer, scaler, frame)
             try:
                 if update is not None:
-                    self._guarded(self.updates.judge, update)
+                    self._fail_open(self.updates.judge, update)
                 result = None
                 if update is None or not update.is_skipped:
                     result = original(scaler, optimizer, *args, **kwargs)
@@ -256,11 +261,11 @@ class UpdateHooks:
                 return original(optimizer, param_group)
             watcher = self.watcher
             with watcher.fail_open:
-                if watcher.observer is None and watcher.owner != RETIRED:
-                    if watcher.owner != get_ident():
+                if watcher.listener.observer is None and watcher.listener.owner != RETIRED:
+                    if watcher.listener.owner != get_ident():
                         watcher.follow_thread()
                     if not len(self.updates.notes):
-                        watcher.setup_ends = watcher.tape.first_slot, len(watcher.tape.entries)
+                        watcher.tapes.note_end_of_setup()
                     self.updates.pass_over_failed_test()
                     notes = self.updates.notes_of(optimizer)
                     notes.group_sites.append(calling_site())
@@ -268,7 +273,7 @@ class UpdateHooks:
             with OWN_FRAME_HIDDEN:
                 original(optimizer, param_group)
             with watcher.fail_open:
-                if watcher.observer is None and watcher.owner != RETIRED:
+                if watcher.listener.observer is None and watcher.listener.owner != RETIRED:
                     self.updates.carry_count_over(optimizer)
 
         return add_param_group
@@ -282,8 +287,8 @@ class UpdateHooks:
                 return original(*args, **kwargs)
             try:
                 watcher.optimizers.ensure(args[0], OptimizerNotes).thread = thread = get_ident()
-                if watcher.listening != thread and watcher.observer is None:
-                    if watcher.owner != thread:
+                if watcher.listener.listening != thread and watcher.listener.observer is None:
+                    if watcher.listener.owner != thread:
                         watcher.follow_thread()
                     elif self._running is not None:
                         self._recover()
@@ -298,5 +303,5 @@ class UpdateHooks:
         return zero_grad
 
 
-for _method in (UpdateHooks._guarded, UpdateHooks._begin, UpdateHooks._end, UpdateHooks._recover):
+for _method in (UpdateHooks._fail_open, UpdateHooks._begin, UpdateHooks._end, UpdateHooks._recover):
     torch_compat.hide_from_compiler(_method, callees_too=True)

@@ -34,23 +34,25 @@ class Recorder:
         self.updates, self.watcher = updates, updates.watcher
         self.by_hand = HandUpdates(updates)
         self.outputs = updates.outputs
+        self._tapes = self.watcher.tapes
         self.accelerators: set[torch.device] = set()
         # The tape and the line of the last entry.
         self._turn = 0
         self.site: Site | None = None
-        self.watcher.may_rest, self.watcher.is_calm = not self.watcher.settings.tape_all, self.outputs.are_finite
+        if not (self.watcher.settings.tape_all or self.watcher.counts.is_rerun):
+            self.watcher.stretches.allow_untaped(self.outputs.are_finite)
 
     def slot_of(self, tensor: Tensor) -> Slot:
-        tape = self.watcher.tape
+        tape = self._tapes.current
         known = tape.known.get(id(tensor))
         if known is not None and known[0]() is tensor:
             return known[1]  # type: ignore[return-value]
         with without_function_modes():
-            slot = tape.hold(tensor, self.watcher.older.get(id(tensor)), self.site)
+            slot = tape.hold(tensor, self._tapes.older.get(id(tensor)), self.site)
             if tape.foreign and tape.foreign[-1] == id(tensor):
                 self.watcher.provenance.note_copy(tensor, tape.held[slot].fetch())
             if (node := tape.held[slot].node) is not None:
-                self.watcher.note_held_graph(node[0])
+                self.watcher.stretches.note_held_graph(node[0])
             return slot
 
     def append(
@@ -64,8 +66,7 @@ class Recorder:
         first_node: int = 0,
     ) -> int:
         """Tape a call that is about to run, and return its number. `frame` is any frame at or below the user's."""
-        watcher = self.watcher
-        tape, self._turn = watcher.tape, watcher.turns
+        tape, self._turn = self._tapes.current, self._tapes.turns
         site: Site | None
         walker, library = frame, None
         while walker is not None:
@@ -96,7 +97,7 @@ class Recorder:
         if is_grad_enabled() and not any_autocast_enabled():
             context = WITH_GRAD
         else:
-            context = current_context(watcher.provenance.autocast_site)
+            context = current_context(self.watcher.provenance.autocast_site)
         del tape.deferred_frees[-3:]
         entries = tape.entries
         entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node, library))
@@ -104,14 +105,14 @@ class Recorder:
 
     def record(self, *call: Any) -> Callable[[Any], None]:
         """`append`, for a call whose result is wanted too. Returns what to call with that result."""
-        if self.watcher.is_resting:
-            self.watcher.end_stretch()
-        return partial(self.register, self.watcher.tape, self.append(*call))
+        if self.watcher.listener.is_untaped:
+            self.watcher.stretches.end()
+        return partial(self.register, self._tapes.current, self.append(*call))
 
     def register_last(self, result: Any) -> None:
         """`register`, for a call during which nothing else was taped."""
-        tape = self.watcher.tape
-        if self._turn != self.watcher.turns:
+        tape = self._tapes.current
+        if self._turn != self._tapes.turns:
             return
         if type(result) is Tensor:
             tape.results[len(tape.entries) - 1] = slot = Slot(tape.next_slot)
@@ -122,7 +123,7 @@ class Recorder:
 
     def register(self, tape: Tape, number: int, result: Any) -> None:
         """Give slots to the tensors that entry `number` returned."""
-        if tape is not self.watcher.tape or type(result) in ATOMS:
+        if tape is not self._tapes.current or type(result) in ATOMS:
             return
         site, first, known = tape.entries[number][5], tape.next_slot, tape.known
         tensors = tensors_in(result)
@@ -138,24 +139,24 @@ class Recorder:
 
     def read_gradient(self, getter: Any, args: tuple[Any, ...], gradient: Tensor | None) -> None:
         """Trainers read each parameter's `.grad` several times a step. Once after each backward pass is enough."""
-        tape = self.watcher.tape
+        tape = self._tapes.current
         known = tape.known.get(id(gradient))
         if gradient is None or (known is not None and known[0]() is gradient and known[1] in tape.gradients_read):
             return
         if tape.is_too_long():
             self.turn_if_due((), False)
-            tape = self.watcher.tape
+            tape = self._tapes.current
         self.append(calls.PURE, getter, args, None, sys._getframe(2))
         tape.gradients_read.add(tape.next_slot)
         self.register_last(gradient)
 
     def random_state(self) -> RandomState:
-        self.watcher.tape.held_bytes += RANDOM_STATE_BYTES
+        self._tapes.current.held_bytes += RANDOM_STATE_BYTES
         return random_state(self.accelerators)
 
     def turn_if_due(self, args: tuple[Any, ...], is_module: bool) -> None:
         """End the tape where no optimizer does: after a hand-written update, or when it has grown long."""
-        tape = self.watcher.tape
+        tape = self._tapes.current
         if tape.updated_by_hand:
             with without_function_modes():
                 if is_module or (is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))):
@@ -164,7 +165,7 @@ class Recorder:
         is_training = bool(tape.training_calls or tape.passes)
         if tape.is_too_long() or (is_module and tape.module_calls and tape.held_bytes > NEARLY_FULL_BYTES):
             self.turn_between_updates()
-            self.watcher.tape.cut_short = is_training
+            self._tapes.current.cut_short = is_training
         elif is_module and not is_training:
             calls_allowed = _QUIET_CALLS // 4 if is_grad_enabled() else _QUIET_CALLS
             is_heavy = tape.held_bytes > _QUIET_BYTES and tape.module_calls > 0

@@ -59,12 +59,17 @@ class SavingHooks:
         """To pickle, NumPy or an exporter, perhaps. Where everything is taped, each write has been noted already."""
         watcher = self._watcher
         # Each part of a model is asked in turn, with a prefix.
-        if watcher.is_resting and watcher.is_listening and not kwargs.get("prefix") and len(args) == 1:
-            depth = watcher.pause()
+        if (
+            watcher.listener.is_untaped
+            and watcher.listener.is_listening
+            and not kwargs.get("prefix")
+            and len(args) == 1
+        ):
+            depth = watcher.listener.pause()
             try:
                 self._saved.keep_in_mind(args[0])
             finally:
-                watcher.resume(depth)
+                watcher.listener.resume(depth)
 
     def _copied(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
         self._saved.note_copy(args[0])

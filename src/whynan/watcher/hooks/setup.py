@@ -47,7 +47,6 @@ class SetupHooks:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.watcher = recorder, recorder.watcher
         self.provenance = self.watcher.provenance
-        self._capture_depth: int | None = None
 
     def install(self, patches: Patches) -> None:
         watcher = self.watcher
@@ -98,12 +97,12 @@ class SetupHooks:
 
     def _entered_autocast(self, args: Any, kwargs: Any, _: Any) -> None:
         provenance = self.provenance
-        if self.watcher.owner != get_ident() or not torch_compat.any_autocast_enabled():
+        if self.watcher.listener.owner != get_ident() or not torch_compat.any_autocast_enabled():
             return
         site = calling_site()
         if site not in provenance.autocast_frameworks and len(provenance.autocast_frameworks) < _AUTOCAST_LINES:
             provenance.autocast_frameworks[site] = calling_framework(sys._getframe(1))
-        if self.watcher.listening == BUSY:
+        if self.watcher.listener.listening == BUSY:
             provenance.inner_autocast_site = site
         else:
             provenance.autocast_site = site
@@ -120,7 +119,7 @@ class SetupHooks:
 
     def _cast(self, original: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         module = args[0]
-        before, tape = _placement(module), self.watcher.tape
+        before, tape = _placement(module), self.watcher.tapes.current
         is_narrowing = casts.is_narrowing(args[1] if len(args) > 1 else kwargs["fn"], before)
         extremes = casts.beyond_float16(module) if is_narrowing else []
         if tape.module_calls and any(dtype in HALF_TYPES for dtype, _ in before):
@@ -131,7 +130,7 @@ class SetupHooks:
         def finish(_: Any) -> None:
             for owner, name, number in extremes:
                 if (tensor := getattr(owner, name)).dtype is torch.float16 and is_bad(tensor):
-                    overflow = CastOverflow(calling_site(), self.watcher.step, number, "float16")
+                    overflow = CastOverflow(calling_site(), self.watcher.counts.step, number, "float16")
                     self.provenance.of_module(owner).overflows[name] = overflow
             after = _placement(module)
             if after != before:
@@ -142,7 +141,7 @@ class SetupHooks:
         return finish
 
     def _emptied(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
-        write = Write(calling_site(), self.watcher.step, unwritten=True)
+        write = Write(calling_site(), self.watcher.counts.step, unwritten=True)
         with torch_compat.without_function_modes():
             for tensor in filter(has_storage, (*args[0].parameters(), *args[0].buffers())):
                 version = 0 if tensor.is_inference() else torch_compat.version_of(tensor)
@@ -150,7 +149,7 @@ class SetupHooks:
 
     def _made_parameter(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         """The result that it was made from dies at once, and no function mode hears of the new object."""
-        tape = self.watcher.tape
+        tape = self.watcher.tapes.current
         data: Any = args[1] if len(args) > 1 else kwargs.get("data")
         alive, slot, _ = tape.known.get(id(data), (None, None, None))
         if alive is not None and slot is not None and id(alive()) == id(data) and slot not in tape.held:
@@ -161,7 +160,7 @@ class SetupHooks:
     def _state_replaced(self, module: Module) -> None:
         """Nothing taped so far can be run again on these weights."""
         watcher = self.watcher
-        if watcher.tape.module_calls or not (watcher.step and watcher.tape.passes):
+        if watcher.tapes.current.module_calls or not (watcher.counts.step and watcher.tapes.current.passes):
             self.recorder.turn_between_updates()
         for member in module.modules():
             watcher.roots.changed(member)
@@ -182,13 +181,13 @@ class SetupHooks:
 
     def _load_state(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
-        if self.watcher.failed_test is not None:
+        if self.watcher.pending.failed_test is not None:
             # The script has given up, and goes back to its best weights. The diagnosis needs these.
             weights = [weight.detach() for weight in module.parameters() if has_storage(weight)]
             if free_memory.can_spare(sum(weight.nbytes for weight in weights)):
-                self.watcher.failed_test[0].tape.overwritten += [(w, w.to("cpu", copy=True)) for w in weights]
+                self.watcher.pending.failed_test[0].tape.overwritten += [(w, w.to("cpu", copy=True)) for w in weights]
         # Before the load, so that the tape's buffers are checked as the script left them.
-        if self.watcher.tape.module_calls and not self.watcher.tape.passes:
+        if self.watcher.tapes.current.module_calls and not self.watcher.tapes.current.passes:
             self.recorder.turn_between_updates()
 
         def finish(_: Any) -> None:
@@ -199,11 +198,11 @@ class SetupHooks:
                 if notes.loaded.bad_keys:
                     self.recorder.updates.saved.note_loaded(list(module.modules()))
                     self._say_if_nan(notes.loaded, state)
-            self.provenance.last_load_step = self.watcher.step
+            self.provenance.last_load_step = self.watcher.counts.step
             self.provenance.has_loaded_file |= notes.loaded.file is not None
             self.watcher.roots.forget_buffers_of(module)
             # What was taped so far ran on other weights. In mid-step the tape has to go on all the same.
-            tape = self.watcher.tape
+            tape = self.watcher.tapes.current
             if not (tape.training_calls or tape.passes):
                 self.watcher.start_new_tape()
 
@@ -212,7 +211,7 @@ class SetupHooks:
     def _say_if_nan(self, load: Load, state: Any) -> None:
         """It is no fault yet, since nothing may ever use it."""
         keys = [key for key in load.bad_keys if has_nan(state[key])]
-        if keys and load.file is not None and self.watcher.owner == get_ident():
+        if keys and load.file is not None and self.watcher.listener.owner == get_ident():
             more = f" and {plural(len(keys) - 1, 'more tensor')}" if keys[1:] else ""
             self.watcher.say_once(printable(f"{load.file.path} holds NaN in `{keys[0]}`{more}.", 1000))
 
@@ -233,11 +232,11 @@ class SetupHooks:
         is_clean = all_finite(read_scalars([squared_norms(list(tensors.values()))])[0])
         bad = {} if is_clean else {key: self._bad_in_file(value) for key, value in tensors.items() if is_bad(value)}
         file = next(filter(None, map(self.provenance.file_of, tensors.values())), None)
-        return Load(calling_site(), self.watcher.step, file, frozenset(tensors), bad)
+        return Load(calling_site(), self.watcher.counts.step, file, frozenset(tensors), bad)
 
     def _bad_in_file(self, tensor: Tensor) -> tuple[LoadedFile, str] | None:
         """The script may have cast or moved what it read."""
-        for candidate in (tensor, self.watcher.tape.source_of(tensor)):
+        for candidate in (tensor, self.watcher.tapes.current.source_of(tensor)):
             place = self.provenance.file_of_storage(storage_of(candidate))
             if candidate is not None and place is not None and is_bad(candidate):
                 return place
@@ -261,17 +260,14 @@ class SetupHooks:
         watcher = self.watcher
 
         def capture_begin(*args: Any, **kwargs: Any) -> Any:
-            if watcher.listening == get_ident():
-                self._capture_depth, watcher.is_capturing = watcher.pause(), True
+            if watcher.listener.listening == get_ident():
+                watcher.listener.begin_graph_capture()
             return original(*args, **kwargs)
 
         return capture_begin
 
     def _capture_ended(self, args: Any, kwargs: Any, _: Any) -> None:
-        depth, self._capture_depth = self._capture_depth, None
-        if depth is not None and self.watcher.listening == BUSY:
-            self.watcher.is_capturing = False
-            self.watcher.resume(depth)
+        self.watcher.listener.end_graph_capture()
 
 
 def _placement(module: Module) -> set[tuple[torch.dtype, torch.device]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import weakref
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -23,13 +24,22 @@ from whynan.capture.batches import BatchPart
 from whynan.capture.provenance import Write
 from whynan.capture.tape import Held, Tape
 from whynan.support.sites import user_site
-from whynan.watcher.checks.own_tests import Guards
+from whynan.watcher.checks.own_tests import OwnTests
 from whynan.watcher.hooks.recorder import Recorder
 
-_LOSSES_KEPT = 4096
 _COPIED_WHOLE_BYTES = 1 << 20
-# What to do once a call has returned; or, if it is True, not to make the call at all.
-Sequel = Callable[[Any], None] | bool | None
+
+
+class Instead(enum.Enum):
+    """What the mode does in place of a call."""
+
+    # It writes to a weight, in an update that is being skipped.
+    LEAVE_OUT = enum.auto()
+
+
+LEAVE_OUT: Final = Instead.LEAVE_OUT
+# What is left to do about a call that has been heard: something with its result, not to make it, or nothing.
+Handling = Callable[[Any], None] | Instead | None
 
 
 class SpecialCalls:
@@ -39,7 +49,7 @@ class SpecialCalls:
         self.recorder, self.watcher = recorder, recorder.watcher
         # What a GradScaler was last asked to scale.
         self.unscaled: list[tuple[Slot | None, PendingScalar]] = []
-        self._guards = Guards(self.watcher)
+        self._own_tests = OwnTests(self.watcher)
         self._handlers = {
             calls.READOUT: self._readout,
             calls.BACKWARD: self._backward,
@@ -49,28 +59,28 @@ class SpecialCalls:
             calls.COLLECTIVE: self._collective,
         }
 
-    def hear(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def hear(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         with torch_compat.without_function_modes():
             return self._handlers.get(kind, self._general)(kind, function, args, kwargs, frame)
 
-    def _general(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _general(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         targets = calls.targets_of(kind, function, args, kwargs)
         may_be_random = kind == calls.RANDOM or (kind in (calls.WRITE, calls.MAYBE_WRITE) and calls.is_random(function))
         if may_be_random:
             self._learn_device(args, kwargs)
-            self.watcher.tape.random_calls += 1
-            if self.watcher.tape.is_too_long():
+            self.watcher.tapes.current.random_calls += 1
+            if self.watcher.tapes.current.is_too_long():
                 self.recorder.turn_if_due((), False)
         random = self.recorder.random_state() if may_be_random else None
         register = self.recorder.record(kind, function, args, kwargs, frame, random)
         is_zeroing = kind == calls.WRITE and function.__name__ in ("zero_", "_foreach_zero_")
-        if is_zeroing and self.watcher.losses and self._may_be_gradient(tensors_in(targets)[:1]):
-            self.watcher.clear_losses()
+        if is_zeroing and self.watcher.pending.losses and self._may_be_gradient(tensors_in(targets)[:1]):
+            self.watcher.pending.set_losses_aside()
         if targets is None or torch_compat.is_being_traced():
             return register
         index = args[1] if function.__name__ == "__setitem__" else ...
         after = self._before_write([targets] if isinstance(targets, Tensor) else tensors_in(targets), index)
-        if kind == calls.WRITE or after is True:
+        if kind == calls.WRITE or after is LEAVE_OUT:
             return after
 
         def finish(result: Any) -> None:
@@ -81,18 +91,20 @@ class SpecialCalls:
         return finish
 
     def _has_gradient_to_apply(self, leaf: Tensor) -> bool:
-        return bool(self.watcher.losses) and leaf.grad is not None and self._may_be_gradient([leaf.grad])
+        return bool(self.watcher.pending.losses) and leaf.grad is not None and self._may_be_gradient([leaf.grad])
 
     def _may_be_gradient(self, tensors: list[Tensor]) -> bool:
         """A script drops a step by zeroing its gradients, but it zeroes meters too."""
         watcher = self.watcher
         if not len(watcher.optimizers) or not all(map(has_storage, tensors)):
             return True
-        if all(type(loss) is float and math.isfinite(loss) for _, loss in watcher.losses):
-            return bool(watcher.tape.gradients_read)  # With finite losses a wrong guess only affects the history.
+        if all(type(loss) is float and math.isfinite(loss) for _, loss in watcher.pending.losses):
+            return bool(
+                watcher.tapes.current.gradients_read
+            )  # With finite losses a wrong guess only affects the history.
         storages = set(map(torch_compat.storage_id, tensors))
         ours = (other for other, notes in watcher.optimizers.items() if notes.thread in (None, get_ident()))
-        weights: list[Tensor] = [weight for owner in watcher.tape.modules() for weight in owner.parameters()]
+        weights: list[Tensor] = [weight for owner in watcher.tapes.current.modules() for weight in owner.parameters()]
         weights += [weight for optimizer in ours for weight in parameters_of(optimizer)]
         gradients = (torch_compat.local_part(weight.grad) for weight in weights if weight.grad is not None)
         return any(has_storage(gradient) and torch_compat.storage_id(gradient) in storages for gradient in gradients)
@@ -104,10 +116,10 @@ class SpecialCalls:
         if isinstance(device, int | str | torch.device) and has_generator(torch.device(device)):
             self.recorder.accelerators.add(torch.device(device))
 
-    def _before_write(self, targets: list[Tensor], index: Any) -> Sequel:
+    def _before_write(self, targets: list[Tensor], index: Any) -> Handling:
         """The entry is on the tape already. Memory that the tape only holds is copied before it changes."""
-        watcher, tape, by_hand = self.watcher, self.watcher.tape, self.recorder.by_hand
-        write = Write(tape.entries[-1][5], watcher.step)
+        watcher, tape, by_hand = self.watcher, self.watcher.tapes.current, self.recorder.by_hand
+        write = Write(tape.entries[-1][5], watcher.counts.step)
         updated = []
         for target in targets:
             if not has_storage(target):
@@ -120,9 +132,9 @@ class SpecialCalls:
                         by_hand.begin()
                     if by_hand.is_skipping:
                         tape.skip_last()
-                        return True
+                        return LEAVE_OUT
                     updated.append(leaf)
-                if watcher.provenance.writes.get(target.untyped_storage()) is not None or not watcher.step:
+                if watcher.provenance.writes.get(target.untyped_storage()) is not None or not watcher.counts.step:
                     watcher.provenance.note_write(target, write, index)
                 continue
             parameter = self._parameter_behind(holder, tape)
@@ -132,17 +144,17 @@ class SpecialCalls:
                 updated.append(parameter)
             if updated and by_hand.is_skipping:
                 tape.skip_last()
-                return True
+                return LEAVE_OUT
             # After the check, which may stop the run before the write. An update belongs to the pass before it.
-            made = write._replace(step=watcher.step - watcher.counts_passes) if updated else write
+            made = write._replace(step=watcher.counts.step_of_last_pass) if updated else write
             is_state = watcher.provenance.note_write(target, made, index) or holder.live
             # One row of a replay buffer is copied, and not the buffer.
             part = target.detach()[index] if _picks_view(index) and target.nbytes > _COPIED_WHOLE_BYTES else target
-            if not tape.copy_before_write(part, is_state and not (by_hand.is_wary or watcher.is_rerun)):
+            if not tape.copy_before_write(part, is_state and not (by_hand.is_wary or watcher.counts.is_rerun)):
                 tape.skip_last()
         return self._checker(updated)
 
-    def _checker(self, parameters: list[Tensor]) -> Sequel:
+    def _checker(self, parameters: list[Tensor]) -> Handling:
         by_hand = self.recorder.by_hand
         if not (parameters and by_hand.is_wary):
             return None
@@ -157,7 +169,7 @@ class SpecialCalls:
     def _parameter_behind(self, holder: Held, tape: Tape) -> Tensor | None:
         """Also notes it for the next check. Set-up may leave anything in a parameter, so that is not checked."""
         parameter = holder.fetch() if holder.live else None
-        is_setup = not (self.watcher.step or tape.module_calls or tape.passes)
+        is_setup = not (self.watcher.counts.step or tape.module_calls or tape.passes)
         is_weight = isinstance(parameter, torch.nn.Parameter) or (
             parameter is not None and not self.recorder.by_hand.is_left_to_an_optimizer()
         )
@@ -165,17 +177,17 @@ class SpecialCalls:
             tape.written[id(parameter)] = weakref.ref(parameter)
         return parameter
 
-    def _setter(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _setter(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         watcher, by_hand = self.watcher, self.recorder.by_hand
         target, name = args[0], calls.name_of(function)
         if torch_compat.is_being_traced() or torch.nn.parameter.is_lazy(target):
             return None
-        tape = watcher.tape
+        tape = watcher.tapes.current
         slot = tape.entries[self.recorder.append(kind, function, args, kwargs, frame)][2][0]
         holder = tape.held.get(slot)
         if name == "grad":
             if args[1] is None and (isinstance(target, torch.nn.Parameter) or self._has_gradient_to_apply(target)):
-                watcher.clear_losses()
+                watcher.pending.set_losses_aside()
         elif name == "data" and holder is not None and holder.live:
             self._parameter_behind(holder, tape)
             is_update = target.requires_grad and by_hand.could_be_update()
@@ -183,9 +195,9 @@ class SpecialCalls:
                 by_hand.begin()
             if is_update and by_hand.is_skipping:
                 tape.skip_last()
-                return True
+                return LEAVE_OUT
             if has_storage(args[1]):
-                watcher.provenance.note_write(args[1], Write(tape.entries[-1][5], watcher.step))
+                watcher.provenance.note_write(args[1], Write(tape.entries[-1][5], watcher.counts.step))
             if not tape.keep_before_rebinding(target):
                 tape.skip_last()
             return self._checker([target] if is_update else [])
@@ -197,32 +209,32 @@ class SpecialCalls:
             # The flag has to be what it is now, whatever it was at the start of the step.
             tape.skip_last()
             if name.startswith("requires_grad") and not target.requires_grad:
-                watcher.provenance.unfreezing = Write(self.recorder.site, watcher.step)
+                watcher.provenance.unfreezing = Write(self.recorder.site, watcher.counts.step)
         elif name.startswith("requires_grad") and holder is not None and holder.node is None:
             if not isinstance(holder.source, BatchPart):
                 # It is a weight from here on, and is held as one at its next use.
                 tape.skip_last()
-                watcher.older[id(target)] = tape.known.pop(id(target))
+                watcher.tapes.hold_at_next_use(id(target))
         elif name.startswith("requires_grad") and holder is None and by_hand.could_be_update():
             self._note_new_leaf(target, slot)
         return None
 
     def _note_new_leaf(self, tensor: Tensor, slot: Slot) -> None:
         """`w = (w - rate * grad).requires_grad_()` is an update too, in a script that has no optimizer."""
-        tape = self.watcher.tape
-        awaits_optimizer = len(self.recorder.updates.notes) and not self.watcher.updates
+        tape = self.watcher.tapes.current
+        awaits_optimizer = len(self.recorder.updates.notes) and not self.watcher.counts.updates
         if not awaits_optimizer and tensor.grad_fn is None and tape.follows_from_gradient(slot):
             if not tape.updated_by_hand:
                 self.recorder.by_hand.begin()
             if self.recorder.by_hand.is_wary or is_host(tensor):
                 self.recorder.by_hand.check(tensor, slot)
 
-    def _backward(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _backward(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         if torch_compat.is_being_traced():
             return None
-        watcher, recorder, tape = self.watcher, self.recorder, self.watcher.tape
-        if watcher.stretch is not None:
-            watcher.end_stretch(carries_gradients=True)
+        watcher, recorder, tape = self.watcher, self.recorder, self.watcher.tapes.current
+        if watcher.stretches.current is not None:
+            watcher.stretches.end(carries_gradients=True)
         number = recorder.append(kind, function, args, kwargs, frame)
         returns_gradients = function.__name__ == "grad"
         if returns_gradients and (kwargs.get("create_graph") or len(recorder.updates.notes)):
@@ -232,45 +244,46 @@ class SpecialCalls:
             for root in args[:1] if isinstance(args[0], Tensor) else tensors_in(args[0]):
                 if root.numel() == 1:
                     losses.append((recorder.slot_of(root), pending_scalar(root)))
-        watcher.losses, watcher.cleared_losses = watcher.losses[-_LOSSES_KEPT:] + losses, []
+        watcher.pending.add_losses(losses)
 
         def finish(result: Any) -> None:
-            watcher.passes += 1
-            tape.passes += 1
-            tape.calls_before_backward = len(tape.training_calls)
-            tape.gradients_read.clear()
-            watcher.norms_before_clipping.clear()
+            watcher.end_backward_pass(tape)
             if returns_gradients:
                 recorder.register(tape, number, result)
                 with torch_compat.without_function_modes():
                     recorder.by_hand.returned = squared_norms(tensors_in(result))
                 # `autograd.grad` does not accumulate, so an earlier loss has no part in these gradients.
-                watcher.losses = losses
+                watcher.pending.replace_losses(losses)
 
         return finish
 
-    def _readout(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _readout(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         watcher, outputs, tensor = self.watcher, self.recorder.outputs, args[0]
-        known = watcher.tape.known.get(id(tensor))
+        known = watcher.tapes.current.known.get(id(tensor))
         is_on_tape = known is not None and known[0]() is tensor
         if not (is_on_tape or outputs.is_alert) or torch_compat.is_being_traced():
             return None
-        tape, number = watcher.tape, self.recorder.append(kind, function, args[:1], None, frame)
+        tape, number = watcher.tapes.current, self.recorder.append(kind, function, args[:1], None, frame)
 
         def finish(result: Any) -> None:
             if type(result) is float:
-                tape.readings[number] = watcher.last_reading = result
-            if is_on_tape and tape is watcher.tape and (type(result) is not float or not math.isfinite(result)):
+                tape.readings[number] = result
+                watcher.pending.note_reading(result)
+            if (
+                is_on_tape
+                and tape is watcher.tapes.current
+                and (type(result) is not float or not math.isfinite(result))
+            ):
                 with torch_compat.without_function_modes():
-                    self._guards.note_reading(tape, number, result, frame)
+                    self._own_tests.note_reading(tape, number, result, frame)
             is_ordinary = type(result) in (bool, int) or (type(result) is float and math.isfinite(result))
-            if (outputs.is_alert or not is_ordinary) and tape is watcher.tape:
+            if (outputs.is_alert or not is_ordinary) and tape is watcher.tapes.current:
                 with torch_compat.without_function_modes():
                     outputs.judge_readout(tensor, tape.entries[number][2][0], result)
 
         return finish
 
-    def _source(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _source(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         data = args[-1] if args else kwargs.get("data")
         if isinstance(data, Tensor | int | float):
             return self.recorder.record(calls.PURE, function, args, kwargs, frame)
@@ -278,13 +291,13 @@ class SpecialCalls:
         site = user_site(frame)
 
         def finish(result: Any) -> None:
-            self.watcher.older[id(result)] = weakref.ref(result), None, site
+            self.watcher.tapes.take_as_input(result, site)
 
         return finish
 
-    def _empty(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _empty(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         register = self.recorder.record(kind, function, args, kwargs, frame)
-        write = Write(self.watcher.tape.entries[-1][5], self.watcher.step, unwritten=True)
+        write = Write(self.watcher.tapes.current.entries[-1][5], self.watcher.counts.step, unwritten=True)
 
         def finish(result: Any) -> None:
             register(result)
@@ -294,13 +307,12 @@ class SpecialCalls:
 
         return finish
 
-    def _collective(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Sequel:
+    def _collective(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         """One rank cannot repeat a collective, so what it wrote is held like any tensor from outside."""
         watcher, site = self.watcher, user_site(frame)
         for tensor in tensors_in(args):
             if not tensor.requires_grad:
-                watcher.tape.known.pop(id(tensor), None)
-                watcher.older[id(tensor)] = weakref.ref(tensor), None, site
+                watcher.tapes.take_as_input(tensor, site)
         return None
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from whynan.incident.files import MIB
 
-MAX_TAPE_BYTES = 128 * MIB
+MAX_STEP_BYTES = 128 * MIB
 
 # "step" runs to the symptom, "birth" stops at the birth, "operator" is the birth's operator on recorded operands.
 Scope = Literal["step", "birth", "operator"]
@@ -63,7 +63,7 @@ class PartRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class TapeRecord:
+class StepRecord:
     """The whole file."""
 
     format: int

@@ -1,0 +1,167 @@
+"""The words for each fix, and for what came of its trial."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+from whynan.fixes.phrases import Phrase, PhraseKind
+from whynan.fixes.proposals import Finding
+from whynan.fixes.trials import TrialKind
+from whynan.records import Fix
+from whynan.report.causes import PADDING_COLLATE
+from whynan.support.numbers import number
+
+_LISTED = 6
+PHRASES: dict[PhraseKind, str] = {
+    "expression": "{code}",
+    "joined": "{first}; {second}",
+    "both": "{first} and {second}",
+    "as constant": "it turns this term into a constant, from which nothing is learnt",
+    "earlier line": "that line ran before this step",
+    "as skipping": "the whole loss is 0 on such a step; `--on-fault skip` drops those steps and lists their items",
+    "in numpy": "no replay reaches into NumPy",
+    "bounds": "bounds the amplification",
+    "equal weights": "a row that is masked throughout then has equal weights",
+    "loses sign": "the operand is negative, and this form loses the sign",
+    "stable": "the same function, computed stably",
+    "masks input": "masks the input, where the result was masked anyway",
+    "inside domain": "keeps it inside the domain",
+    "reaches -1": "the operand still reaches -1",
+    "cut off": "larger exponents are cut off, and get no gradient",
+    "biased": "the biased estimate is 0 for one element",
+    "adds nothing": "that sample adds nothing to the loss",
+    "zero term": "the term is 0 when there is nothing to average",
+    "in float32": "this expression in float32",
+    "finite mask": "a finite stand-in for the masked entries",
+    "off singular": "keeps the operand off the singular point",
+    "without term": "the model trains without it",
+    "all needed": "each birth lay behind the one before, so all are needed",
+    "log-probabilities": "`{function}` then gives log-probabilities",
+    "other callers": "`{function}` then gives log-probabilities; there are other callers or uses, "
+    "which have to be changed by hand",
+    "no log later": "{code}, and no log later",
+    "leave out term": "leave out the term `{code}`",
+    "still zero": "the operand is still 0 there",
+    "still out of range": "the operand is still out of range there",
+    "zeros in input": "zeros for the bad values in the input",
+    "zeros in field": "zeros for the bad values in `{name}`",
+    "zeros as data": "the model takes those zeros for data",
+    "earlier cast": "it has to act on the cast, which came before this step",
+    "cast to bfloat16": "cast to bfloat16 and not to float16",
+    "moves limit": "it only moves the limit",
+    "avoids kernel": "the faulty kernel is avoided, not mended",
+    "large input": "the input itself is that large, and needs scaling or cleaning",
+    "dtype": "{dtype}",
+    "dtype setting": "{dtype}: {setting}",
+    "float32 modules": "float32 for {names} only",
+    "each needed": "each of them is needed",
+    "crowded": "`{name}` still reaches {share} of {dtype}'s limit",
+    "float32 somewhere": "float32 for a few modules only",
+    "search cut short": "the search ran out of time or memory",
+    "no hook": "no communication hook",
+    "own gradients": "on this rank's gradients",
+    "coarse state": "the optimizer's state is still too coarse in this dtype",
+    "afresh": "start the optimizer afresh",
+    "averages lost": "its averages are lost",
+    "schedule still bad": "the schedule still gives no number here",
+    "mend kernel": "mend the kernel's indexing, so that it keeps inside its tensors and writes all of its output",
+    "until mended": "until then, its result depends on whatever lies in that memory",
+    "any call": "it shows the fault on any call",
+    "in place of": "in place of {number}",
+    "argument": "{module}({name}={value})",
+    "in optimizer": "{name}={value} in the optimizer",
+    "last rate": "keep the last finite learning rate, {number}",
+    "check kernel": "test it with `whynan.check_kernel({call}, ...)`",
+    "costs set-up": "it acts on set-up, and costs the time and memory of initialising every weight",
+    "not on meta": "build the model in memory, and not on `meta`",
+    "stay lost": "the lost values stay lost",
+    "fill": "{fill} for the bad values in `{name}`",
+    "fill several": "{fill} for the bad values in `{name}`, and likewise in {others} more",
+    "random start": "start `{name}` small and random, and not at zero",
+    "earlier steps": "it has to act on the steps before",
+    "just restored": "the fault came just after its state was restored",
+    "without state": "resume without the optimizer's state",
+    "load state": "load the optimizer's state with the weights",
+    "never decays": "the second moment then never decays",
+    "clip": "clip the gradients to a norm of 1",
+    "line search": 'line_search_fn="strong_wolfe"',
+    "warm up": "warm the learning rate up over {steps} steps",
+    "lower rate": "a lower learning rate",
+    "lower rate than": "a lower learning rate than {number}",
+    "rate edit": "a lower learning rate: `{new}` for `{old}`",
+    "rate edits": "a lower learning rate: `{new}` for `{old}`, and so on",
+    "not run without": "no step was run without it",
+    "only sample": "the batch has no other sample",
+    "replaced by others": "the step was finite with the batch's other items in its place",
+    "another will fail": "another sample like it will fail too",
+    "harmless item": "loaded again, that item was harmless, so it is not the item that is at fault",
+    "too many": "{failing:,} of {items} fail, too many to leave out",
+    "leave out": "leave out {noun} {listed}",
+    "several batches": "they lie in several batches of this step",
+    "all searched": "new data like this will fail too; all {items} were searched",
+    "part searched": "new data like this will fail too; {searched:,} of {total:,} items were searched",
+    "trial": "{ending}",
+    "unreached expression": "a change to that expression",
+    "spoiled before": "the step also reads a value that was bad before it began",
+    "next birth": "the next birth is at {file}:{line}, in `{code}`",
+    "wild loss": "finite, but the loss is {number}, where about {usual} is usual",
+    "wild norm": "finite, but the gradient norm is {number}, where about {usual} is usual",
+    "wild beside another": "finite, but the loss is {number}, where another fix gives {usual}",
+    "float32 run": "a float32 run",
+    "other samples": "the unfixed run, on the other samples",
+    "the run": "the run",
+}
+TRIAL_ENDINGS: dict[TrialKind, str] = {
+    "works": "",
+    "bad loss": "",
+    "bad gradient": "the gradients are not finite",
+    "bad update": "the update is not finite",
+    "not cured": "still not finite",
+    "still spikes": "the step is still far outside the healthy range",
+    "still crashes": "it raised {error}",
+    "raised": "it raised {error}",
+    "unfinished": "the step could not be run to its end",
+    "unreached": "the replay could not reach into that expression",
+    "shifted rows": "the script picks samples by their position in the batch",
+    "out of time": "out of time",
+    "out of memory": "out of memory",
+    "not alone": "one rank cannot run this step alone",
+    "no replay": "no replay showed the fault",
+}
+# One step cannot try these, so they are given as advice.
+FOR_RAGGED_BATCH = (
+    Fix(
+        summary="pad the items to a common shape in a `collate_fn`",
+        remark="and mask the padding in the loss",
+        example=PADDING_COLLATE,
+    ),
+    Fix(summary="crop or resize each item to one shape in the Dataset"),
+    Fix(summary="group items of equal shape with a `batch_sampler`", remark="or use `batch_size=1`"),
+)
+
+
+def record(finding: Finding) -> Fix:
+    return replace(
+        finding.fix,
+        summary=_in_words(finding.summary),
+        is_expression=finding.summary.kind == "expression",
+        remark="" if finding.remark is None else _in_words(finding.remark),
+        compared_with=None if finding.compared_with is None else _in_words(finding.compared_with),
+    )
+
+
+def _in_words(phrase: Phrase) -> str:
+    template = PHRASES[phrase.kind]
+    if phrase.kind == "trial":
+        template = TRIAL_ENDINGS[cast(TrialKind, phrase.blanks["ending"])]
+    return template.format_map({name: _written(value) for name, value in phrase.blanks.items()})
+
+
+def _written(value: object) -> object:
+    if isinstance(value, Phrase):
+        return _in_words(value)
+    if isinstance(value, tuple):
+        more = f" and {len(value) - _LISTED} more" if len(value) > _LISTED else ""
+        return ", ".join(map(str, value[:_LISTED])) + more
+    return number(value) if isinstance(value, float) else value

@@ -1,0 +1,39 @@
+"""A name means the variable that Python would take it for."""
+
+import ast
+import runpy
+
+import pytest
+from harness import write_script
+
+from whynan.source import scopes, syntax
+
+START = "import sys\ndef use(_):\n    frame = sys._getframe(1)\n    sites.append((frame.f_code, frame.f_lasti))\n"
+SOLE_VALUES = {
+    "x = 1\nuse(x)": "1",
+    "x: int = 1\nuse(x)": "1",
+    "y, x = 1, 2\nuse(x)": "2",
+    "x, y = divmod(1, 2)\nuse(x)": None,
+    "*y, x = 1, 2, 3\nuse(x)": None,
+    "x = 1\nx += 1\nuse(x)": None,
+    "x = 1\nfor x in (2,): pass\nuse(x)": None,
+    "x = 1\nimport os as x\nuse(x)": None,
+    "x = 1\n[x for x in (2,)]\nuse(x)": "1",
+    "x = 1\n[use(x) for x in (2,)]": None,
+    "x = 1\ndef f():\n    use(x)\nf()": "1",
+    "x = 1\ndef f(x):\n    use(x)\nf(2)": None,
+    "x = 1\ndef f():\n    x = 2\n    use(x)\nf()": "2",
+    "x = 1\ndef f():\n    x = 2\nuse(x)": "1",
+    "x = 1\ndef f():\n    global x\n    x = 2\nuse(x)": None,
+    "def f():\n    x = 1\n    def g():\n        nonlocal x\n        x = 2\n    use(x)\nf()": None,
+    "def f():\n    x = 1\n    (lambda: use(x))()\nf()": "1",
+    "x = 1\nclass A:\n    x = 2\n    def f(self):\n        use(x)\nA().f()": "1",
+    "def f():\n    x = 2\nglobals()['x'] = 1\nuse(x)": None,
+}
+
+
+@pytest.mark.parametrize(("source", "expected"), SOLE_VALUES.items())
+def test_the_sole_value_of_a_variable(source, expected, tmp_path):
+    (site,) = runpy.run_path(str(write_script(tmp_path, START + source)), {"sites": []})["sites"]
+    value = scopes.sole_value(site, syntax.node_at(site).args[0])
+    assert (value and ast.unparse(value)) == expected
