@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -16,30 +15,20 @@ from typing import Any
 from runner import ROOT, Finished, OutOfTime, Runner
 from table import Row
 
+# The grader is the tests' own.
+sys.path.append(str(ROOT / "tests"))
+from grading import fields
+from grading.cases import Case
+
 FOLDER = ROOT / "tests/cases/plain"
 # So that one script that hangs does not use up the time of the others.
 SECONDS_PER_RUN = 90
 FAULT_STATUS = 3
+# The others may well change with the device's random numbers.
+JUDGED = ("blame", "cause", "phase", "step")
 NON_FINITE_LOSS = "loss -?(nan|inf)"
-# Each keeps the lines where they are, so that a report's line numbers are those of the original.
-MOVES = (
-    (r"(?m)^import torch$", r'\g<0>; torch.set_default_device("cuda")'),
-    (r"""(["'])cpu\1""", '"cuda"'),
-    (r"torch\.from_numpy\(", "torch.as_tensor("),
-    (r"\.numpy\(\)", ".numpy(force=True)"),
-)
 
 Json = dict[str, Any]
-
-
-def _copy(case: Path, destination: Path, on_device: bool) -> Path:
-    shutil.copytree(case, destination, ignore=shutil.ignore_patterns("truth.json", ".whynan"))
-    for script in destination.glob("*.py") if on_device else ():
-        source = script.read_text()
-        for pattern, replacement in MOVES:
-            source = re.sub(pattern, replacement, source)
-        script.write_text(source)
-    return destination
 
 
 def _python(runner: Runner, folder: Path, *arguments: str) -> Finished:
@@ -60,17 +49,8 @@ def _watch(runner: Runner, folder: Path) -> tuple[Finished, Json | None]:
     return done, report
 
 
-def _lines_holding(case: Path, texts: Sequence[str]) -> list[str]:
-    return [
-        f"{script.name}:{number}"
-        for script in case.glob("*.py")
-        for number, line in enumerate(script.read_text().splitlines(), 1)
-        if any(text in line for text in texts)
-    ]
-
-
-def _mistakes(case: Path, truth: Json, done: Finished, report: Json | None) -> list[str]:
-    if truth["verdict"] == "healthy":
+def _mistakes(case: Case, done: Finished, report: Json | None) -> list[str]:
+    if not case.is_faulty:
         if report:
             return [f"an incident at step {report['step']}"]
         # A watcher that has stepped aside raises no incident either.
@@ -78,20 +58,9 @@ def _mistakes(case: Path, truth: Json, done: Finished, report: Json | None) -> l
         return [done.last_words] if done.status else said[:1]
     if report is None:
         return [f"no incident, status {done.status}"]
-    birth = report.get("birth")
-    line = f"{Path(birth['file']).name}:{birth['line']}" if birth and birth.get("file") else None
-    comparisons = [
-        ("line", line, _lines_holding(case, truth["blame"])),
-        ("cause", report.get("cause"), truth["cause"]),
-        ("phase", report.get("phase"), truth["phase"]),
-        ("step", report["step"], [truth.get("step", report["step"])]),
-        ("status", done.status, [FAULT_STATUS]),
-    ]
-    return [
-        f"{name} {found}, not {' or '.join(map(str, right))}"
-        for name, found, right in comparisons
-        if found not in right
-    ]
+    wrong = fields.mistakes_in(case, report, done.stderr)
+    mistakes = [f"{name} {wrong[name]}" for name in JUDGED if name in wrong]
+    return mistakes + ([] if done.status == FAULT_STATUS else [f"status {done.status}, not {FAULT_STATUS}"])
 
 
 def _lines_before_symptom(plain: Finished, truth: Json) -> int | None:
@@ -107,18 +76,19 @@ def _lines_before_symptom(plain: Finished, truth: Json) -> int | None:
 
 def _judge(runner: Runner, case: Path, scratch: Path) -> Row:
     truth = json.loads((case / "truth.json").read_text())
+    on_card = Case(case, truth, is_on_device=True)
     is_healthy = truth["verdict"] == "healthy"
-    done, report = _watch(runner, _copy(case, scratch / "watched", on_device=True))
-    mistakes = "; ".join(_mistakes(case, truth, done, report))
+    done, report = _watch(runner, on_card.copy_to(scratch / "watched"))
+    mistakes = "; ".join(_mistakes(on_card, done, report))
     if not mistakes and (is_healthy or "step" in truth):
         return Row(case.name, "right")
 
     # A card draws other random numbers, so the truth may not hold there. Plain runs tell that from a miss.
-    plain = _python(runner, _copy(case, scratch / "device", on_device=True), "train.py")
+    plain = _python(runner, on_card.copy_to(scratch / "device"), "train.py")
     on_device = _lines_before_symptom(plain, truth)
     if on_device is None and plain.status:
         return Row(case.name, "cannot run", f"plain Python fails too: {plain.last_words}")
-    on_cpu = _lines_before_symptom(_python(runner, _copy(case, scratch / "cpu", on_device=False), "train.py"), truth)
+    on_cpu = _lines_before_symptom(_python(runner, Case(case, truth).copy_to(scratch / "cpu"), "train.py"), truth)
     is_missed = not is_healthy and on_device is not None and report is None
     if on_device == on_cpu or is_missed:
         return Row(case.name, "wrong", mistakes, has_failed=True) if mistakes else Row(case.name, "right")

@@ -58,7 +58,8 @@ def test_every_verified_edit_heals_the_script(loss, tmp_path):
     fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
     verified = [fix for fix in fixes if fix.verified and fix.place is not None]
     assert verified
-    assert LOSSES[loss] is None or LOSSES[loss] in [fix.summary for fix in verified]
+    written = [fix.summary if fix.is_expression else fix.diff.rpartition("loss = ")[2] for fix in verified]
+    assert LOSSES[loss] is None or LOSSES[loss] in written
     for number, fix in enumerate(verified):
         assert is_healthy(write_script(tmp_path, with_diff(source, fix), f"fixed{number}.py")), fix
 
@@ -246,6 +247,6 @@ def test_a_proposer_that_raises_costs_only_its_own_fixes(tmp_path, monkeypatch):
     report = diagnose_script(path, fix_seconds=60)
     others = [fix for fix in whole.fixes if not fix.summary.startswith("leave out item")]
     assert others != list(whole.fixes) and any(fix.verified for fix in others)
-    assert list(report.fixes) == others
+    assert repr(list(report.fixes)) == repr(others)
     assert report.unseen_kinds == ("some fixes failed",)
     assert "a mistake of ours" in report.unseen[0]

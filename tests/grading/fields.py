@@ -17,7 +17,11 @@ def mistakes_in(case, report, output):
         "items": {sample["dataset_index"] for sample in report["samples"]},
     }
     accepted = {key: [truth[key]] for key in ("step", "iteration", "stage", "rank") if key in truth}
-    accepted |= {"cause": truth["cause"], "phase": truth["phase"], "blame": list(map(case.locate, truth["blame"]))}
+    accepted |= {
+        "cause": truth["cause"],
+        "phase": truth["phase"],
+        "blame": [_named(*case.locate(t)) for t in truth["blame"]],
+    }
     for key, as_found in (("module", _without_wrappers), ("samples", sorted), ("items", set)):
         if key in truth:
             accepted[key] = [as_found(truth[key])]
@@ -27,8 +31,8 @@ def mistakes_in(case, report, output):
     if not all(library.get(part, "").endswith(ending) for part, ending in truth.get("library", {}).items()):
         wrong["library"] = f"{library.get('function')} in {library.get('file')}"
     trail = [found["blame"], *list(dict.fromkeys(map(_place, report["trail"])))[:TRAIL_LIMIT]]
-    if "origin" in truth and not any(case.locate(text) in trail for text in truth["origin"]):
-        wrong["origin"] = f"{case.locate(truth['origin'][0])} is not on the trail"
+    if "origin" in truth and not any(_named(*case.locate(text)) in trail for text in truth["origin"]):
+        wrong["origin"] = f"{_named(*case.locate(truth['origin'][0]))} is not on the trail"
     screen = " ".join(output.partition("whynan:")[2].split())
     if lacking := [text for text in truth.get("mentions", []) if text not in screen]:
         wrong["mentions"] = f"the screen lacks {lacking}"
@@ -38,7 +42,11 @@ def mistakes_in(case, report, output):
 
 
 def _place(entry):
-    return Path(entry["file"] or "").name, entry["line"]
+    return _named(Path(entry["file"] or "").name, entry["line"])
+
+
+def _named(file, line):
+    return f"{file}:{line}"
 
 
 def _without_wrappers(module):

@@ -96,7 +96,7 @@ def test_a_wrong_report_fails_and_is_told_from_a_case_that_the_device_changes(tm
     }
     assert rows["all"][1].startswith("0 of 4 right")
     assert rows["wrong"][1] == (
-        "line train.py:7, not train.py:10; cause domain, not overflow; phase forward, not optimizer"
+        "blame train.py:7, not train.py:10; cause domain, not overflow; phase forward, not optimizer"
     )
 
 

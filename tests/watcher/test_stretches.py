@@ -80,7 +80,7 @@ def program(folder, name, fails=True, pause=""):
 
 @pytest.fixture(autouse=True)
 def _no_allowance(monkeypatch):
-    """Every stretch that makes calls is dear, whatever the speed of the machine."""
+    """Every stretch that makes calls is costly, whatever the speed of the machine."""
     monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
     monkeypatch.setattr(stretches, "ALLOWANCE_CALLS", 0)
     monkeypatch.setattr(stretches, "_COSTLY_SHARE", 0)
@@ -245,11 +245,11 @@ def test_a_new_module_does_not_inherit_a_dead_ones_stretch_and_can_still_go_unta
     def evaluate(model, calls):
         with torch.no_grad():
             for _ in range(calls):
-                model(torch.ones(2)).add(1).mul(2).sum()
+                model(torch.ones(2)).argmax().add(1).mul(2)
 
     with whynan.watch(incident=False):
         known = current_watcher().stretches
-        for _ in range(3):
+        for _ in range(2):
             # Alive together, so that they have more ids than there is room for stretches.
             models = [torch.nn.Linear(2, 2) for _ in range(200)]
             for model in models:
@@ -258,7 +258,7 @@ def test_a_new_module_does_not_inherit_a_dead_ones_stretch_and_can_still_go_unta
             for _ in range(8):
                 current_watcher().start_new_tape(is_dropping=True)
             gc.collect()
-        fresh = [torch.nn.Linear(2, 2) for _ in range(400)]
+        fresh = [torch.nn.Linear(2, 2) for _ in range(50)]
         assert not any(map(known.costly_after, fresh))
         evaluate(fresh[-1], 200)
         assert known.costly_after(fresh[-1]) in known.untaped

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from whynan.fixes.phrases import Phrase, PhraseKind
-from whynan.fixes.proposals import Finding
+from whynan.fixes.proposals import FoundFix
 from whynan.fixes.trials import TrialKind
 from whynan.records import Fix
 from whynan.report.causes import PADDING_COLLATE
@@ -141,7 +141,7 @@ FOR_RAGGED_BATCH = (
 )
 
 
-def record(finding: Finding) -> Fix:
+def record(finding: FoundFix) -> Fix:
     return replace(
         finding.fix,
         summary=_in_words(finding.summary),

@@ -22,7 +22,7 @@ class Budget(NamedTuple):
     deadline: float
 
 
-class Finding(NamedTuple):
+class FoundFix(NamedTuple):
     """A fix for the report. describe/fixes.py fills its texts in from these phrases."""
 
     fix: Fix
@@ -30,10 +30,10 @@ class Finding(NamedTuple):
     remark: Phrase | None = None
     compared_with: Phrase | None = None
 
-    def but(self, **fields: Any) -> Finding:
+    def but(self, **fields: Any) -> FoundFix:
         return self._replace(fix=replace(self.fix, **fields))
 
-    def remarking(self, remark: Phrase | None) -> Finding:
+    def remarking(self, remark: Phrase | None) -> FoundFix:
         return self._replace(remark=remark)
 
 
@@ -62,12 +62,12 @@ class Proposal:
     def is_about_inputs(self) -> bool:
         return self.change is not None and bool(self.change.leave_out or self.change.on_input)
 
-    def untried(self) -> Finding:
+    def untried(self) -> FoundFix:
         edits, lines = _completed(self.edits)
         fix = Fix(summary="", diff="\n".join(lines), edits=edits if self.is_patch else ())
         if self.is_expression and len(edits) == 1:
             fix = replace(fix, place=Place(file=edits[0].file, line=edits[0].line, expression=edits[0].old))
-        return Finding(fix, self.summary, self.remark)
+        return FoundFix(fix, self.summary, self.remark)
 
 
 def placed(script: UserFile, *edits: Edit) -> Placed:

@@ -16,7 +16,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.next_births import is_another_birth, is_spoiled_by_the_run, next_birth
 from whynan.fixes.phrases import Phrase, phrase
-from whynan.fixes.proposals import Budget, Finding, Proposal
+from whynan.fixes.proposals import Budget, FoundFix, Proposal
 from whynan.fixes.propose import guards
 from whynan.fixes.propose.table import proposers_for
 from whynan.fixes.trials import TrialResult, distance, run_trial
@@ -32,7 +32,7 @@ _HIGH = 2.0
 
 class _Tried(NamedTuple):
     proposal: Proposal
-    finding: Finding
+    finding: FoundFix
 
     @property
     def fix(self) -> Fix:
@@ -54,7 +54,7 @@ class FixSearch:
         # Of the proposers that raised.
         self.errors: list[Exception] = []
 
-    def run(self) -> list[Finding]:
+    def run(self) -> list[FoundFix]:
         for proposer in proposers_for(self._diagnosis.cause):
             try:
                 for proposal in proposer(self._diagnosis, self._budget):
@@ -160,7 +160,7 @@ class FixSearch:
         remark = phrase("next birth", file=place.file, line=place.line, code=" ".join(place.expression.split()))
         return _Tried(proposal, finding.but(next_birth=place, edits=proposal.untried().fix.edits).remarking(remark))
 
-    def _try(self, proposal: Proposal) -> tuple[Finding, TrialResult | None]:
+    def _try(self, proposal: Proposal) -> tuple[FoundFix, TrialResult | None]:
         change, finding = proposal.change, proposal.untried()
         if change is None:
             return finding, None
@@ -175,7 +175,7 @@ class FixSearch:
             return finding.but(diff="", place=None, edits=()).remarking(outcome.remark), outcome
         if outcome.kind == "unreached":
             # What is written there is not the call that ran, so the edit could be nonsense.
-            return Finding(Fix(summary=""), phrase("unreached expression"), outcome.remark), outcome
+            return FoundFix(Fix(summary=""), phrase("unreached expression"), outcome.remark), outcome
         if not outcome.works:
             return finding.remarking(outcome.remark), outcome
         finding = finding.but(verified=True, effect=proposal.effect)
@@ -199,7 +199,7 @@ class FixSearch:
             return phrase("wild norm", number=norm, usual=usual_norm.median)
         return None
 
-    def _measured(self, finding: Finding, change: Change, outcome: TrialResult) -> Finding:
+    def _measured(self, finding: FoundFix, change: Change, outcome: TrialResult) -> FoundFix:
         diagnosis = self._diagnosis
         has_others = diagnosis.culprits is not None and not diagnosis.culprits.are_all
         if self._narrow is not None and self._in_float32.works:
@@ -217,7 +217,7 @@ class FixSearch:
         return finding.but(loss_change=loss, gradient_change=gradients)._replace(compared_with=name)
 
 
-def _as_harmful(finding: Finding, harm: Phrase) -> Finding:
+def _as_harmful(finding: FoundFix, harm: Phrase) -> FoundFix:
     return finding.but(is_harmful=True, effect="hides", edits=()).remarking(harm)
 
 

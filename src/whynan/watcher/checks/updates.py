@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -41,6 +41,19 @@ from whynan.watcher.state import Watcher
 
 # A scaler that starts too high skips a few steps. At the end of a run, a replay at a scale of 1 settles it.
 LONG_ROW = 6
+
+
+class _Readings(NamedTuple):
+    """All that an update's check reads, in one wait for the device."""
+
+    losses: list[float]
+    squared_norms: list[float]
+    side_checks: list[float]
+    # This and the norm before clipping hold one number at most.
+    scale: list[float]
+    others_squared_norms: list[float]
+    norm_before_clipping: list[float]
+    largest_outputs: list[float]
 
 
 class Updates:
@@ -102,27 +115,26 @@ class Updates:
         elif self._passes_quickly(update):
             return
         others = self._other_optimizers(optimizer)
-        is_doubted = not watcher.pending.losses and bool(watcher.pending.cleared_losses)
-        is_untouched = (
-            watcher.tapes.current.passes == len(watcher.pending.cleared_losses) == 1
-            and not watcher.tapes.current.gradients_read
-        )
-        watcher.pending.recall_cleared_losses()
-        losses, squares, side, scales, foreign, unclipped, outputs = self._read(update, others)
-        squared_norm = sum(squares)
+        pending, tape = watcher.pending, watcher.tapes.current
+        is_doubted = not pending.losses and bool(pending.cleared_losses)
+        is_untouched = tape.passes == len(pending.cleared_losses) == 1 and not tape.gradients_read
+        pending.recall_cleared_losses()
+        read = self._read(update, others)
+        losses, squared_norm = read.losses, sum(read.squared_norms)
         if is_doubted and not (is_untouched and 0 < squared_norm < math.inf):
             # The gradients that the script cleared were these, or it may have put others in their place.
-            watcher.pending.drop_losses()
+            pending.drop_losses()
             losses = []
-        self._remember(update, losses, unclipped[0] * unclipped[0] if unclipped else squared_norm, scales)
+        unclipped = read.norm_before_clipping
+        self._remember(update, losses, unclipped[0] * unclipped[0] if unclipped else squared_norm, read.scale)
 
         alarm = None
         if not math.isfinite(squared_norm + sum(losses)):
-            alarm = self._alarm_for(update, losses, scales)
+            alarm = self._alarm_for(update, losses, read.scale)
         elif notes.skips:
             notes.forget_skips()
-        side_alarms = [] if alarm is not None else self.side.alarms(side)
-        if alarm is None and not side_alarms and any(map(is_alarming, outputs)):
+        side_alarms = [] if alarm is not None else self.side.alarms(read.side_checks)
+        if alarm is None and not side_alarms and any(map(is_alarming, read.largest_outputs)):
             self.outputs.judge_conversions()
         # A line search tries steps that are too long on purpose.
         is_plain = math.isfinite(squared_norm + sum(losses)) and update.closure_calls <= 1
@@ -134,7 +146,7 @@ class Updates:
         self.side.commit(retake=update.is_skipped)
         if answer is Answer.HARMLESS and not notes.skips:
             self._prepare(update, squared_norm, reviewing)
-        if not all_finite(foreign):
+        if not all_finite(read.others_squared_norms):
             self._keep_step_for(others, update)
         notes.spoiled_in = None
         watcher.pending.drop_losses()
@@ -159,9 +171,7 @@ class Updates:
         if (is_notable or is_wanted) and not (notes.is_sharded or self.watcher.settings.light):
             notes.moves.begin(update.optimizer, step, notes.steps, is_notable)
 
-    def _read(self, update: Update, others: list[Any]) -> list[list[float]]:
-        """The losses, the squared norms of its gradients, the side checks, the loss scale, the others' norms, the
-        norm before clipping, and the largest outputs without gradients."""
+    def _read(self, update: Update, others: list[Any]) -> _Readings:
         measure = small_squared_norm if update.notes.is_small_and_plain else squared_norms
         losses, gradients = [loss for _, loss in self.watcher.pending.losses], optimizers.gradients_of(update.optimizer)
         scale = None if update.scaler is None else torch_compat.scale_tensor(update.scaler)
@@ -172,13 +182,13 @@ class Updates:
             scaled_by = list(map(pending_scalar, scales))
             norms = [] if unclipped is None else [unclipped]
             side, outputs = self.side.pending_norms(), self.outputs.pending_flags()
-            return read_scalars([losses, measure(gradients), side, scaled_by, foreign, norms, outputs])
+            return _Readings(*read_scalars([losses, measure(gradients), side, scaled_by, foreign, norms, outputs]))
         except (MemoryError, RuntimeError) as error:
             if not free_memory.is_out_of_memory(error):
                 raise
         # One wait for each, and next to no memory.
         squares = [math.nan] if any(map(is_bad, gradients)) else []
-        return [list(map(float, losses)), squares, [], list(map(float, scales)), [], [], []]
+        return _Readings(list(map(float, losses)), squares, [], list(map(float, scales)), [], [], [])
 
     def judge_engines_skip(self, update: Update, scale: float | None) -> None:
         """The engine found a non-finite gradient on some rank, and has cleared them all."""
