@@ -171,6 +171,7 @@ def test_a_mode_of_the_scripts_own_that_begins_in_an_untaped_stretch_gets_its_ow
     with whynan.watch(incident=False):
         trained(step_of)()
         assert current_watcher().stretches.untaped
+    assert torch.overrides._get_current_function_mode() is None
 
 
 class WithTable(nn.Linear):

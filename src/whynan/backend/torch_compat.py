@@ -160,8 +160,12 @@ def insert_function_mode(mode: Any, below: int) -> None:
 
 
 def _has_default_device() -> bool:
-    """Its mode insists on being the lowest."""
-    return bool(function_mode_count()) and isinstance(_C._get_function_stack_at(0), DeviceContext)
+    """The mode of `set_default_device` insists on being the lowest.
+
+    `with torch.device(...)` pushes the same class without entering it, and pops whatever is on top, like any mode.
+    """
+    lowest = _C._get_function_stack_at(0) if function_mode_count() else None
+    return isinstance(lowest, DeviceContext) and hasattr(lowest, "old_device")
 
 
 def has_foreign_function_mode() -> bool:
