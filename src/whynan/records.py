@@ -25,7 +25,9 @@ SymptomKind = Literal[
 # An origin made the value what it is, a setting chose a guilty option, and a passage only handed the value on.
 Role = Literal["origin", "setting", "passage"]
 FixOutcome = Literal["works", "no help", "not tried"]
-FixEffect = Literal["cures", "hides"]
+FixEffect = Literal["cures", "guards", "hides"]
+# What a fix is meant to do to healthy steps. "training" is for a setting that changes them, such as a rate or a dtype.
+FixReach = Literal["nothing", "rounding", "training"]
 # "unchecked" means that there was nothing finite to compare.
 Exactness = Literal["exact", "inexact", "unchecked", "vanished", "none"]
 # "non-finite" and "diverged" weights were not touched by the failing step, but are not fit to go on from either.
@@ -150,12 +152,22 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ArgumentEdit:
+    """Replace the words `old` of the job's command with `new`. With no `old`, they are added at its end."""
+
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Fix:
     """A change to the script, and what came of trying it."""
 
     summary: str
-    # True only when it was run on the failing step and everything stayed finite.
+    # True only when the text of its edits was run on the failing step, and everything stayed finite.
     verified: bool = False
+    # Its text was not run, but the step stayed finite in an experiment that stands for it.
+    helped: bool = False
     outcome: str = "not tried"
     # Only for a fix that works.
     effect: str | None = None
@@ -170,6 +182,11 @@ class Fix:
     example: str = ""
     # What `whynan fix` would write. Empty if no place for it was found, or if it is not fit to be a patch.
     edits: tuple[Edit, ...] = ()
+    arguments: tuple[ArgumentEdit, ...] = ()
+    # A `FixReach`. None in an incident from before fixes were judged by healthy steps.
+    reach: str | None = None
+    # For the advice to leave items out: each that was found to fail, by its file or name if it has one.
+    items: tuple[str, ...] = ()
     # For a fix that did not help: where the bad value is born with it, if that is somewhere else.
     next_birth: Place | None = None
     loss: float | None = None
@@ -177,8 +194,12 @@ class Fix:
     loss_change: float | None = None
     gradient_change: float | None = None
     compared_with: str | None = None
-    # Finite, but with a loss or gradients so far from the usual that the update would wreck the weights.
+    # Finite, but it changes healthy batches, or the update would wreck the weights.
     is_harmful: bool = False
+
+    @property
+    def is_patch(self) -> bool:
+        return bool(self.edits or self.arguments)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

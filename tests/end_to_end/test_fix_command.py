@@ -1,6 +1,7 @@
 """`whynan fix`, from an incident to a run that trains."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_a_check_adds_the_next_faults_fix_stops_where_it_said_and_leaves_the_fil
 def test_a_check_shows_its_progress_on_a_terminal(job):
     terminal = {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}
     done = run_whynan("fix", "--check", "--steps", 20, cwd=job, variables=own_key(job) | terminal)
-    assert done.returncode == 0 and "28/28" in done.stderr and "28/28" not in done.stdout
+    assert done.returncode == 0 and re.search(r"\d+/28", done.stderr) and "/28" not in done.stdout
 
 
 def test_a_strangers_command_needs_trust(job, tmp_path):

@@ -80,8 +80,8 @@ class Grader:
             return None, {"incident": f"{len(incidents)} incidents, and status {done.returncode}"}
         report = json.loads((incidents[0] / "report.json").read_text())
         wrong = fields.mistakes_in(self.case, report, done.stdout)
-        if self.truth.get("fix verified") and not any(fix["verified"] for fix in report["fixes"]):
-            wrong["fix verified"] = "no fix was seen to work"
+        if self.truth.get("finite with a fix") and not any(fix["verified"] or fix["helped"] for fix in report["fixes"]):
+            wrong["finite with a fix"] = "no fix kept the step finite"
         return incidents[0], wrong
 
     def _when_faulty(self):

@@ -38,6 +38,8 @@ class Plan(NamedTuple):
     onset_step: int | None = None
     # Each update's loss is written down, and the job is ended after this step.
     last_step: int | None = None
+    # It is given this much longer, in case it gets to what it does after training.
+    seconds_past_last_step: float = 0.0
     # The job is surveyed for headroom, and ended after this many steps.
     survey_steps: int | None = None
     # A process that reads one of these says so with a mark.

@@ -5,10 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import multiprocessing.process
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,7 +66,7 @@ class WatchedProcess:
         watcher = self._session.watcher
         watcher.counts.expect_onset_at(plan.onset_step)
         if plan.last_step is not None:
-            self._log_losses_until(plan.last_step)
+            self._log_losses_until(plan.last_step, plan.seconds_past_last_step)
         if plan.thorough_from is not None:
             from whynan.child import thorough
 
@@ -74,13 +76,17 @@ class WatchedProcess:
 
             survey.arm(watcher, self._folder, plan.survey_steps, self._at_end)
 
-    def _log_losses_until(self, last_step: int) -> None:
+    def _log_losses_until(self, last_step: int, seconds_past: float) -> None:
         watcher = self._session.watcher
         writer = loss_log.LossWriter(self._folder, watcher.history.updates)
+        deadline = math.inf
 
         def after_update() -> None:
+            nonlocal deadline
             writer.write(own_rank())
             if watcher.counts.step > last_step:
+                deadline = min(deadline, time.monotonic() + seconds_past)
+            if time.monotonic() >= deadline:
                 marks.leave(self._folder, loss_log.REACHED)
                 raise SystemExit(0)
 

@@ -63,19 +63,28 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def fix(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.commands.fix.choose import Request, choose_patch
+    from whynan.commands.fix.choose import STEPS, Request, choose_patch, list_candidates
 
     parser.add_argument("--check", action="store_true", help="try the patch on the job, leaving your files alone")
     parser.add_argument("--apply", action="store_true", help="write the patch into your files")
     parser.add_argument(
-        "--steps", type=int, default=200, metavar="N", help="check N updates past the failure (default: %(default)s)"
+        "--steps", type=int, metavar="N", help=f"check N updates past the failure (default: {STEPS}, or to a near end)"
     )
+    parser.add_argument("--list", action="store_true", help="number the candidates for a patch")
+    parser.add_argument("--pick", type=int, metavar="N", help="consider only that candidate")
     parser.add_argument("--trust", action="store_true", help="act on an incident that you did not make here")
     _add_unfenced(parser)
     options, folder = _parse_with_incident(parser, words)
-    patch = choose_patch(folder, Request(options.check, options.apply, options.steps, options.trust, options.unfenced))
-    if patch is None:
+    if options.list:
+        output.print_lines(lines := list_candidates(folder))
+        return 0 if lines else 1
+    request = Request(options.check, options.apply, options.steps, options.pick, options.trust, options.unfenced)
+    if (patch := choose_patch(folder, request)) is None:
         return 1
+    if not patch.files:
+        if options.apply:
+            say("this fix is a change of the command line, so nothing was written.")
+        return 1 if options.apply else 0
     if options.apply:
         patch.write()
     output.print_bytes(patch.diff())

@@ -1,4 +1,4 @@
-"""What a fix alters in a replay: an expression, a dtype, the batch, a module or the optimizer."""
+"""What a trial alters in a replay: an expression or, in an experiment, a dtype, the batch or a setting."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from whynan.backend.tensors import has_storage, place_in_memory, write_quietly
 from whynan.capture import calls
 from whynan.capture.tape import Held
 from whynan.diagnose.diagnosis import Culprits
-from whynan.fixes.rewrites import Intercepted, Rewriting
+from whynan.fixes.running_edits import Intercepted, Interception
 from whynan.replay.experiments import CuttingOut
 from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
@@ -39,7 +39,7 @@ class Change(Variation):
     """Any mix of the things that a fix can alter."""
 
     changes_values = True
-    rewrites: tuple[Rewriting, ...] = ()
+    interceptions: tuple[Interception, ...] = ()
     # Compute in the second dtype whatever was in the first.
     precision: tuple[torch.dtype, torch.dtype] | None = None
     leave_out: Culprits | None = None
@@ -128,7 +128,7 @@ class Change(Variation):
 
     @contextlib.contextmanager
     def intercepting(self, context: ReplayContext) -> Iterator[None]:
-        if not self.rewrites and self.precision is None:
+        if not self.interceptions and self.precision is None:
             yield
             return
         mode, patches = _Interceptor(self, context), Patches()
@@ -151,7 +151,7 @@ class Change(Variation):
             patches.undo()
 
     def on_replica_thread(self, context: ReplayContext) -> contextlib.AbstractContextManager[Any]:
-        is_needed = bool(self.rewrites) or self.precision is not None
+        is_needed = bool(self.interceptions) or self.precision is not None
         return _Interceptor(self, context) if is_needed else contextlib.nullcontext()
 
     def _redirect_autocast(self, patches: Patches, old: torch.dtype, new: torch.dtype) -> None:
@@ -190,10 +190,10 @@ class _Interceptor(TorchFunctionMode):
                 )
                 if old.itemsize == 2:
                     args, kwargs = map_leaves((args, kwargs), float, lambda number: self._limit_moved(number, old, new))
-        run = func
-        for rewrite in change.rewrites:
-            run = _through(rewrite, Intercepted(func, run, self._replay_context))
-        result = run(*args, **kwargs)
+        call, run = Intercepted(func, args, kwargs, self._replay_context), functools.partial(func, *args, **kwargs)
+        for interception in change.interceptions:
+            run = functools.partial(interception.intercept, call, run)
+        result = run()
         is_fresh = isinstance(result, Tensor) and not (args and result is args[0]) and name != "__get__"
         return change.converted(result) if is_fresh else result
 
@@ -204,7 +204,3 @@ class _Interceptor(TorchFunctionMode):
         site = self._replay_context.site_at(sys._getframe(1))
         is_typed = site is not None and f"{abs(number):.0f}" in syntax.file_text(site).replace("_", "")
         return number if is_typed else math.copysign(torch.finfo(new).max, number)
-
-
-def _through(rewrite: Rewriting, call: Intercepted) -> Callable[..., Any]:
-    return lambda *args, **kwargs: rewrite.intercept(call, args, kwargs)

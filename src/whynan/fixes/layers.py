@@ -27,6 +27,9 @@ class WrittenCalls:
             if site is not None and module is not None and not (forward and IS_USER_FILE[forward.co_filename]):
                 self._layers.setdefault(syntax.node_at(site), set()).add(module)
 
+    def is_layer(self, node: ast.AST) -> bool:
+        return node in self._layers
+
     def at(self, script: UserFile, node: ast.AST | None = None) -> WrittenCall | None:
         """Of the expression at the script's site, unless `node` is another in the same scope."""
         node = node or syntax.node_at(script.site)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from whynan.backend import free_memory
@@ -9,6 +10,7 @@ from whynan.capture.symptoms import BadGradient, BadLoss
 from whynan.diagnose.birth import births, explaining
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
+from whynan.fixes.running_edits import RunningEdit
 from whynan.fixes.trials import TrialResult
 from whynan.support.own_errors import note_swallowed
 from whynan.trace import slicing
@@ -41,10 +43,10 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
     return Diagnosis(capture, blame, blame.cause, again, chain, mask=mask)
 
 
-def is_another_birth(diagnosis: Diagnosis, change: Change, later: Diagnosis) -> bool:
+def is_another_birth(diagnosis: Diagnosis, edits: Iterable[RunningEdit], later: Diagnosis) -> bool:
     """And not the first again, at a line that was changed or just after it."""
     first_site, blame = diagnosis.blame.where.site, later.blame
-    changed = [rewrite.script.site for rewrite in change.rewrites]
+    changed = [edit.script.site for edit in edits]
     if later.chain is None or blame.where.site in (None, first_site, *changed):
         return False
     if blame.birth is None:

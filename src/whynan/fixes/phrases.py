@@ -5,20 +5,19 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 PhraseKind = Literal[
-    "expression", "joined", "both", "as constant", "earlier line", "as skipping", "in numpy", "bounds", "equal weights",
-    "loses sign", "stable", "masks input", "inside domain", "reaches -1", "cut off", "biased", "adds nothing",
-    "zero term", "in float32", "finite mask", "off singular", "without term", "all needed", "log-probabilities",
-    "other callers", "no log later", "leave out term", "still zero", "still out of range", "zeros in input",
-    "zeros in field", "zeros as data", "earlier cast", "cast to bfloat16", "moves limit", "avoids kernel",
-    "large input", "dtype", "dtype setting", "float32 modules", "each needed", "crowded", "float32 somewhere",
-    "search cut short", "no hook", "own gradients", "coarse state", "afresh", "averages lost", "schedule still bad",
-    "mend kernel", "until mended", "any call", "in place of", "argument", "in optimizer", "last rate", "check kernel",
-    "costs set-up", "not on meta", "stay lost", "fill", "fill several", "random start", "earlier steps",
-    "just restored", "without state", "load state", "never decays", "clip", "line search", "warm up", "lower rate",
-    "lower rate than", "rate edit", "rate edits", "not run without", "only sample", "replaced by others",
-    "another will fail", "harmless item", "too many", "leave out", "several batches", "all searched", "part searched",
-    "trial", "unreached expression", "spoiled before", "next birth", "wild loss", "wild norm", "wild beside another",
-    "float32 run", "other samples", "the run",
+    "expression", "joined", "both", "as constant", "earlier line", "in numpy", "bounds", "equal weights", "stable",
+    "masks input", "inside domain", "cut off", "adds nothing", "zero term", "in float32", "finite mask", "without term",
+    "all needed", "log-probabilities", "leave out term", "earlier cast", "cast to bfloat16", "moves limit",
+    "avoids kernel", "large input", "dtype", "dtype setting", "float32 modules", "each needed", "crowded",
+    "float32 somewhere", "search cut short", "no hook", "own gradients", "coarse state", "afresh", "averages lost",
+    "schedule still bad", "mend kernel", "until mended", "any call", "in place of", "argument", "in optimizer",
+    "last rate", "check kernel", "not on meta", "random start", "earlier steps", "just restored", "without state",
+    "load state", "never decays", "clip", "warm up", "lower rate", "lower rate than", "harmless item", "too many",
+    "leave out", "all searched", "part searched", "trial", "unreached expression", "spoiled before", "next birth",
+    "wild loss", "wild norm", "wild beside another", "other samples", "previous batch", "set key", "set literal",
+    "change flag", "add flag", "drop flag", "and so on", "changes healthy", "mistake upstream", "mistake upstream from",
+    "far outside", "earlier state", "lost values", "mend data", "invented values", "other readers", "one element",
+    "negative rate", "climbs", "own clipping", "lower rate by", "in dtype", "is target", "any nan",
 ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""What a proposed fix is: a change to try on the failing step, and the edits that make the same change in the files."""
+"""What a proposed fix is: the text that would be written, and at most an experiment that speaks for it."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
-from whynan.fixes.phrases import Phrase
-from whynan.records import Edit, Fix, FixEffect, Place
-from whynan.source.user_file import UserFile
+from whynan.fixes.healthy import HealthySteps
+from whynan.fixes.phrases import Phrase, phrase
+from whynan.fixes.running_edits import RunningEdit
+from whynan.records import ArgumentEdit, Edit, Fix, FixEffect, FixReach, Place
+from whynan.source.settings.project import Project
+from whynan.source.settings.setting import InFile, Scalar, Setting
+from whynan.source.text_file import TextFile
 
 # Each with the file that it is for.
-Placed = Sequence[tuple[UserFile, Edit]]
+Placed = Sequence[tuple[TextFile, Edit]]
 
 
-class Budget(NamedTuple):
-    """The time for all fixes."""
+class Situation(NamedTuple):
+    """What a proposer has to go on."""
 
+    diagnosis: Diagnosis
+    healthy: HealthySteps
+    project: Project
+    # The time for all fixes.
     seconds: float
     deadline: float
 
@@ -39,39 +48,65 @@ class FoundFix(NamedTuple):
 
 @dataclass
 class Proposal:
-    """A fix that has not been tried yet. `effect` is reported if it works."""
+    """A fix that has not been tried yet. Without edits or arguments it is advice."""
 
     summary: Phrase
-    # None for what one step cannot test.
-    change: Change | None
-    effect: FixEffect = "hides"
     remark: Phrase | None = None
     edits: Placed = ()
+    arguments: Sequence[ArgumentEdit] = ()
+    # The same edits, where a replay can run their text. Only these can be said to work.
+    running: tuple[RunningEdit, ...] = ()
+    # For any other fix: a change to the replay that stands for it. If that is no help, the fix is dropped.
+    experiment: Change | None = None
+    effect: FixEffect = "cures"
+    reach: FixReach = "training"
     # Of the proposals that share a family, only the best is reported.
     family: str = ""
     # It acts where the trouble began, so it ranks first even if it cannot be tried on this step.
     is_at_origin: bool = False
-    # False for one that is worth knowing of, but that must never be written into a script unasked.
+    # It only flips a switch that the program has.
+    is_switch: bool = False
+    # False for one that is worth knowing of, but that must never be written into a script.
     is_patch: bool = True
-    # It deals with the cases that were found, and there may be more.
-    is_partial: bool = False
-    # Whether it rewrites an expression, and is no setting.
-    is_expression: bool = False
-
-    @property
-    def is_about_inputs(self) -> bool:
-        return self.change is not None and bool(self.change.leave_out or self.change.on_input)
+    # For leaving items out: their names, and the share of the searched data that they are.
+    items: Sequence[str] = ()
+    failing_share: float = 0.0
 
     def untried(self) -> FoundFix:
         edits, lines = _completed(self.edits)
-        fix = Fix(summary="", diff="\n".join(lines), edits=edits if self.is_patch else ())
-        if self.is_expression and len(edits) == 1:
+        fix = Fix(summary="", diff="\n".join(lines), reach=self.reach, items=tuple(self.items))
+        if self.is_patch and (edits or not self.edits):
+            fix = replace(fix, edits=edits, arguments=tuple(self.arguments))
+        if len(edits) == 1 and (self.running or self.summary.kind == "expression"):
             fix = replace(fix, place=Place(file=edits[0].file, line=edits[0].line, expression=edits[0].old))
         return FoundFix(fix, self.summary, self.remark)
 
 
-def placed(script: UserFile, *edits: Edit) -> Placed:
+def placed(script: TextFile, *edits: Edit) -> Placed:
     return [(script, edit) for edit in edits]
+
+
+def changing(changes: Sequence[tuple[Setting, Scalar]]) -> Proposal:
+    """Each setting gets its new value where it is set. The summary names the first."""
+    edits: list[tuple[TextFile, Edit]] = []
+    arguments: list[ArgumentEdit] = []
+    summaries = []
+    for setting, value in dict(changes).items():
+        if isinstance(setting, InFile):
+            edit = setting.changed_to(value)
+            edits.append((setting.file, edit))
+            summaries.append(
+                phrase("set key" if setting.key else "set literal", key=setting.key, new=edit.new, old=edit.old)
+            )
+        else:
+            words = setting.changed_to(value)
+            arguments.append(words)
+            old, new = " ".join(words.old), " ".join(words.new)
+            summaries.append(
+                phrase("change flag" if old and new else "add flag" if new else "drop flag", old=old, new=new)
+            )
+    summary = phrase("and so on", first=summaries[0]) if summaries[1:] else summaries[0]
+    return Proposal(summary, edits=edits, arguments=arguments, is_switch=isinstance(changes[0][0].value, bool))
 
 
 def _completed(edits: Placed) -> tuple[tuple[Edit, ...], Iterable[str]]:

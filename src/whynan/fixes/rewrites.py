@@ -1,27 +1,21 @@
-"""Changes to one expression of the user's. One template gives both the code that is shown and the code that is run."""
+"""Write the edit that changes one call in the user's source."""
 
 from __future__ import annotations
 
 import ast
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from whynan.records import Edit
-from whynan.replay.locator import ReplayContext
 from whynan.source import expressions
 from whynan.source.expressions import WrittenCall
-from whynan.source.syntax import callee, is_in_place, is_number
+from whynan.source.syntax import callee, is_in_place, is_literal
 from whynan.source.user_file import UserFile
 from whynan.support.sites import Site
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 _DRAWS = ("bernoulli", "multinomial")
-_REFLECTED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub", "radd": "add", "rmul": "mul"}
 _SYMBOLS = {
     "add": "+",
     "sub": "-",
@@ -32,55 +26,6 @@ _SYMBOLS = {
     "remainder": "%",
     "floor_divide": "//",
 }
-_IN_PLACE = {"idiv": "div", "itruediv": "div", "ipow": "pow", "imul": "mul", "iadd": "add", "isub": "sub"}
-
-
-class Intercepted(NamedTuple):
-    """A call of a torch function during a trial. `run` makes it, with any other rewrites in place."""
-
-    function: Any
-    run: Callable[..., Any]
-    context: ReplayContext
-
-    @property
-    def name(self) -> str:
-        name = self._own_name
-        return _REFLECTED.get(name) or _IN_PLACE.get(name, name)
-
-    @property
-    def is_reflected(self) -> bool:
-        return self._own_name in _REFLECTED
-
-    @property
-    def _own_name(self) -> str:
-        return expressions.canonical(getattr(self.function, "__name__", ""))
-
-    def is_at(self, site: Site) -> bool:
-        return self.context.site_at(sys._getframe(1)) == site
-
-
-class Rewriting(Protocol):
-    """A change to the source that a trial can make without changing the source."""
-
-    script: UserFile
-    # How often a trial has reached it.
-    hits: int
-
-    def edits(self) -> list[Edit]:
-        """The changed expression first."""
-
-    def intercept(self, call: Intercepted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-
-def evaluate(template: str, *values: Any) -> Any:
-    """The templates are whynan's own constants. The user's text is never evaluated."""
-    names = {f"x{index}": value for index, value in enumerate(values)}
-    return eval(template.format(*names), {"torch": torch, **names})
-
-
-def public_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`torch.nn.functional` passes on its defaults and a private keyword too."""
-    return {key: value for key, value in kwargs.items() if value is not None and key[0] != "_"}
 
 
 @dataclass
@@ -91,10 +36,9 @@ class Rewrite:
     call: WrittenCall
     operand: int | None = None
     template: str = "{0}"
-    keywords: dict[str, Any] = field(default_factory=dict)
+    keywords: dict[str, str] = field(default_factory=dict)
     only_operand: bool = False
     rename: str | None = None
-    hits: int = 0
 
     @property
     def is_possible(self) -> bool:
@@ -102,7 +46,7 @@ class Rewrite:
             return isinstance(self.call.node, ast.Call) and isinstance(self.call.node.func, ast.Attribute)
         if self.operand is None or self.only_operand:
             return not isinstance(self.call.node, ast.AugAssign)
-        if self.operand >= len(self.call.operands) or is_number(self.call.operands[self.operand]):
+        if self.operand >= len(self.call.operands) or is_literal(self.call.operands[self.operand]):
             return False
         if not can_fill(self.template, self.call.operands[self.operand]):
             return False
@@ -122,7 +66,7 @@ class Rewrite:
             new = script.with_parts(node, [(node.func, renamed)])
         elif self.keywords:
             assert isinstance(node, ast.Call)
-            values = {name: repr(value) for name, value in self.keywords.items()}
+            values = dict(self.keywords)
             # `correction` is the newer spelling of `unbiased`, and torch refuses the two together.
             older = [(k, f"correction={values.pop('correction')}") for k in node.keywords if k.arg == "unbiased"]
             new = script.with_keywords(node, values, older)
@@ -134,39 +78,13 @@ class Rewrite:
             new = f"{script.text_of(node.target)} = {left} {_SYMBOLS[self.call.name]} {right}"
         else:
             new = self._with_wrapped(self.call.operands[self.operand])
-        return [script.replace(node, new)]
+        return [script.replace_expression(node, new) if isinstance(node, ast.expr) else script.replace(node, new)]
 
     def _with_wrapped(self, operand: ast.expr) -> str:
         before, _, after = self.script.with_parts(self.call.node, [(operand, "\0")]).partition("\0")
-        is_enclosed = before.rstrip().endswith(("(", ",")) and after.lstrip().startswith((")", ","))
-        binds_loosely = isinstance(operand, ast.IfExp | ast.Compare | ast.BoolOp)
-        if self.template.startswith("({0} + ") and is_enclosed and not binds_loosely:
-            return before + self.template[1:-1].format(self.script.text_of(operand)) + after
         if isinstance(self.call.node, ast.BinOp) and before.endswith("(") and after.startswith(")"):
             before, after = before[:-1], after[1:]  # The template brings its own.
         return before + filled(self.script, self.template, operand) + after
-
-    def intercept(self, call: Intercepted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_operand_missing = self.operand is not None and len(args) <= max(self.operand, call.is_reflected)
-        if call.name != self.call.name or is_operand_missing or not call.is_at(self.script.site):
-            return call.run(*args, **kwargs)
-        position = None if self.operand is None else 1 - self.operand if call.is_reflected else self.operand
-        if position is not None and not (
-            self.only_operand or "{0}" not in self.template or isinstance(args[position], Tensor)
-        ):
-            return call.run(*args, **kwargs)
-        self.hits += 1
-        if self.only_operand and position is not None:
-            return evaluate(self.template, args[position])
-        if self.rename is not None:
-            owner = torch.Tensor if self.call.name.startswith("new_") else torch
-            return getattr(owner, self.rename)(*args, **public_keywords(kwargs))
-        if self.keywords:
-            return call.run(*args, **{key: value for key, value in kwargs.items() if key != "unbiased"} | self.keywords)
-        if position is None:
-            return evaluate(self.template, call.run(*args, **kwargs))
-        changed = [evaluate(self.template, value) if index == position else value for index, value in enumerate(args)]
-        return call.run(*changed, **kwargs)
 
 
 def filled(script: UserFile, template: str, operand: ast.AST | str, *rest: str) -> str:

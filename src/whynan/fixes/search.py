@@ -1,42 +1,45 @@
-"""Try the proposals within a time limit, measure what each that works does to the results, and rank them."""
+"""Try the proposals within a time limit, judge each by the healthy steps, and rank them."""
 
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
 import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
+from whynan.fixes.healthy import HealthySteps
 from whynan.fixes.next_births import is_another_birth, is_spoiled_by_the_run, next_birth
-from whynan.fixes.phrases import Phrase, phrase
-from whynan.fixes.proposals import Budget, FoundFix, Proposal
-from whynan.fixes.propose import guards
+from whynan.fixes.phrases import Phrase, joined, phrase
+from whynan.fixes.proposals import FoundFix, Proposal, Situation
+from whynan.fixes.propose import expressions, upstream
 from whynan.fixes.propose.table import proposers_for
-from whynan.fixes.trials import TrialResult, distance, run_trial
+from whynan.fixes.trials import TrialResult, run_trial
 from whynan.records import Fix
 from whynan.source.places import place_of
-from whynan.support.loss_range import Usual
+from whynan.source.settings.project import Project
+from whynan.support.loss_range import ROUNDING, ROUNDING_IN_HALF, Usual
 from whynan.support.own_errors import note_swallowed
 
 _MOST_GUARDS = 4
 # A guard that leaves the loss this many times the largest healthy one ranks below the other fixes.
 _HIGH = 2.0
+# If more of the data than this fails, its case is not a degenerate one.
+_MUCH_OF_THE_DATA = 1 / 3
 
 
 class _Tried(NamedTuple):
     proposal: Proposal
-    finding: FoundFix
+    found: FoundFix
 
     @property
     def fix(self) -> Fix:
-        return self.finding.fix
+        return self.found.fix
 
 
 class FixSearch:
@@ -44,28 +47,30 @@ class FixSearch:
 
     def __init__(self, diagnosis: Diagnosis, seconds: float) -> None:
         self._diagnosis, self._progress = diagnosis, diagnosis.capture.progress
-        self._budget = Budget(seconds, time.monotonic() + seconds)
-        self._deadline = self._budget.deadline
-        self._narrow = diagnosis.half_type
-        self._can_try = diagnosis.can_replay_alone
+        self._deadline = time.monotonic() + seconds
+        self._healthy = HealthySteps(diagnosis, self._deadline)
+        project = Project([diagnosis.capture.alarm.site, *diagnosis.blame.where.stack])
+        self._situation = Situation(diagnosis, self._healthy, project, seconds, self._deadline)
         # By family, or else by number.
         self._best: dict[object, _Tried] = {}
         self._proposed = 0
+        # Several proposals may rest on one experiment.
+        self._outcomes: list[tuple[Change, TrialResult]] = []
         # Of the proposers that raised.
         self.errors: list[Exception] = []
 
     def run(self) -> list[FoundFix]:
         for proposer in proposers_for(self._diagnosis.cause):
             try:
-                for proposal in proposer(self._diagnosis, self._budget):
+                for proposal in proposer(self._situation):
                     self._consider(proposal)
             except Exception as error:
                 # What the others find stands without it.
                 note_swallowed()
                 free_memory.release(error)
                 self.errors.append(error.with_traceback(None))
-        ranked = sorted(self._compared(list(self._best.values())), key=self._rank)
-        return [tried.finding for tried in ranked]
+        found = self._unless_much_data_fails(list(self._compared(list(self._best.values()))))
+        return [tried.found for tried in sorted(found, key=self._rank)]
 
     def _consider(self, proposal: Proposal) -> None:
         self._proposed += 1
@@ -75,8 +80,6 @@ class FixSearch:
         if rival is not None and _is_sound(rival.fix):
             return
         tried = self._with_further_guards(proposal)
-        if proposal.is_about_inputs and not proposal.edits and tried.fix.outcome == "not tried":
-            return  # Neither a result nor a patch.
         if rival is None or _tier(tried.fix) < _tier(rival.fix):
             self._best[key] = tried
 
@@ -85,145 +88,143 @@ class FixSearch:
         patches = [tried.fix for tried in found if _is_sound(tried.fix) and tried.fix.edits]
         losses = [abs(fix.loss) for fix in patches if fix.loss is not None]
         least = Usual.of([min(losses)]) if losses else None
-        for proposal, finding in found:
-            fix = finding.fix
-            is_guard = _is_sound(fix) and fix.effect == "hides"
-            if is_guard and least and fix.loss and least.is_wild(fix.loss) and self._usual_loss is None:
-                finding = _as_harmful(finding, phrase("wild beside another", number=fix.loss, usual=least.median))
-            yield _Tried(proposal, finding)
+        for proposal, each in found:
+            loss, is_guard = each.fix.loss, _is_sound(each.fix) and proposal.effect != "cures"
+            if is_guard and least and loss and least.is_wild(loss) and self._usual_loss is None:
+                each = _as_harmful(each, phrase("wild beside another", number=loss, usual=least.median))
+            yield _Tried(proposal, each)
+
+    def _unless_much_data_fails(self, found: list[_Tried]) -> list[_Tried]:
+        """A value that is wrong for much of the data is a mistake upstream, which a guard would hide."""
+        search = next((tried for tried in found if tried.proposal.failing_share > _MUCH_OF_THE_DATA), None)
+        others = [tried for tried in found if not (tried.proposal.effect == "guards" and tried.fix.is_patch)]
+        if search is None or len(others) == len(found) or self._diagnosis.blame.where.phase == "backward":
+            return found
+        advice = upstream.no_guard(self._diagnosis, search.proposal.remark)
+        return [_Tried(advice, advice.untried()), *(tried for tried in others if tried is not search)]
 
     def _rank(self, tried: _Tried) -> tuple[int, ...]:
         proposal, fix = tried.proposal, tried.fix
-        is_open = _is_sound(fix) or fix.outcome == "not tried"
-        if proposal.is_at_origin and is_open and (fix.edits or self._narrow is None):
+        is_open = _is_sound(fix) or (fix.outcome == "not tried" and not fix.is_harmful)
+        if proposal.is_at_origin and is_open and (fix.is_patch or self._diagnosis.half_type is None):
             return (0,)
-        if not (is_open and fix.edits):
-            return 2, _tier(fix), fix.effect != "cures"
-        usual = self._usual_loss if fix.effect == "hides" else None
+        if not (is_open and fix.is_patch):
+            return 2, _tier(fix), proposal.effect == "hides"
+        usual = None if proposal.effect == "cures" else self._usual_loss
         is_high = fix.loss is not None and usual is not None and fix.loss > _HIGH * usual.largest
-        return 1, is_high, not fix.verified, fix.effect != "cures", proposal.is_partial
+        evidence = 0 if fix.verified else 1 if fix.helped else 2
+        size = 0 if proposal.is_switch else _changed_characters(fix)
+        return 1, is_high, proposal.effect == "hides", evidence, proposal.effect != "cures", size
 
     def _trial(self, change: Change) -> TrialResult:
-        if not self._can_try:
+        if not self._diagnosis.can_replay_alone:
             return TrialResult("not alone" if self._diagnosis.chain is not None else "no replay")
         if self._progress.is_hurried or time.monotonic() > self._deadline:
             return TrialResult("out of time")
-        return run_trial(self._diagnosis, change, self._deadline)
-
-    # These two are fixes, and also what the other fixes are measured against.
-
-    @functools.cached_property
-    def _in_float32(self) -> TrialResult:
-        assert self._narrow is not None
-        return self._trial(Change(precision=(self._narrow, torch.float32)))
-
-    @functools.cached_property
-    def _on_other_samples(self) -> TrialResult:
-        culprits = self._diagnosis.culprits
-        return (
-            TrialResult("unfinished")
-            if culprits is None or culprits.are_all
-            else self._trial(Change(leave_out=culprits))
-        )
+        if change.leave_out is not None:
+            return self._healthy.on_other_samples
+        known = next((outcome for other, outcome in self._outcomes if other is change), None)
+        if known is None:
+            known = dataclasses.replace(run_trial(self._diagnosis, change, self._deadline), gradients={})
+            self._outcomes.append((change, known))
+        return known
 
     # On the first step there is no history, so the batch's other samples say what is usual.
 
     @functools.cached_property
     def _usual_loss(self) -> Usual | None:
         past = Usual.of(reading.loss for reading in self._diagnosis.details.readings)
-        return past or Usual.of([self._on_other_samples.loss])
+        return past or Usual.of([self._healthy.on_other_samples.loss])
 
     @functools.cached_property
     def _usual_norm(self) -> Usual | None:
         past = Usual.of(reading.grad_norm for reading in self._diagnosis.details.readings)
-        return past or Usual.of([self._on_other_samples.gradient_norm])
+        return past or Usual.of([self._healthy.on_other_samples.gradient_norm])
 
     def _with_further_guards(self, proposal: Proposal, guards_left: int = _MOST_GUARDS) -> _Tried:
         """If the change only moves the birth, say where to, and see whether a guard there as well is enough."""
-        finding, outcome = self._try(proposal)
-        change = proposal.change
-        if change is None or outcome is None or outcome.outcome != "no help" or self._diagnosis.spike is not None:
-            return _Tried(proposal, finding)
+        change = Change(interceptions=proposal.running) if proposal.running else proposal.experiment
+        if change is None:
+            return _Tried(proposal, proposal.untried())
+        outcome = self._trial(change)
+        found = self._judged(proposal, outcome)
+        if outcome.outcome != "no help" or outcome.kind == "edit raised" or self._diagnosis.spike is not None:
+            return _Tried(proposal, found)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
         if later is not None and is_spoiled_by_the_run(self._diagnosis, later):
             return _Tried(proposal, proposal.untried().remarking(phrase("spoiled before")))
-        if later is None or not is_another_birth(self._diagnosis, change, later):
-            return _Tried(proposal, finding)
-        may_add_guard = bool(change.rewrites) and guards_left > 1 and later.cause != "kernel"
-        for further in guards.for_expression(later) if may_add_guard else ():
-            is_fit = further.change is not None and guards.agrees_with(proposal, further)
-            if is_fit and (both := guards.combined(proposal, further)).untried().fix.diff:
+        if later is None or not is_another_birth(self._diagnosis, proposal.running, later):
+            return _Tried(proposal, found)
+        may_add_guard = bool(proposal.running) and guards_left > 1 and later.cause != "kernel"
+        for further in expressions.for_birth(self._situation._replace(diagnosis=later)) if may_add_guard else ():
+            if (both := expressions.combined(proposal, further)) is not None and both.untried().fix.diff:
                 tried = self._with_further_guards(both, guards_left - 1)
                 if _is_sound(tried.fix):
                     return tried
-        place = place_of(later.blame.where.site)
+        place, untried = place_of(later.blame.where.site), proposal.untried().fix
         remark = phrase("next birth", file=place.file, line=place.line, code=" ".join(place.expression.split()))
-        return _Tried(proposal, finding.but(next_birth=place, edits=proposal.untried().fix.edits).remarking(remark))
+        found = found.but(next_birth=place, edits=untried.edits, arguments=untried.arguments)
+        return _Tried(proposal, found.remarking(remark))
 
-    def _try(self, proposal: Proposal) -> tuple[FoundFix, TrialResult | None]:
-        change, finding = proposal.change, proposal.untried()
-        if change is None:
-            return finding, None
-        if change.precision is not None and change.precision[1] is torch.float32:
-            outcome, is_reference = self._in_float32, True
-        elif change.leave_out is not None:
-            outcome, is_reference = self._on_other_samples, True
-        else:
-            outcome, is_reference = self._trial(change), False
-        finding = finding.but(outcome=outcome.outcome, loss=outcome.loss)
+    def _judged(self, proposal: Proposal, outcome: TrialResult) -> FoundFix:
+        found = proposal.untried().but(loss=outcome.loss)
         if outcome.outcome == "no help":
-            return finding.but(diff="", place=None, edits=()).remarking(outcome.remark), outcome
+            return found.but(outcome="no help", diff="", place=None, edits=(), arguments=()).remarking(outcome.remark)
         if outcome.kind == "unreached":
             # What is written there is not the call that ran, so the edit could be nonsense.
-            return FoundFix(Fix(summary=""), phrase("unreached expression"), outcome.remark), outcome
+            return FoundFix(Fix(summary=""), phrase("unreached expression"), outcome.remark)
         if not outcome.works:
-            return finding.remarking(outcome.remark), outcome
-        finding = finding.but(verified=True, effect=proposal.effect)
+            return found.remarking(joined(outcome.remark, proposal.remark) if proposal.items else outcome.remark)
+        if proposal.running:
+            found = found.but(outcome="works", verified=True, effect=proposal.effect)
+        else:
+            found = found.but(helped=True, effect="hides" if proposal.effect == "hides" else None)
         if harm := self._harm(proposal, outcome):
-            return _as_harmful(finding, harm), outcome
-        return finding if is_reference else self._measured(finding, change, outcome), outcome
-
-    @property
-    def _run_loss(self) -> float:
-        losses = self._diagnosis.capture.alarm.losses
-        return sum(value for _, value in losses) if losses else math.nan
+            return _as_harmful(found, harm)
+        return self._on_healthy_batches(proposal, found) if proposal.running and proposal.is_patch else found
 
     def _harm(self, proposal: Proposal, outcome: TrialResult) -> Phrase | None:
         """Finite, but so far from the healthy steps that the update would wreck the weights."""
         loss, usual_loss, norm, usual_norm = outcome.loss, self._usual_loss, outcome.gradient_norm, self._usual_norm
         # A cure is not to blame for a hard batch, whose loss was just as large in the run.
-        is_runs_own = proposal.effect == "cures" and math.isclose(loss or 0, self._run_loss, rel_tol=0.05)
+        in_run = sum(value for _, value in self._diagnosis.capture.alarm.losses)
+        is_runs_own = proposal.effect == "cures" and math.isclose(loss or 0, in_run, rel_tol=0.05)
         if loss is not None and usual_loss is not None and usual_loss.is_wild(loss) and not is_runs_own:
             return phrase("wild loss", number=loss, usual=usual_loss.median)
         if norm is not None and usual_norm is not None and usual_norm.is_wild(norm):
             return phrase("wild norm", number=norm, usual=usual_norm.median)
         return None
 
-    def _measured(self, finding: FoundFix, change: Change, outcome: TrialResult) -> FoundFix:
-        diagnosis = self._diagnosis
-        has_others = diagnosis.culprits is not None and not diagnosis.culprits.are_all
-        if self._narrow is not None and self._in_float32.works:
-            name, reference = phrase("float32 run"), self._in_float32
-        elif has_others and self._on_other_samples.works:
-            name, reference = phrase("other samples"), self._on_other_samples
-            outcome = self._trial(dataclasses.replace(change, leave_out=diagnosis.culprits))
-        elif math.isfinite(self._run_loss) and diagnosis.spike is None:
-            name, reference = phrase("the run"), TrialResult("works", loss=self._run_loss)
-        else:
-            return finding
-        loss, gradients = distance(outcome, reference) if outcome.works else (None, None)
-        if loss is None and gradients is None:
-            return finding
-        return finding.but(loss_change=loss, gradient_change=gradients)._replace(compared_with=name)
+    def _on_healthy_batches(self, proposal: Proposal, found: FoundFix) -> FoundFix:
+        comparison = self._healthy.compare(proposal.running)
+        if comparison is None:
+            return found
+        found = found.but(loss_change=comparison.loss, gradient_change=comparison.gradients)
+        found = found._replace(compared_with=comparison.reference)
+        rounding = ROUNDING if self._diagnosis.half_type is None else ROUNDING_IN_HALF
+        if proposal.reach == "nothing" and comparison.largest > rounding:
+            return _as_harmful(found, phrase("changes healthy"))
+        return found
 
 
-def _as_harmful(finding: FoundFix, harm: Phrase) -> FoundFix:
-    return finding.but(is_harmful=True, effect="hides", edits=()).remarking(harm)
+def _as_harmful(found: FoundFix, harm: Phrase) -> FoundFix:
+    return found.but(is_harmful=True, effect=None, edits=(), arguments=()).remarking(harm)
 
 
 def _is_sound(fix: Fix) -> bool:
-    return fix.verified and not fix.is_harmful
+    return (fix.verified or fix.helped) and not fix.is_harmful
 
 
 def _tier(fix: Fix) -> int:
-    return 0 if _is_sound(fix) else 1 if fix.verified else 2 if fix.outcome == "no help" else 3
+    if fix.verified or fix.helped:
+        return 1 if fix.is_harmful else 0
+    return 2 if fix.outcome == "no help" else 3
+
+
+def _changed_characters(fix: Fix) -> int:
+    """How much a reader has to check, in steps of a few words."""
+    total = 0
+    for edit in fix.edits:
+        kept = difflib.SequenceMatcher(None, edit.old, edit.new, autojunk=False).get_matching_blocks()
+        total += len(edit.new) - sum(block.size for block in kept)
+    return total // 16

@@ -13,10 +13,12 @@ from whynan.backend import free_memory, optimizers
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import has_nan, has_storage, is_bad, read_scalars, squared_norms
 from whynan.capture.alarms import Alarm
+from whynan.capture.capture import Capture
 from whynan.capture.spikes import Figures, Spike
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.phrases import Phrase, phrase
+from whynan.fixes.running_edits import EditRaised
 from whynan.records import FixOutcome
 from whynan.replay import experiments
 from whynan.replay.replayer import Replayer
@@ -30,7 +32,7 @@ _COMPARED_ELEMENTS = 1 << 23
 
 TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
-    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows",
+    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows", "edit raised",
 ]  # fmt: skip
 _NO_HELP: tuple[TrialKind, ...] = (
     "bad loss",
@@ -39,6 +41,7 @@ _NO_HELP: tuple[TrialKind, ...] = (
     "not cured",
     "still spikes",
     "still crashes",
+    "edit raised",
 )
 
 
@@ -70,6 +73,7 @@ class TrialResult:
 
 def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_only: bool = False) -> TrialResult:
     assert diagnosis.reproduction is not None
+    hits = [interception.hits for interception in change.interceptions]
     try:
         trial = _run(diagnosis.reproduction, change, deadline, forward_only)
         if trial.kind == "bad gradient" and diagnosis.capture.alarm.scale is not None and change.scale != 1:
@@ -77,6 +81,8 @@ def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_onl
             trial = _run(diagnosis.reproduction, change, deadline, forward_only)
     except TimeoutError:
         return TrialResult("out of time")
+    except EditRaised as error:
+        return TrialResult("edit raised", error=describe_error(error.__cause__ or error))
     except Exception as error:
         free_memory.release(error)
         return TrialResult(
@@ -84,7 +90,10 @@ def run_trial(diagnosis: Diagnosis, change: Change, deadline: float, forward_onl
         )
     if trial.outcome == "no help" and change.has_picked_shifted_rows:
         return TrialResult("shifted rows")
-    return trial if all(rewrite.hits for rewrite in change.rewrites) else TrialResult("unreached")
+    is_reached = all(
+        interception.hits > before for interception, before in zip(change.interceptions, hits, strict=True)
+    )
+    return trial if is_reached or trial.kind == "edit raised" else TrialResult("unreached")
 
 
 def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: bool) -> TrialResult:
@@ -98,6 +107,8 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
     needed = losses if symptom.slot is None else [*losses, symptom.slot]
     until = symptom.slot if forward_only and symptom.is_in_loss else None
     with replayer.playing(needed, until) as result:
+        if mistakes := [error.__cause__ or error for _, error in result.errors if isinstance(error, EditRaised)]:
+            return TrialResult("edit raised", error=describe_error(mistakes[0]))
         is_crash = symptom.is_crash
         if errors := [error for site, error in result.errors if is_crash or not unfixed.has_failed_at(site)]:
             # Another error is the trial's own: a cache from earlier calls may still hold the old dtype, say.
@@ -124,6 +135,27 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
         if not symptom.is_cured(result):
             return TrialResult("not cured", loss)
         return TrialResult("works", loss, gradients, gradient_norm=norm)
+
+
+def run_to_gradients(capture: Capture, change: Change, deadline: float) -> TrialResult:
+    """For a step that was healthy."""
+    undo_mode = change.undo_mode = UndoMode()
+    undo_mode.deadline = deadline
+    replayer = Replayer(capture, undo_mode, change)
+    losses = [slot for slot, _ in capture.alarm.losses if slot is not None]
+    try:
+        with replayer.playing(losses) as result:
+            if result.errors or any(slot not in result.values for slot in losses):
+                return TrialResult("unfinished")
+            loss = experiments.total_loss(result, losses)
+            if not math.isfinite(loss or 0) or result.bad_gradient() is not None:
+                return TrialResult("bad gradient", loss)
+            return TrialResult("works", loss, _gradients(result, replayer.pending_scale))
+    except Exception as error:
+        if not (isinstance(error, TimeoutError) or free_memory.is_out_of_memory(error)):
+            raise
+        free_memory.release(error)
+        return TrialResult("unfinished")
 
 
 def _needs_update(alarm: Alarm) -> bool:
@@ -169,6 +201,7 @@ def distance(outcome: TrialResult, reference: TrialResult) -> tuple[float | None
     return loss, _share(apart, math.hypot(*(float(torch.linalg.vector_norm(theirs)) for _, theirs in pairs)))
 
 
-def _share(part: float, whole: float) -> float | None:
-    share = 0.0 if part == 0 else part / whole if whole else math.inf
-    return share if math.isfinite(share) else None
+def _share(part: float, whole: float) -> float:
+    if part == 0:
+        return 0.0
+    return part / whole if whole else math.inf

@@ -20,6 +20,7 @@ _BLOCK_BYTES, _LONGEST_LINE, _REFUSALS_KEPT = 1 << 16, 4096, 3
 _DRAIN_SECONDS = 2.0
 # How shells, C, Rust and SQLite report what the fence does.
 _REFUSAL = re.compile(rb"(?i)permission denied|readonly database")
+_ERROR = re.compile(r"(?:\[rank\d+\]: *)?([\w.]*(?:Error|Exception): .+)")
 
 
 class JobLog:
@@ -29,6 +30,8 @@ class JobLog:
         self.path, self._file = _create(incident)
         self.refusals: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self.last_line = ""
+        # The last lines of Python's tracebacks.
+        self.errors: deque[str] = deque(maxlen=_REFUSALS_KEPT)
         self._threads: list[threading.Thread] = []
         self._job_ends: list[int] = []
         for stream in (sys.stdout, sys.stderr) if is_shown else (None,):
@@ -78,6 +81,8 @@ class JobLog:
     def _note(self, lines: list[bytes]) -> None:
         for line in filter(bytes.strip, lines):
             self.last_line = line[-_LONGEST_LINE:].decode(errors="replace").strip()
+            if error := _ERROR.match(self.last_line):
+                self.errors.append(error[1])
             if _REFUSAL.search(line) and self.last_line not in self.refusals:
                 self.refusals.append(self.last_line)
 

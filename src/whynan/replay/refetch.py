@@ -70,6 +70,10 @@ def refetch(
     return None
 
 
+def one_item(fetch: Fetch, index: int) -> Refetched:
+    return _attempt(fetch._replace(indices=[index]), None)
+
+
 def collated(fetch: Fetch, items: list[Any]) -> dict[str, Tensor] | None:
     """The tensors of a batch of these items. None if the collate function refuses them."""
     collate = fetch.loader.collate()

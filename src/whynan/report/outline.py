@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Literal
 
 from whynan.records import Fix, Place, Report, Stop
 from whynan.support.excerpts import printable
+from whynan.support.loss_range import ROUNDING
 from whynan.support.numbers import number, plural
 from whynan.support.sites import TORCH_LIBRARIES
 
@@ -67,7 +69,7 @@ _WEIGHTS = {
     "non-finite": "Some parameters or buffers are not finite.",
     "diverged": "The weights are finite, but training has spoiled them.",
 }
-_EFFECTS = {"cures": "cures the fault", "hides": "hides the cause"}
+_EFFECTS = {"cures": "cures the fault", "guards": "guards the degenerate case", "hides": "hides the cause"}
 _LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS, _LISTED_PLACES = 6, 2, 100, 3
 _ON_AN_INCIDENT = re.compile(r"(?<=`)whynan (?:rerun|fix|show|replay|export)(?: --[a-z]+)*(?=`)")
 
@@ -198,7 +200,7 @@ def ranked(fixes: Iterable[Fix]) -> list[Fix]:
     leading = fixes[:1] if fixes and fixes[0].diff is not None else []
     rest = fixes[len(leading) :]
     return leading + sorted(
-        rest, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.edits else 2
+        rest, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.helped or fix.is_patch else 2
     )
 
 
@@ -207,7 +209,11 @@ def fix_code(fix: Fix) -> str:
 
 
 def fix_label(fix: Fix) -> str:
-    return "harmful" if fix.is_harmful else fix.outcome
+    if fix.is_harmful:
+        return "harmful"
+    # Where no edit was looked for, the lack of one says nothing.
+    is_experiment = (fix.verified or fix.helped) and not fix.is_patch and fix.diff is not None
+    return "experiment" if is_experiment else fix.outcome
 
 
 def fix_places(fix: Fix) -> str:
@@ -228,15 +234,17 @@ def fix_remark(fix: Fix) -> str:
     """What a fix does, and how far it moves the results."""
     effect = None if fix.is_harmful else _EFFECTS.get(fix.effect or "")
     parts = [": ".join(filter(None, (effect, fix.remark)))]
+    if fix_label(fix) == "experiment" or (fix.helped and not fix.is_harmful):
+        parts.insert(0, "the step was finite in an experiment" if fix.is_patch else "finite, but not a patch")
     moves = (("loss", fix.loss_change), ("gradients", fix.gradient_change))
     measured = [(name, change) for name, change in moves if change is not None]
-    if measured and not any(change for _, change in measured):
+    if measured and fix.reach is not None and not fix.is_harmful and max(change for _, change in measured) < ROUNDING:
+        parts.append("healthy batches stay as they are")
+    elif measured and not any(change for _, change in measured):
         parts.append(f"same {' and '.join(name for name, _ in measured)} as {fix.compared_with}")
     elif measured:
         by = " and ".join(f"{_percent(change)} in {name}" for name, change in measured)
         parts.append(f"differs by {by} from {fix.compared_with}")
-    if fix.verified and not fix.is_harmful and not fix.edits and fix.diff is not None:
-        parts.append("an experiment, not a patch")
     return "; ".join(filter(None, parts))
 
 
@@ -251,6 +259,8 @@ def footer(report: Report) -> str:
 
 
 def _percent(share: float) -> str:
+    if math.isinf(share):
+        return "all of it"
     if not share < 10:
         return f"a factor of {number(share)}"
     return "under 0.001%" if 0 < share < 1e-5 else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

@@ -162,6 +162,7 @@ def _environment() -> jinja2.Environment:
         percent=page_text.percent,
         plural=plural,
         fix_remark=outline.fix_remark,
+        fix_label=outline.fix_label,
         fix_code=outline.fix_code,
         shown_place=outline.shown_place,
         peak_bar=charts.peak_bar,

@@ -59,10 +59,14 @@ def for_export(report: Report) -> Report:
     """An edit that had to be masked would write the mask into a file, so it goes."""
     masked = without_secrets(report)
     fixes = tuple(
-        new if new.edits == old.edits else dataclasses.replace(new, edits=(), diff=None)
+        new if (new.edits, new.arguments) == (old.edits, old.arguments) else _without_patch(new)
         for old, new in zip(report.fixes, masked.fixes, strict=True)
     )
     return dataclasses.replace(masked, fixes=fixes)
+
+
+def _without_patch(fix: Fix) -> Fix:
+    return dataclasses.replace(fix, edits=(), arguments=(), diff=None)
 
 
 def without_data(report: Report) -> Report:
@@ -148,7 +152,12 @@ def _bare_fix(fix: Fix) -> Fix:
     if places := dict.fromkeys(f"{_bare_path(edit.file)}:{edit.line}" for edit in fix.edits):
         summary += f" at {', '.join(places)}"
     return Fix(
-        summary=summary, verified=fix.verified, outcome=fix.outcome, effect=fix.effect, is_harmful=fix.is_harmful
+        summary=summary,
+        helped=fix.helped,
+        verified=fix.verified,
+        outcome=fix.outcome,
+        effect=fix.effect,
+        is_harmful=fix.is_harmful,
     )
 
 

@@ -78,12 +78,12 @@ class Screen:
         if not shown:
             return
         yield BLANK
-        is_advice = all(fix.outcome == "not tried" for fix in shown)
+        is_advice = all(outline.fix_label(fix) == "not tried" for fix in shown)
         yield Text("What to do" if is_advice else "Fixes, and what each did on this step", "bold")
         for before, fix in zip((None, *shown), shown, strict=False):
             is_repeat = not self.full and before is not None and fix.remark == before.remark
             yield from self._fix(replace(fix, remark="") if is_repeat else fix, self.full or before is None, is_advice)
-        outcomes = {fix.outcome for fix in shown if fix.edits}
+        outcomes = {fix.outcome for fix in shown if fix.is_patch}
         if outcomes and self._incident is not None:
             purpose = "To try it on the whole run, and then write it: whynan fix --check --apply"
             if outcomes == {"no help"}:
@@ -189,7 +189,7 @@ class Screen:
             code = text.splitlines()
             if self.full or (len(code) <= _CODE_LINES and max(map(len, code)) + len(deeper) <= self.width):
                 yield from (Text(deeper + clean(line), "cyan") for line in code)
-            elif not fix.edits and self._incident is not None:
+            elif not fix.is_patch and self._incident is not None:
                 yield Text(clean(f"{deeper}its code: whynan show --full {self._incident}"), "cyan")
 
     def _paragraphs(self, *texts: str) -> list[Text]:

@@ -68,13 +68,13 @@ def as_call(node: ast.AST | None, site: Site) -> WrittenCall | None:
 def _is_namespace(node: ast.expr, site: Site) -> bool:
     """`t` in `t.log(x)` is torch in one script and a tensor in another."""
     if isinstance(node, ast.Attribute):
-        return _is_namespace(node.value, site) and not _is_tensor(_global_value(node, site))
+        return _is_namespace(node.value, site) and not _is_tensor(global_value(node, site))
     if not isinstance(node, ast.Name):
         return False
     code, lines = site[0], syntax.import_lines(site, node.id)
     if node.id in (*code.co_varnames, *code.co_cellvars):
         return any(code.co_firstlineno <= line <= node.lineno for line in lines)
-    value = None if node.id in code.co_freevars else _global_value(node, site)
+    value = None if node.id in code.co_freevars else global_value(node, site)
     return bool(lines) if value is None else isinstance(value, ModuleType)
 
 
@@ -82,10 +82,10 @@ def _is_tensor(value: object) -> bool:
     return hasattr(type(value), "__torch_function__")
 
 
-def _global_value(node: ast.expr, site: Site) -> object:
+def global_value(node: ast.expr, site: Site) -> object:
     """A notebook's cells have no file, and share the globals of `__main__`."""
     if isinstance(node, ast.Attribute):
-        return getattr(_global_value(node.value, site), "__dict__", {}).get(node.attr)
+        return getattr(global_value(node.value, site), "__dict__", {}).get(node.attr)
     namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
     owners = (namespace for namespace in namespaces if namespace.get("__file__") == site[0].co_filename)
     return next(owners, vars(sys.modules["__main__"])).get(getattr(node, "id", ""))

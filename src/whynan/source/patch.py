@@ -6,12 +6,12 @@ import difflib
 import io
 import os
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from whynan.errors import UsageError
-from whynan.records import Edit
+from whynan.records import ArgumentEdit, Edit, Fix
 from whynan.source.text import Misfit, digest_of, edited, lines_of
 from whynan.source.writing import write_all
 from whynan.support.excerpts import printable
@@ -52,12 +52,26 @@ class PatchedFile:
 
 @dataclass(frozen=True)
 class Patch:
-    """Changes to any number of files. An edit's path counts from `folder`, where the run began."""
+    """Changes to any number of files and flags. An edit's path counts from `folder`, where the run began."""
 
     folder: Path
     # Whether edits may reach outside the folder, which those of a stranger's incident may not.
     is_trusted: bool
     files: Mapping[Path, PatchedFile] = field(default_factory=dict)
+    arguments: tuple[ArgumentEdit, ...] = ()
+
+    def with_fix(self, fix: Fix) -> Patch:
+        return replace(self.with_edits(fix.edits), arguments=self.arguments + fix.arguments)
+
+    def command_for(self, command: Sequence[str]) -> list[str] | None:
+        """None if a flag to change is not among its words, as when a shell script gives it."""
+        words = list(command)
+        for edit in self.arguments:
+            starts = [at for at in range(1, len(words) + 1) if tuple(words[at : at + len(edit.old)]) == edit.old]
+            if not starts:
+                return None
+            words[starts[-1] : starts[-1] + len(edit.old)] = edit.new
+        return words
 
     def with_edits(self, edits: Iterable[Edit]) -> Patch:
         """The edits have to be made for the text as this patch leaves it."""

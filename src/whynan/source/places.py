@@ -11,7 +11,7 @@ from whynan.records import Place
 from whynan.source.syntax import node_at, span_of, text_of
 from whynan.support.sites import PACKAGE_FOLDERS, Site
 
-_START_FOLDER = (os.environ.get("WHYNAN_START_FOLDER") or os.getcwd()).rstrip(os.sep) + os.sep
+START_FOLDER = (os.environ.get("WHYNANSTART_FOLDER") or os.getcwd()).rstrip(os.sep) + os.sep
 
 
 def line_key(site: Site) -> tuple[str, int]:
@@ -51,7 +51,7 @@ def short_path(filename: str) -> str:
     for folder in PACKAGE_FOLDERS:
         if folder in filename:
             return filename.rpartition(folder)[2]
-    return filename.removeprefix(_START_FOLDER)
+    return filename.removeprefix(START_FOLDER)
 
 
 def _characters(text: str, byte_column: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from whynan.source import syntax
 from whynan.support.sites import Site
@@ -13,22 +14,28 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef)
 
 
-def sole_value(site: Site, node: ast.expr) -> ast.expr | None:
-    """The expression that a variable holds, if one plain assignment is all that binds it.
+class Variable(NamedTuple):
+    """The scope that it belongs to, the nodes that bind it, and the values of those that are plain assignments."""
 
-    `node` lies in the site's file. A name that lies nowhere is looked up from the site itself.
-    """
+    scope: ast.AST
+    bindings: list[ast.AST]
+    values: list[ast.expr]
+
+
+def variable_of(site: Site, name: ast.Name, at: ast.AST | None = None) -> Variable:
+    """`name` lies in the site's file, or else is read as if it stood `at` that node."""
+    tree = syntax.tree_of(site)
+    owner = _owner_of(name.id, _scopes_around(tree, at or name) or [tree])
+    bindings = [binding for scopes in _nested_in(owner) for binding in _bindings_for(owner[-1], name.id, scopes)]
+    return Variable(owner[-1], bindings, [value for target, value in assigned_pairs(owner[-1]) if target in bindings])
+
+
+def sole_value(site: Site, node: ast.expr) -> ast.expr | None:
+    """The expression that a variable holds, if one plain assignment is all that binds it."""
     if not isinstance(node, ast.Name):
         return None
-    tree = syntax.tree_of(site)
-    around = _scopes_around(tree, node)
-    if around is None:
-        around = [tree, *(outer for outer in syntax.statements_around(site) if isinstance(outer, _SCOPES))]
-    owner = _owner_of(node.id, around)
-    bindings = [binding for scopes in _nested_in(owner) for binding in _bindings_for(owner[-1], node.id, scopes)]
-    if len(bindings) != 1:
-        return None
-    return next((value for target, value in _assigned_pairs(owner[-1]) if target is bindings[0]), None)
+    variable = variable_of(site, node)
+    return variable.values[0] if len(variable.bindings) == len(variable.values) == 1 else None
 
 
 def value_or_itself(site: Site, node: ast.expr) -> ast.expr:
@@ -94,7 +101,7 @@ def _name_bound_by(node: ast.AST) -> str | None:
     return getattr(node, "name", None)
 
 
-def _assigned_pairs(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
+def assigned_pairs(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
     for node in ast.walk(scope):
         if isinstance(node, ast.AnnAssign) and node.value is not None:
             yield node.target, node.value

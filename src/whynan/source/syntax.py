@@ -83,7 +83,7 @@ def file_text(site: Site) -> str:
     return "".join(linecache.getlines(site[0].co_filename))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=512)
 def parsed(text: str) -> ast.Module:
     try:
         return ast.parse(text)
@@ -92,7 +92,7 @@ def parsed(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=512)
 def _nodes_by_end(text: str) -> dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]:
     nodes: dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]] = {}
     for node in ast.walk(parsed(text)):
@@ -131,7 +131,7 @@ def dataset_given_to(call: ast.AST | None) -> ast.expr | None:
     return None
 
 
-def is_number(node: ast.expr) -> bool:
+def is_literal(node: ast.expr) -> bool:
     return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import difflib
 import re
 import symtable
 import textwrap
@@ -12,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from whynan.records import Edit
 from whynan.source import syntax
-from whynan.source.places import short_path
 from whynan.source.syntax import block_of
-from whynan.source.text import Misfit, digest_of, edited, lines_of
+from whynan.source.text import Misfit, edited
+from whynan.source.text_file import TextFile
 from whynan.support.sites import IS_USER_FILE, Site
 
 Node = ast.expr | ast.stmt | ast.keyword
@@ -24,13 +23,12 @@ _LONG_LINE = 100
 _DOTTED_NAME = re.compile(rf"\b(?:{'|'.join(_MODULES)})(?:\.\w+)+")
 
 
-class UserFile:
-    """The file around a site."""
+class UserFile(TextFile):
+    """The Python file around a site."""
 
     def __init__(self, site: Site) -> None:
-        self.site, self.text, self.tree = site, syntax.file_text(site), syntax.tree_of(site)
-        self.name = short_path(site[0].co_filename)
-        self._lines = lines_of(self.text)
+        super().__init__(site[0].co_filename, syntax.file_text(site))
+        self.site, self.tree = site, syntax.tree_of(site)
 
     def text_of(self, node: ast.AST) -> str:
         return syntax.text_of(self.site, node)
@@ -43,11 +41,7 @@ class UserFile:
 
     def spelled(self, template: str) -> str:
         """With the names that the file gives to modules, such as `F` or `np`."""
-        known = {}
-        for node in self.tree.body:
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                known[package + alias.name] = alias.asname or alias.name
+        known = dict(_imports_in(self.tree.body))
 
         def shortened(match: re.Match[str]) -> str:
             prefixes = [name for name in known if f"{match[0]}.".startswith(f"{name}.")]
@@ -56,18 +50,44 @@ class UserFile:
 
         return _DOTTED_NAME.sub(shortened, template)
 
+    def imported_as(self, name: str) -> str | None:
+        """The dotted name that an import anywhere in the file binds to `name`."""
+        for dotted, bound in _imports_in(ast.walk(self.tree)):
+            if bound.partition(".")[0] == name:
+                return name if "." in bound else dotted
+        return None
+
+    def has_own_lines(self, statement: ast.stmt) -> bool:
+        """Whether a line above it runs just before it, and a line below just after."""
+        starts_line = statement.col_offset == len(self.indent_of(statement))
+        block = block_of(self.tree, statement)
+        return starts_line and not any(
+            other.lineno == statement.end_lineno for other in block if other is not statement
+        )
+
     def replace(self, node: Node, new: str) -> Edit:
-        return self._edit(node.lineno, self._column(node.lineno, node.col_offset), self.text_of(node), new)
+        return self.edit(node.lineno, self.column_of(node.lineno, node.col_offset), self.text_of(node), new)
+
+    def replace_expression(self, node: ast.expr, new: str) -> Edit:
+        """In brackets, if it would otherwise bind to what stands around it."""
+        bare = self.replace(node, new)
+        return bare if self.keeps_its_meaning(bare) else self.replace(node, f"({new})")
+
+    def keeps_its_meaning(self, edit: Edit) -> bool:
+        """Whether an edit's new expression means in its place what it means alone."""
+        bracketed = self.edit(edit.line, edit.column, edit.old, f"({edit.new})")
+        trees = [syntax.parsed(edited(self.text, [each])) for each in (edit, bracketed)]
+        return bool(trees[0].body) and ast.dump(trees[0]) == ast.dump(trees[1])
 
     def rename(self, node: ast.Attribute, new: str) -> Edit:
         """Only the attribute's name, so that other edits can go inside the node."""
         line = node.end_lineno or 0
-        return self._edit(line, self._column(line, node.end_col_offset or 0) - len(node.attr), node.attr, new)
+        return self.edit(line, self.column_of(line, node.end_col_offset or 0) - len(node.attr), node.attr, new)
 
     def with_parts(self, node: Node, parts: Iterable[tuple[Node, str]]) -> str:
         """The node's text, with some of the nodes inside it replaced."""
         whole = edited(self.text, [self.replace(part, new) for part, new in parts])
-        start = sum(map(len, self._lines[: node.lineno - 1])) + self._column(node.lineno, node.col_offset)
+        start = sum(map(len, self._lines[: node.lineno - 1])) + self.column_of(node.lineno, node.col_offset)
         return whole[start : start + len(self.text_of(node)) + len(whole) - len(self.text)]
 
     def with_keywords(self, call: ast.Call, values: Mapping[str, str], parts: Iterable[tuple[Node, str]] = ()) -> str:
@@ -80,7 +100,7 @@ class UserFile:
         if not added or not arguments:
             return f"{text[:-1]}{', '.join(added)})"
         last = max(arguments, key=lambda node: (node.lineno, node.col_offset))
-        indent = self._lines[last.lineno - 1][: self._column(last.lineno, last.col_offset)]
+        indent = self._lines[last.lineno - 1][: self.column_of(last.lineno, last.col_offset)]
         gap = f",\n{indent}" if indent.isspace() else ", "
         # What follows the last argument: its own brackets, then perhaps a comma and a comment, then the call's bracket.
         marked = self.with_parts(call, [(last, "\0")]).partition("\0")[2]
@@ -104,18 +124,18 @@ class UserFile:
         return re.split(r"\S", self._lines[statement.lineno - 1])[0]
 
     def after(self, statement: ast.stmt, code: str) -> Edit:
-        return self._edit(
+        return self.edit(
             (statement.end_lineno or 0) + 1, 0, "", textwrap.indent(code + "\n", self.indent_of(statement))
         )
 
     def before(self, statement: ast.stmt, code: str) -> Edit:
-        return self._edit(statement.lineno, 0, "", textwrap.indent(code + "\n", self.indent_of(statement)))
+        return self.edit(statement.lineno, 0, "", textwrap.indent(code + "\n", self.indent_of(statement)))
 
     def remove(self, statement: ast.stmt) -> Edit:
         old = "".join(self._lines[statement.lineno - 1 : statement.end_lineno])
         has_own_lines = old.strip() == self.text_of(statement)
         if has_own_lines and len(block_of(self.tree, statement)) > 1:
-            return self._edit(statement.lineno, 0, old, "")
+            return self.edit(statement.lineno, 0, old, "")
         return self.replace(statement, "pass")
 
     def define(self, code: str) -> list[Edit]:
@@ -126,7 +146,7 @@ class UserFile:
         indented = re.sub(r"(?m)^(?:    )+", lambda match: unit * (len(match[0]) // 4), self.spelled(code))
         line = self._line_below_imports()
         blank = len(re.findall(r"\A\n{0,2}", "".join(self._lines[line - 1 : line + 1]))[0])
-        return [self._edit(line, 0, "", f"\n\n{indented}" + "\n" * (2 - blank))]
+        return [self.edit(line, 0, "", f"\n\n{indented}" + "\n" * (2 - blank))]
 
     def completed(self, edits: Sequence[Edit]) -> list[Edit] | None:
         """With any imports that they need. None if the result does not parse, or uses a name that is not there."""
@@ -134,18 +154,8 @@ class UserFile:
             missing = _unbound_names(edited(self.text, edits)) - _unbound_names(self.text)
         except (Misfit, SyntaxError):
             return None
-        imports = [self._edit(self._line_below_imports(), 0, "", f"import {name}\n") for name in sorted(missing)]
+        imports = [self.edit(self._line_below_imports(), 0, "", f"import {name}\n") for name in sorted(missing)]
         return [*imports, *edits] if missing.issubset(_MODULES) else None
-
-    def changed_lines(self, edits: Sequence[Edit]) -> Iterator[str]:
-        new = lines_of(edited(self.text, edits))
-        matcher = difflib.SequenceMatcher(None, self._lines, new, autojunk=False)
-        for kind, start, end, new_start, new_end in matcher.get_opcodes():
-            if kind != "equal":
-                signs = "-" * (end - start) + "+" * (new_end - new_start)
-                lines = textwrap.dedent("".join(self._lines[start:end] + new[new_start:new_end])).split("\n")
-                yield f"# {self.name}:{start + 1}"
-                yield from (f"{sign} {line}" for sign, line in zip(signs, lines, strict=False) if line)
 
     def _line_below_imports(self) -> int:
         """Below the last import that comes before the site and before any definition."""
@@ -157,11 +167,8 @@ class UserFile:
         # With neither, below the comments at the top, which may name the interpreter or the encoding.
         return (last or next(n for n, text in enumerate(self._lines) if not text.startswith("#"))) + 1
 
-    def _column(self, line: int, offset: int) -> int:
+    def column_of(self, line: int, offset: int) -> int:
         return len(self._lines[line - 1].encode()[:offset].decode())
-
-    def _edit(self, line: int, column: int, old: str, new: str) -> Edit:
-        return Edit(file=self.name, line=line, column=column, old=old, new=new, digest=digest_of(self.text))
 
 
 def script_at(site: Site | None) -> UserFile | None:
@@ -180,6 +187,14 @@ def call_at(site: Site | None) -> tuple[UserFile, ast.Call] | None:
     script = script_at(site)
     node = None if script is None else syntax.node_at(script.site)
     return (script, node) if script is not None and isinstance(node, ast.Call) else None
+
+
+def _imports_in(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str]]:
+    """What each imports, and what the file calls that."""
+    for node in nodes:
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield package + alias.name, alias.asname or alias.name
 
 
 def _unbound_names(text: str) -> set[str]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from whynan.source import syntax
-from whynan.source.scopes import value_or_itself
 from whynan.source.syntax import block_of, is_in_place
 from whynan.source.user_file import UserFile
 
@@ -46,42 +45,10 @@ def is_changed(name: str, statements: Iterable[ast.AST]) -> bool:
     return False
 
 
-def is_read_once(script: UserFile, name: str) -> bool:
-    nodes = (node for node in ast.walk(scope_of(script)) if isinstance(node, ast.Name) and node.id == name)
-    return sum(isinstance(node.ctx, ast.Load) for node in nodes) == 1
-
-
-def number_behind(script: UserFile, node: ast.expr, actual: set[float]) -> ast.Constant | None:
-    """The literal that gives `args.lr` or `config["lr"]` its value, if one of that name has a value that is in use."""
-    node = value_or_itself(script.site, node)
-    if isinstance(node, ast.Constant):
-        return node
-    name = _name_in(node)
-    found = [
-        value
-        for key, value in _named_values(script.tree)
-        if _name_in(key) == name and isinstance(value, ast.Constant) and value.value in actual
-    ]
-    return found[0] if name and len(found) == 1 else None
-
-
-def _name_in(node: ast.AST | None) -> str:
-    """Of a variable, an attribute, a key, a parameter or a flag."""
-    node = node.slice if isinstance(node, ast.Subscript) else node
-    names = (getattr(node, field, None) for field in ("id", "attr", "arg", "value"))
-    return next((name for name in names if isinstance(name, str)), "").lstrip("-").replace("-", "_")
-
-
-def _named_values(tree: ast.AST) -> Iterator[tuple[ast.AST | None, ast.expr | None]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Dict):
-            yield from zip(node.keys, node.values, strict=True)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            yield node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value
-        elif isinstance(node, ast.arguments):
-            yield from zip(reversed(node.args), reversed(node.defaults), strict=False)
-        elif isinstance(node, ast.Call):
-            yield from ((keyword, keyword.value) for keyword in node.keywords)
-            yield from (
-                (flag, keyword.value) for flag in node.args for keyword in node.keywords if keyword.arg == "default"
-            )
+def is_used_once(script: UserFile, name: str) -> bool:
+    """Whether just one expression needs it to be bound. A `del` needs that too."""
+    nodes = list(ast.walk(scope_of(script)))
+    is_shared = any(isinstance(node, ast.Global | ast.Nonlocal) and name in node.names for node in nodes)
+    mentions = [type(node.ctx) for node in nodes if isinstance(node, ast.Name) and node.id == name]
+    is_updated = any(isinstance(node, ast.AugAssign) and getattr(node.target, "id", "") == name for node in nodes)
+    return mentions.count(ast.Load) == 1 and ast.Del not in mentions and not (is_shared or is_updated)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from whynan.records import Reading
 from whynan.support.numbers import number
 
+# The share of a loss, or of the gradients, by which rounding alone may change it.
+ROUNDING, ROUNDING_IN_HALF = 1e-4, 1e-2
 # A figure this many times the largest healthy one is finite in name only.
 _WILD = 100.0
 # A loss that stays this many times the largest healthy one has not come back.

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from whynan import config
 from whynan.channel import rerun_file
+from whynan.commands.fix.judging import Baseline, reach_of
 from whynan.commands.fix.run import Checker
 from whynan.commands.fix.search import Healed, Healer, candidates, matching_readings
 from whynan.errors import UsageError
 from whynan.incident import store
 from whynan.launch import reruns
-from whynan.launch.rehearsals import Rehearsal, say_where_log_is
-from whynan.records import Report
+from whynan.launch.rehearsals import Rehearsal, say_where_log_is, shown_command
+from whynan.records import Fix, Report
 from whynan.report import outline
 from whynan.source.patch import Patch
 from whynan.support.excerpts import printable
@@ -25,6 +26,8 @@ from whynan.support.numbers import number, plural
 from whynan.support.secrets import masked
 
 _ROWS = 8
+# How far past the failure a check goes, and how much longer it waits for the job to end.
+STEPS, _SECONDS_TO_END = 200, 20.0
 SEEN_BY_A_RERUN = {"no tape", "lost device", "earlier step for rerun", "untaped", "lost weights"}
 
 
@@ -33,83 +36,153 @@ class Request(NamedTuple):
 
     checks: bool
     applies: bool
-    steps: int
+    # None for the default.
+    steps: int | None
+    # The number of the one candidate to consider.
+    pick: int | None
     is_trusted: bool
     allows_unfenced: bool
 
 
+def list_candidates(folder: Path) -> list[str]:
+    fixes = candidates(store.read_report(folder))
+    return [f"{at:3}  {_in_one_line(fix)}" for at, fix in enumerate(fixes, 1)]
+
+
 def choose_patch(folder: Path, request: Request) -> Patch | None:
     """Says why on standard error. None if no patch is good enough for what was asked."""
-    if request.steps < 1:
+    if request.steps is not None and request.steps < 1:
         raise UsageError("--steps must be 1 or more")
     report = store.read_report(folder)
     failed = reruns.job_of(folder, request.is_trusted) if request.checks else reruns.own_job_of(folder)
     # A stranger's incident names a folder of theirs, so its paths count from here.
     unchanged = Patch(Path.cwd(), request.is_trusted) if failed is None else Patch(Path(failed.job.folder), True)
     fixes, named = candidates(report), store.as_argument(folder)
+    if request.pick is not None:
+        if not 1 <= request.pick <= len(fixes):
+            raise UsageError(f"there is no candidate {request.pick}. To see them: whynan fix --list {named}")
+        fixes = [fixes[request.pick - 1]]
     if failed is not None and request.checks and (fixes or _needs_rerun(report)):
         if fixes:
-            unchanged.with_edits(fixes[0].edits)  # A refusal comes before any run.
-        checker = Checker(failed, Rehearsal(failed.job, folder, request.allows_unfenced), report.rank)
-        if _needs_rerun(report):
-            report = _looked_at_closely(report, checker, unchanged)
-        if fixes := candidates(report):
-            return _checked(report, checker, unchanged, request.steps)
-    best = next((fix for fix in fixes if fix.verified or fix.outcome == "not tried"), None)
-    if best is None or (request.applies and not best.verified):
-        verdict = "no fix is enough by itself" if best is None else "the best patch has not been tried"
-        verdict = verdict if fixes else "there is no patch"
+            unchanged.with_fix(fixes[0])  # A refusal comes before any run.
+        rehearsal = Rehearsal(failed.job, folder, request.allows_unfenced)
+        checker = Checker(failed, rehearsal, report.rank, _SECONDS_TO_END if request.steps is None else 0.0)
+        return _checked(report, fixes, checker, unchanged, request, named)
+    best = next((fix for fix in fixes if fix.outcome != "no help"), None)
+    if best is None or (request.applies and _doubt_about(best)):
+        verdict = "no fix is enough by itself" if fixes else "there is no patch"
+        verdict = verdict if best is None else _doubt_about(best)
         _say_why_not(report, f"{verdict}{', so nothing was changed' if request.applies else ''}.", request, named)
         return None
-    patch = unchanged.with_edits(best.edits)
+    patch = unchanged.with_fix(best)
     say(printable(masked(f"{outline.fix_title(best)}: {outline.fix_remark(best)}"), 600))
     tried = "it was seen to work on the failing step only" if best.verified else "it has not been tried"
     say(tried + ("." if request.applies else f". To try it on the whole run: whynan fix --check {named}"))
+    _say_command(patch, failed)
     return patch
+
+
+def _doubt_about(fix: Fix) -> str:
+    """Why it is not to be written without a check."""
+    if not fix.verified:
+        return "the best patch has not been tried"
+    is_same_function = fix.reach == "rounding"
+    return "" if is_same_function or fix.compared_with else "no healthy batch was at hand to judge the best patch by"
+
+
+def _say_command(patch: Patch, failed: reruns.FailedJob | None) -> None:
+    command = None if failed is None or not patch.arguments else patch.command_for(failed.job.command)
+    if failed is not None and command is not None:
+        say(f"start the job as: {shown_command(failed.job._replace(command=command))}")
 
 
 def _needs_rerun(report: Report) -> bool:
     """Whether a rerun would see more, and the fixes so far can only cover up a value whose birth is unknown."""
     is_birth_unknown = report.cause in rerun_file.WITHOUT_BIRTH or not candidates(report)
-    return is_birth_unknown and not SEEN_BY_A_RERUN.isdisjoint(report.unseen_kinds)
+    return _is_from_earlier_release(report) or (
+        is_birth_unknown and not SEEN_BY_A_RERUN.isdisjoint(report.unseen_kinds)
+    )
 
 
-def _looked_at_closely(report: Report, checker: Checker, unchanged: Patch) -> Report:
-    rehearsal, failed = checker.rehearsal, checker.failed
-    rehearsal.announce(f"the birth was not seen, so {rehearsal.shown_command} first runs again as it is.")
-    plan = failed.plan_in_full(report, failed.from_step)
-    run = checker.run(unchanged, report.symptom.step + 1, config.load().fix_seconds, plan)
-    if (found := run.fault) is None:
-        say(f"  {printable(run.failure, 300) or 'the fault did not recur.'}")
+def _is_from_earlier_release(report: Report) -> bool:
+    return any((fix.verified or fix.edits) and fix.reach is None for fix in report.fixes)
+
+
+def _checked(
+    report: Report, fixes: list[Fix], checker: Checker, unchanged: Patch, request: Request, named: str
+) -> Patch | None:
+    steps, fix_seconds = request.steps or STEPS, config.load().fix_seconds
+    looks_again = _needs_rerun(report) and request.pick is None
+    purpose = "to diagnose it in full" if looks_again else "to make sure that it fails"
+    checker.rehearsal.announce(f"running {checker.rehearsal.shown_command} again as it is, {purpose}.")
+    plan = checker.failed.plan_in_full(report, checker.failed.from_step) if looks_again else None
+    run = checker.run(unchanged, report.symptom.step + steps, fix_seconds if looks_again else 0, plan)
+    if run.fault is None or not _is_same_fault(report, run.fault):
+        other = "" if run.fault is None else f"it fails in another way: {_with_place(run.fault)}"
+        say(f"  {printable(other or run.failure, 300) or 'the fault did not recur.'}")
         say_where_log_is(run.log, "  ")
-        return report
-    say(printable(f"  {outline.headline(found)}, at {found.birth.file}:{found.birth.line}", 300))
-    return found if candidates(found) or not candidates(report) else report
-
-
-def _checked(report: Report, checker: Checker, unchanged: Patch, steps: int) -> Patch | None:
-    extent = f"{plural(steps, 'step')} past the failure" if report.history else "to its end"
-    checker.rehearsal.announce(f"running {checker.rehearsal.shown_command} again with each patch, {extent}.")
-    healer = Healer(report, checker, unchanged, steps, config.load().fix_seconds)
-    healed = healer.heal()
-    if healer.is_undecided:
-        say(
-            "the job fails like that without the patch too, so no patch can be judged, and nothing was changed. "
-            "If a shell script makes that write, start the Python command in it with whynan, and check that run."
-        )
+        say("so no patch can be judged, and nothing was changed.")
+        if run.log.refusals:
+            say("if a shell script makes that write, start the Python command in it with whynan, and check that run.")
         return None
-    if healed is None:
+    say(printable(f"  {_with_place(run.fault)}", 300))
+    if looks_again and (candidates(run.fault) or not fixes):
+        report, fixes = run.fault, candidates(run.fault)
+    if not fixes:
+        _say_why_not(report, "there is no patch, so nothing was changed.", request, named)
+        return None
+    baseline = Baseline(report, run)
+    healer = Healer(checker, baseline, unchanged, steps, fix_seconds)
+    healed = healer.heal(report, fixes)
+    if healer.own_failure:
+        say("the job fails like that without the patch too. Mend that first; nothing was changed.")
+    elif healed is None:
         say(f"no patch healed the run, so nothing was changed. {_other_ways(report)}")
-        return None
-    ending = "was stopped after" if healed.run.was_stopped else "ran to its end, in"
-    length = f"{ending} {plural(healed.run.steps, 'step')}," if healed.run.steps else "ran to its end"
-    say(f"  yes: the job {length} with no fault.")
-    say_where_log_is(healed.run.log, "  ")
-    for line in _loss_table(report, healed):
+    else:
+        _say_how_it_went(run.fault, baseline, healed)
+        _say_command(healed.patch, checker.failed)
+    return None if healed is None else healed.patch
+
+
+def _is_same_fault(recorded: Report, again: Report) -> bool:
+    """The check tapes everything, so it may find a birth that the run did not. A job that resumes fails sooner."""
+    is_same_birth = (recorded.birth.file, recorded.birth.line) == (again.birth.file, again.birth.line)
+    is_same_step = recorded.symptom.step == again.symptom.step
+    return is_same_birth or is_same_step or recorded.cause in (*rerun_file.WITHOUT_BIRTH, again.cause)
+
+
+def _with_place(report: Report) -> str:
+    return f"{outline.headline(report)}, at {report.birth.file}:{report.birth.line}"
+
+
+def _say_how_it_went(unpatched: Report, baseline: Baseline, healed: Healed) -> None:
+    run = healed.run
+    if run.was_stopped:
+        say(f"  yes: the job was stopped after {plural(run.steps, 'step')}, with no fault.")
+        say("  what it does after that, such as its last evaluation and saving, has not run. See --steps.")
+    else:
+        say(f"  yes: the job ran to its end{f', in {_steps(run.steps)},' if run.steps else ''} with no fault.")
+    if reach_of(healed.fixes) == "training":
+        say("  this patch changes the training, so look at your own metrics too.")
+    elif baseline.healthy_steps and baseline.is_repeatable:
+        say(f"  the {_steps(baseline.healthy_steps)} before the fault had the same losses, up to rounding.")
+    elif baseline.healthy_steps:
+        say("  the job goes another way each time, so the steps before the fault were not compared.")
+    say_where_log_is(run.log, "  ")
+    for line in _loss_table(unpatched, healed):
         print(line, file=sys.stderr)
     if len(healed.fixes) > 1:
         say(f"the patch holds {printable('; '.join(map(outline.fix_title, healed.fixes)), 1000)}")
-    return healed.patch
+
+
+def _steps(count: int) -> str:
+    return plural(count, "step")
+
+
+def _in_one_line(fix: Fix) -> str:
+    remark = outline.fix_remark(fix)
+    line = f"{outline.fix_label(fix):11}{outline.fix_title(fix)}{f' ({remark})' if remark else ''}"
+    return printable(masked(line), 400)
 
 
 def _loss_table(report: Report, healed: Healed) -> Iterator[str]:
@@ -130,17 +203,18 @@ def _loss_table(report: Report, healed: Healed) -> Iterator[str]:
 def _say_why_not(report: Report, verdict: str, request: Request, named: str) -> None:
     say(verdict)
     for fix in report.fixes:
-        remark = outline.fix_remark(fix)
-        line = f"{outline.fix_label(fix):11}{outline.fix_title(fix)}{f' ({remark})' if remark else ''}"
-        print(f"  {printable(line, 300)}", file=sys.stderr)
+        print(f"  {_in_one_line(fix)}", file=sys.stderr)
+    if items := [item for fix in report.fixes for item in fix.items]:
+        say("no patch leaves items out, since their indices need not last. These fail:")
+        print("\n".join(f"  {printable(masked(item), 400)}" for item in items), file=sys.stderr)
     if candidates(report):
         say(f"to try the patches on the whole run: whynan fix --check --apply {named}")
+    elif _is_from_earlier_release(report):
+        say(f"an earlier whynan made this incident. To make a new one and try its fixes: whynan fix --check {named}")
     elif _needs_rerun(report) and not request.checks:
         say(f"the birth was not seen. To run the job again, find it and try its fixes: whynan fix --check {named}")
     elif not report.fixes:
         say(f"the report holds no fix. If none was looked for, `whynan rerun {named}` does that. {_other_ways(report)}")
-    elif any(fix.verified and fix.diff is None for fix in report.fixes):
-        say(f"this incident holds no edits. `whynan rerun {named}` makes a new one, with its fixes tried.")
     else:
         say(_other_ways(report))
 

@@ -15,6 +15,7 @@ from whynan import config
 from whynan.channel import loss_log, marks
 from whynan.channel.plan import Plan
 from whynan.child import stopping
+from whynan.config import Policy
 from whynan.incident import store
 from whynan.launch.job_log import JobLog
 from whynan.launch.rehearsals import Rehearsal
@@ -49,16 +50,24 @@ class CheckedRun:
         # A wrapper's `| tee train.log` fails on the fence, through no fault of the patch.
         is_wrappers = self.ended_well and bool(self.log.refusals)
         has_failed = self.status and not (self.was_stopped or is_wrappers)
-        return f"the job failed with status {self.status}: {masked(self.log.last_line)}" if has_failed else ""
+        cause = self.log.errors[-1] if self.log.errors else self.log.last_line
+        return f"the job failed with status {self.status}: {masked(cause)}" if has_failed else ""
+
+    def fails_like(self, other: CheckedRun) -> bool:
+        mine, theirs = ([*run.log.errors][-1:] or [*run.log.refusals][-1:] for run in (self, other))
+        return bool(mine) and mine == theirs
 
 
 class Checker:
     """Runs the job out of sight, and reads the losses of the rank that failed."""
 
-    def __init__(self, failed: FailedJob, rehearsal: Rehearsal, rank: int) -> None:
+    def __init__(self, failed: FailedJob, rehearsal: Rehearsal, rank: int, seconds_past: float) -> None:
+        self._seconds_past = seconds_past
         self.failed, self.rehearsal, self._rank = failed, rehearsal, rank
 
-    def run(self, patch: Patch, last_step: int, fix_seconds: float, plan: Plan | None = None) -> CheckedRun:
+    def run(
+        self, patch: Patch, last_step: int, fix_seconds: float, plan: Plan | None = None, on_fault: Policy = "stop"
+    ) -> CheckedRun:
         losses, reached_at = loss_log.LossLog(self._rank), list[float]()
         columns = "  step", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn()
         console = Console(stderr=True)
@@ -74,8 +83,13 @@ class Checker:
             if reached_at and time.monotonic() - reached_at[0] > stopping.CLEAN_UP_SECONDS:
                 child.terminate()  # Only a worker has ended, and its parent would wait for ever.
 
-        plan = (plan or self.failed.plan())._replace(last_step=last_step)
-        settings = self.failed.watching_like_the_run(config.Settings(fix_seconds=fix_seconds, tape_all=True))
+        plan = plan or self.failed.plan()
+        command = patch.command_for(plan.job.command) or plan.job.command
+        plan = plan._replace(job=plan.job._replace(command=command), last_step=last_step)
+        plan = plan._replace(seconds_past_last_step=self._seconds_past)
+        settings = self.failed.watching_like_the_run(
+            config.Settings(fix_seconds=fix_seconds, tape_all=True, on_fault=on_fault)
+        )
         patched = {path: file.encoded() for path, file in patch.files.items()}
         with bar, self.rehearsal.run(plan, settings, patched, meanwhile) as (status, scratch, log):
             losses.catch_up(scratch)

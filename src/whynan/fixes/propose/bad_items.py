@@ -1,8 +1,11 @@
-"""Leave the responsible items out at the line that built the loader: all of them, and not only those of this batch."""
+"""List the responsible items for the user to remove: all of them, and not only those of this batch.
+
+There is no patch for that. An index may mean another item in the next run, or in another loader that the same line
+builds, and a wrapper would hide the dataset's own attributes.
+"""
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import itertools
@@ -10,8 +13,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-from torch.utils.data import Subset
 
 from whynan.backend.random_state import within_reach_of
 from whynan.backend.tensors import is_bad
@@ -21,34 +22,26 @@ from whynan.capture.symptoms import FailedFetch
 from whynan.diagnose.birth import collate
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import RaggedItems
-from whynan.diagnose.history.place_in_run import stage_of
 from whynan.diagnose.samples import batch_fields
+from whynan.diagnose.samples.attribution import item_of
 from whynan.fixes.change import Change
-from whynan.fixes.phrases import Phrase, joined, phrase
-from whynan.fixes.proposals import Budget, Placed, Proposal, placed
+from whynan.fixes.phrases import Phrase, phrase
+from whynan.fixes.proposals import Proposal, Situation
 from whynan.fixes.trials import run_trial
 from whynan.replay import experiments, refetch
 from whynan.replay.sandbox import isolated
-from whynan.source.scopes import value_or_itself
-from whynan.source.syntax import argument, callee, dataset_given_to, mentions_of
-from whynan.source.user_file import UserFile, call_at
+from whynan.source.places import short_path
 from whynan.support.numbers import plural
+from whynan.support.trees import leaves
 from whynan.trace.graph import batch_part
 
-_HELPER = "without_items"
-_DEFINITION = f'''\
-def {_HELPER}(dataset, bad):
-    """For a split, `bad` numbers the items as the whole dataset does."""
-    is_split = isinstance(dataset, torch.utils.data.Subset)
-    numbers = dataset.indices if is_split else range(len(dataset))
-    return torch.utils.data.Subset(dataset, [i for i, number in enumerate(numbers) if int(number) not in bad])
-'''
 # With more than a few items at fault, and more than this share of the data, it is the code that has to change.
 _FEW, _LARGEST_SHARE = 3, 0.1
 # With these causes, a batch that fails throughout may still be a run of bad items.
 _OF_DATA = ("bad-input", "empty-reduction")
 # After this long, a search that could not finish in the time allowed is given up.
 _PROBE_SECONDS = 2.0
+_MOST_NAMED = 200
 # The share of the time for fixes that may go to searching the dataset.
 _SEARCH_SHARE = 0.5
 
@@ -65,29 +58,17 @@ class _Findings(NamedTuple):
     total: int
 
 
-class _DatasetArgument(NamedTuple):
-    """The call that was given the dataset, and the expression for it."""
-
-    script: UserFile
-    call: ast.Call
-    given: ast.expr
-
-    @property
-    def is_filtered(self) -> bool:
-        """Whether an earlier patch leaves items out there already."""
-        return isinstance(self.given, ast.Call) and callee(self.given) == _HELPER
-
-
-def for_samples(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
-    diagnosis.capture.progress.begin("searching the dataset for more such items")
-    deadline = min(budget.deadline, time.monotonic() + _SEARCH_SHARE * budget.seconds)
+def for_samples(situation: Situation) -> Iterator[Proposal]:
+    diagnosis = situation.diagnosis
     symptom, reason, culprits = diagnosis.capture.alarm.symptom, diagnosis.blame.reason, diagnosis.culprits
     records = diagnosis.details.samples
     if not records or (culprits and culprits.is_by_position):
         return
+    diagnosis.capture.progress.begin("searching the dataset for more such items")
+    deadline = min(situation.deadline, time.monotonic() + _SEARCH_SHARE * situation.seconds)
     has_items = all(record.dataset_index is not None for record in records)
-    listed = [record.dataset_index if has_items else record.position for record in records]
-    proposal = Proposal(_summary("item" if has_items else "sample", listed), None, remark=phrase("not run without"))
+    listed = [str(record.dataset_index if has_items else record.position) for record in records]
+    proposal = Proposal(_summary("item" if has_items else "sample", listed), items=listed if has_items else ())
     fails: Callable[[list[Any]], bool]
     if isinstance(symptom, FailedFetch) and isinstance(reason, RaggedItems):
         fetch: Fetch | None = symptom.fetch
@@ -99,57 +80,60 @@ def for_samples(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
     elif culprits is not None and (culprits.batch.size == 1 or not culprits.are_all or diagnosis.cause in _OF_DATA):
         batch, fetch = culprits.batch, batch_fields.at_birth(diagnosis)[0]
         fails = _ItemTest(diagnosis, fetch, deadline).fails
-        if culprits.are_all:
-            proposal.remark = phrase("only sample")
-        elif batch.seed.from_loader and batch.size not in batch.seed.value.size[:1]:
-            proposal.remark = phrase("replaced by others")
-        else:
-            proposal.change, proposal.remark = Change(leave_out=culprits), phrase("another will fail")
+        # Items that span several rows cannot be cut out.
+        can_be_cut = not batch.seed.from_loader or batch.size in batch.seed.value.size[:1]
+        if can_be_cut and not culprits.are_all:
+            proposal.experiment = Change(leave_out=culprits)
     else:
         return
     is_by_index = fetch is not None and isinstance(fetch.indices, list) and all(type(i) is int for i in fetch.indices)
-    place = None if fetch is None else _dataset_argument(fetch, stage_of(diagnosis) == "training")
-    if fetch is not None and place is not None and is_by_index and has_items and not fetch.loader.is_gone:
+    if fetch is not None and is_by_index and has_items and not fetch.loader.is_gone:
         known = {fetch.indices[record.position] for record in records}
         findings = _search(fetch, fails, deadline)
-        proposal = _with_all_items(proposal, fetch, place, known, findings)
-        if proposal.edits and not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
-            proposal = replace(proposal, change=None, remark=joined(phrase("several batches"), proposal.remark))
-    if proposal.edits or culprits is None or not culprits.are_all or culprits.batch.size == 1:
+        if not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
+            proposal.experiment = None
+        yield _with_all_items(proposal, fetch, known, findings)
+    elif proposal.experiment is not None or (has_items and (culprits is None or culprits.batch.size == 1)):
         yield proposal
 
 
 def _in_other_batches(diagnosis: Diagnosis, fetch: Fetch) -> Iterator[int]:
-    """The items of the step's other micro-batches. A trial can cut only one."""
+    """The items of the step's other micro-batches. An experiment can cut only one."""
     for part in (held.source for held in diagnosis.capture.alarm.tape.held.values()):
         if isinstance(part, BatchPart) and part.fetch.notes is fetch.notes and part.fetch is not fetch:
             yield from part.fetch.indices
 
 
-def _with_all_items(
-    proposal: Proposal, fetch: Fetch, place: _DatasetArgument, known: set[int], search: _Findings
-) -> Proposal:
+def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _Findings) -> Proposal:
     failing, searched, total = search
     if any(index < searched for index in known - failing):
-        return replace(proposal, remark=phrase("harmless item"))
-    failing |= known
-    if len(failing) > max(len(known), _FEW, _LARGEST_SHARE * searched):
-        return replace(proposal, remark=phrase("too many", failing=len(failing), items=plural(searched, "item")))
+        return replace(proposal, remark=phrase("harmless item"), items=())
+    if len(failing | known) > max(len(known), _FEW, _LARGEST_SHARE * searched):
+        remark = phrase("too many", failing=len(failing), items=plural(searched, "item"))
+        return replace(proposal, remark=remark, items=(), failing_share=len(failing) / max(searched, 1))
     dataset = fetch.loader.dataset()
-    if place.is_filtered:
-        failing, dataset = {dataset.indices[index] for index in failing}, dataset.dataset
-    numbers = sorted(int(dataset.indices[index]) if isinstance(dataset, Subset) else index for index in failing)
-    if isinstance(dataset, Subset) and isinstance(dataset.dataset, Subset):
-        return proposal  # A split of a split, whose numbers may differ from run to run.
-    remark = phrase("part searched", searched=searched, total=total)
+    indices = sorted(failing | known, key=lambda index: str(item_of(dataset, index)).zfill(20))
+    names = [_name_of(fetch, index) for index in indices[:_MOST_NAMED]]
+    if None in names or len(set(names)) < len(indices):
+        names = [str(item_of(dataset, index)) for index in indices]
+    extent = phrase("part searched", searched=searched, total=total) if searched else None
     if searched == total:
-        remark = phrase("all searched", items=plural(total, "item"))
-    if proposal.change is None:
-        remark = joined(proposal.remark, remark)  # Why it has no verdict.
-    summary = _summary("item", numbers) if len(failing) > len(known) else proposal.summary
-    return replace(
-        proposal, summary=summary, remark=remark, edits=_left_out(place, numbers), is_partial=searched < total
-    )
+        extent = phrase("all searched", items=plural(total, "item"))
+    listed = list(filter(None, names))
+    return replace(proposal, summary=_summary("item", listed), remark=extent, items=listed)
+
+
+def _name_of(fetch: Fetch, index: int) -> str | None:
+    """What lasts from run to run: the files that it is read from, or else the one short string that it holds."""
+    fetched = refetch.one_item(fetch, index)
+    if files := list(dict.fromkeys(fetched.files.get(0, ()))):
+        return " + ".join(map(short_path, files[:2]))
+    strings = [text for item in fetched.items for text in leaves(item, str)]
+    return strings[0] if len(strings) == 1 and len(strings[0].split()) == 1 else None
+
+
+def _summary(noun: str, listed: list[str]) -> Phrase:
+    return phrase("leave out", noun=f"{noun}s" if listed[1:] else noun, listed=tuple(listed))
 
 
 def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -> _Findings:
@@ -216,36 +200,3 @@ class _ItemTest:
         if trial.kind == "still spikes" and isinstance(spike := self._diagnosis.capture.alarm.symptom, Spike):
             return max(Figures(trial.loss or 0, trial.gradient_norm or 0).over(spike.usual)) > spike.factor
         return trial.outcome == "no help"
-
-
-def _dataset_argument(fetch: Fetch, is_training: bool) -> _DatasetArgument | None:
-    if (found := call_at(fetch.notes.site)) is None:
-        return None
-    script, call = found
-    if (given := dataset_given_to(call)) is None:
-        # A trainer builds the loader, inside `trainer.train()`.
-        built = value_or_itself(script.site, call.func.value) if isinstance(call.func, ast.Attribute) else None
-        call = built if isinstance(built, ast.Call) else call
-        given = argument(call, "train_dataset" if is_training else "eval_dataset")
-    return None if given is None else _DatasetArgument(script, call, given)
-
-
-def _left_out(place: _DatasetArgument, numbers: list[int]) -> Placed:
-    script, call, given = place
-    dataset = given
-    if place.is_filtered and isinstance(given, ast.Call):
-        dataset, numbers = given.args[0], sorted({*numbers, *ast.literal_eval(given.args[1])})
-    new = f"{_HELPER}({script.text_of(dataset)}, {{{', '.join(map(str, numbers))}}})"
-    # A sampler has to draw from the same, shorter dataset.
-    uses = [given]
-    for sampler in filter(None, (argument(call, "sampler"), argument(call, "batch_sampler"))):
-        built = value_or_itself(script.site, sampler)
-        inner = mentions_of(given, built)
-        if not inner and getattr(built, "value", built) is not None:
-            return []
-        uses += inner
-    return placed(script, *script.define(_DEFINITION), *(script.replace(use, new) for use in uses))
-
-
-def _summary(noun: str, listed: list[Any]) -> Phrase:
-    return phrase("leave out", noun=f"{noun}s" if listed[1:] else noun, listed=tuple(listed))

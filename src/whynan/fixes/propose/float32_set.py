@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import json
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,8 +18,8 @@ from whynan.backend import free_memory
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.fixes.change import Change
 from whynan.fixes.phrases import Phrase, phrase
-from whynan.fixes.proposals import Budget, Placed, Proposal, placed
-from whynan.fixes.propose.precision import effect_of_more_range, is_input_too_large
+from whynan.fixes.proposals import Placed, Proposal, Situation, placed
+from whynan.fixes.propose.precision import effect_of_more_range
 from whynan.fixes.trials import run_trial
 from whynan.replay.reproducer import Reproducer
 from whynan.source.syntax import callee
@@ -62,33 +61,19 @@ def keep_in_float32(model, *names):
 _FACTORIES = ("from_pretrained", "from_config", "get_peft_model", "create_model", "get_model", "load_from_checkpoint")
 
 
-def before_other_fixes(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
-    """In half precision this costs the user least, unless a framework's one setting deals with a huge input."""
-    if not _is_setting_better(diagnosis):
-        yield from _searched(diagnosis, budget)
-
-
-def after_the_setting(diagnosis: Diagnosis, budget: Budget) -> Iterator[Proposal]:
-    if _is_setting_better(diagnosis):
-        yield from _searched(diagnosis, budget)
-
-
-def _is_setting_better(diagnosis: Diagnosis) -> bool:
-    return diagnosis.autocast_framework is not None and is_input_too_large(diagnosis)
-
-
-def _searched(diagnosis: Diagnosis, budget: Budget) -> list[Proposal]:
+def for_modules(situation: Situation) -> list[Proposal]:
+    diagnosis = situation.diagnosis
     narrow = diagnosis.half_type
     if narrow is None or not diagnosis.can_replay_alone:
         return []
     diagnosis.capture.progress.begin("looking for the modules that need float32")
     try:
-        found = Float32Search(diagnosis, narrow, budget.deadline).search()
+        found = Float32Search(diagnosis, narrow, situation.deadline).search()
     except Exception as error:
         if not (isinstance(error, TimeoutError) or free_memory.is_out_of_memory(error)):
             raise
         free_memory.release(error)
-        return [Proposal(phrase("float32 somewhere"), None, remark=phrase("search cut short"))]
+        return [Proposal(phrase("float32 somewhere"), phrase("search cut short"))]
     return [] if found is None else [found]
 
 
@@ -136,7 +121,7 @@ class Float32Search:
         if remark is None and is_minimal and len(names) > 1:
             remark = phrase("each needed")
         summary = phrase("float32 modules", names=_abbreviated(names))
-        return Proposal(summary, self._change(modules), effect, remark, self._edits(modules))
+        return Proposal(summary, remark, self._edits(modules), experiment=self._change(modules), effect=effect)
 
     def _edits(self, modules: list[Module]) -> Placed:
         """Around the call that built a model with all these modules in it; or that cast it, which would undo this."""

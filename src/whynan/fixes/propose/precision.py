@@ -1,9 +1,10 @@
-"""Fixes that run the whole step in a wider dtype, at the lines that chose the narrow one."""
+"""Fixes that run the whole step in a wider dtype, at the setting or the lines that chose the narrow one."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -12,12 +13,13 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Reason
 from whynan.fixes.change import Change
 from whynan.fixes.phrases import Phrase, phrase
-from whynan.fixes.proposals import Placed, Proposal
+from whynan.fixes.proposals import Placed, Proposal, Situation, changing
 from whynan.records import Edit, FixEffect
 from whynan.replay import comm_hooks
-from whynan.source import syntax
-from whynan.source.scopes import value_or_itself
-from whynan.source.syntax import argument, callee
+from whynan.source import expressions, syntax
+from whynan.source.scopes import sole_value, value_or_itself
+from whynan.source.settings.setting import Scalar, Setting
+from whynan.source.syntax import argument, callee, is_literal
 from whynan.source.user_file import UserFile, script_at, scripts_at
 from whynan.support.numbers import dtype_name
 from whynan.support.sites import Site
@@ -27,55 +29,125 @@ from whynan.trace.elements import number_at
 _CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
 
 
-def for_cast(diagnosis: Diagnosis) -> Iterator[Proposal]:
-    blame = diagnosis.blame
+_KEYWORDS = ("dtype", "torch_dtype", "enabled", "precision", "mixed_precision", "fp16", "bf16")
+# What each way to name a dtype in a setting becomes.
+_WIDER_WORDS: dict[tuple[torch.dtype, torch.dtype], dict[str, str]] = {
+    (torch.float16, torch.bfloat16): {
+        "float16": "bfloat16", "half": "bfloat16", "fp16": "bf16", "16-mixed": "bf16-mixed", "16-true": "bf16-true",
+    },
+    (torch.float16, torch.float32): {
+        "float16": "float32", "half": "float32", "fp16": "fp32", "16-mixed": "32-true", "16-true": "32-true",
+        "16": "32",
+    },
+    (torch.bfloat16, torch.float32): {
+        "bfloat16": "float32", "bf16": "fp32", "bf16-mixed": "32-true", "bf16-true": "32-true",
+    },
+}  # fmt: skip
+
+
+def for_cast(situation: Situation) -> Iterator[Proposal]:
+    blame = situation.diagnosis.blame
     if isinstance(blame.reason, Reason) and blame.reason.kind == "cast overflow":
         edits = _casts_changed(scripts_at([blame.where.site]), torch.float16, torch.bfloat16)
-        remark = phrase("earlier cast")
-        yield Proposal(phrase("cast to bfloat16"), None, remark=remark, edits=edits, is_at_origin=True)
+        yield Proposal(phrase("cast to bfloat16"), phrase("earlier cast"), edits, is_at_origin=True)
 
 
-def wider_dtypes(diagnosis: Diagnosis) -> Iterator[Proposal]:
+def wider_dtypes(situation: Situation) -> Iterator[Proposal]:
+    diagnosis = situation.diagnosis
     blame, narrow = diagnosis.blame, diagnosis.half_type
-    if blame.birth is None:
-        return
-    if blame.where.node == comm_hooks.NODE:
-        return  # The dtype is the hook's own.
+    if blame.birth is None or blame.where.node == comm_hooks.NODE:
+        return  # A communication hook's dtype is its own.
     if any(op.is_native for op in diagnosis.trace.ops):
         return  # Native code would read the new dtype's bytes as the old one's.
     can_be_tried = not diagnosis.capture.alarm.is_sharded
     if narrow is None:
         # An experiment, and no patch: it tells a lack of range from a true singularity.
         if can_be_tried and blame.arrived is None and blame.birth.point.value.dtype is torch.float32:
+            experiment = Change(precision=(torch.float32, torch.float64))
             yield Proposal(
-                phrase("dtype", dtype="float64"),
-                Change(precision=(torch.float32, torch.float64)),
-                "hides",
-                phrase("moves limit"),
+                phrase("dtype", dtype="float64"), phrase("moves limit"), experiment=experiment, effect="hides"
             )
         return
     effect, remark = effect_of_more_range(diagnosis)
     for wide in (torch.bfloat16, torch.float32) if narrow is torch.float16 else (torch.float32,):
-        # A framework's setting is short enough to be the fix's name, and is what its users know.
-        framework = diagnosis.autocast_framework
-        summary = phrase("dtype", dtype=dtype_name(wide))
-        if framework is not None:
-            summary = phrase("dtype setting", dtype=dtype_name(wide), setting=framework.setting(dtype_name(wide)))
-        edits = _in_script(diagnosis, narrow, wide) if framework is None else _in_framework(diagnosis, framework, wide)
         change = Change(precision=(narrow, wide)) if can_be_tried else None
-        yield Proposal(summary, change, effect, remark, edits, is_patch=diagnosis.cause != "divergence")
+        for proposal in list(_where_it_is_set(situation, narrow, wide)) or [_in_code(situation, narrow, wide)]:
+            if proposal.is_switch:
+                # What the switch does is not known, so the remark says what the experiment did.
+                proposal = replace(proposal, remark=phrase("in dtype", dtype=dtype_name(wide)))
+            yield replace(proposal, experiment=change, effect=effect, remark=remark or proposal.remark)
 
 
-def _in_framework(diagnosis: Diagnosis, framework: Framework, wide: torch.dtype) -> Placed:
+def _where_it_is_set(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Iterator[Proposal]:
+    """For a dtype that a flag, a file or a constant chooses: by its name, or by a switch."""
+    words, framework = _WIDER_WORDS[narrow, wide], situation.diagnosis.autocast_framework
+    if framework is not None and framework.name == "Accelerate" and wide is torch.float32:
+        words = {"fp16": "no", "bf16": "no"}
+
+    def fits(value: Scalar) -> bool:
+        return str(value) in words or (isinstance(value, bool) and wide is torch.float32)
+
+    found: dict[Setting, None] = {}
+    for script, node in _deciding_dtype(situation.diagnosis):
+        if not is_literal(node):
+            found |= dict.fromkeys(situation.project.settings_behind(script, node, fits))
+    for setting in (setting for setting in found if setting.key):
+        value = setting.value
+        yield changing([(setting, not value if isinstance(value, bool) else words[str(value)])])
+
+
+def _deciding_dtype(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
+    """The arguments of the calls that chose it, and the conditions under which those ran."""
+    framework, notes = diagnosis.autocast_framework, diagnosis.capture.notes_around(diagnosis.blame.where.module)
+    for script, call in _framework_calls(diagnosis, framework) if framework is not None else ():
+        yield from ((script, given) for given in _dtype_arguments(call))
+    casts = [diagnosis.autocast_site if framework is None else None, *(note.cast for note in notes)]
+    for script in filter(None, map(script_at, dict.fromkeys([*casts, *(note.built for note in notes)]))):
+        around, is_cast = syntax.statements_around(script.site), script.site in casts
+        for node in (inner for top in _expressions_at(script, around) for inner in ast.walk(top)):
+            if isinstance(node, ast.Call):
+                yield from ((script, given) for given in _dtype_arguments(node))
+            elif isinstance(node, ast.IfExp) and is_cast:
+                yield script, node.test
+        if is_cast and len(around) > 1 and isinstance(around[-2], ast.If):
+            yield script, around[-2].test
+
+
+def _expressions_at(script: UserFile, around: list[ast.stmt]) -> list[ast.AST]:
+    """A `with` statement enters its context at no expression of its own."""
+    if around and isinstance(around[-1], ast.With):
+        return [value_or_itself(script.site, item.context_expr) for item in around[-1].items]
+    return list(filter(None, [syntax.node_at(script.site)]))
+
+
+def _dtype_arguments(call: ast.Call) -> list[ast.expr]:
+    positional = call.args if callee(call) in ("to", "type", "autocast") else []
+    return [*positional, *(keyword.value for keyword in call.keywords if keyword.arg in _KEYWORDS)]
+
+
+def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Proposal:
+    """Without edits, if they would override a setting that was not found."""
+    diagnosis, framework = situation.diagnosis, situation.diagnosis.autocast_framework
+    if framework is None:
+        return Proposal(phrase("dtype", dtype=dtype_name(wide)), edits=_in_script(situation, narrow, wide))
     values, edits = framework.keywords[dtype_name(wide)], []
+    for script, call in _framework_calls(diagnosis, framework):
+        # With `**options` the keyword may be given already.
+        if all(is_literal(keyword.value) for keyword in call.keywords if keyword.arg is None or keyword.arg in values):
+            new = script.with_keywords(call, values, _without_precision_plugin(script, call))
+            edits.append((script, script.replace(call, new)))
+    # A framework's setting is short enough to be the fix's name, and is what its users know.
+    summary = phrase("dtype setting", dtype=dtype_name(wide), setting=framework.setting(dtype_name(wide)))
+    return Proposal(summary, edits=edits)
+
+
+def _framework_calls(diagnosis: Diagnosis, framework: Framework) -> Iterator[tuple[UserFile, ast.Call]]:
     for script in scripts_at([diagnosis.autocast_site, diagnosis.capture.provenance.scaler_site]):
         for call in script.calls():
-            given = {keyword.arg for keyword in call.keywords}
-            # With `**options` the keyword may be given already.
-            if given & values.keys() or (callee(call).endswith(framework.constructor) and None not in given):
-                new = script.with_keywords(call, values, _without_precision_plugin(script, call))
-                edits.append((script, script.replace(call, new)))
-    return edits
+            built = expressions.global_value(call.func, script.site)
+            names = [base.__name__ for base in built.__mro__] if isinstance(built, type) else [callee(call)]
+            if framework.constructor in names:
+                yield script, call
 
 
 def _without_precision_plugin(script: UserFile, call: ast.Call) -> list[tuple[ast.expr, str]]:
@@ -88,15 +160,16 @@ def _without_precision_plugin(script: UserFile, call: ast.Call) -> list[tuple[as
     return [] if kept == given else [(plugins, f"[{', '.join(map(script.text_of, kept))}]")]
 
 
-def _in_script(diagnosis: Diagnosis, narrow: torch.dtype, wide: torch.dtype) -> Placed:
+def _in_script(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Placed:
     """The trial changes every use of the dtype, so the edits do too, in each file that the step runs through."""
+    diagnosis = situation.diagnosis
     notes = diagnosis.capture.notes_around(diagnosis.blame.where.module)
     casts = [note.cast for note in notes if note.cast is not None]
     sites = [diagnosis.autocast_site, *casts, *(site for op in diagnosis.trace.ops for site in op.where.stack)]
     scripts = scripts_at([*sites, *(note.built for note in notes)])
     if not all(_names_dtype(site, narrow) for site in casts):
         return []  # It comes from an option or a file, which no edit here would reach.
-    autocasts = [(script, edit) for script in scripts for edit in _autocasts_changed(script, narrow, wide)]
+    autocasts = [(script, edit) for script in scripts for edit in _autocasts_changed(situation, script, narrow, wide)]
     if diagnosis.autocast_site is not None and not autocasts:
         return []
     return [*autocasts, *_casts_changed(scripts, narrow, wide)]
@@ -110,7 +183,9 @@ def _names_dtype(site: Site, narrow: torch.dtype) -> bool:
     return any(_is_dtype(node, narrow) for node in nodes)
 
 
-def _autocasts_changed(script: UserFile, narrow: torch.dtype, wide: torch.dtype) -> Iterator[Edit]:
+def _autocasts_changed(
+    situation: Situation, script: UserFile, narrow: torch.dtype, wide: torch.dtype
+) -> Iterator[Edit]:
     for call in (call for call in script.calls() if callee(call) == "autocast"):
         # The older `torch.cuda.amp.autocast` takes no device, and `enabled` first.
         takes_device = bool(call.args) and ".amp.autocast" not in script.text_of(call.func).replace("torch.amp", "")
@@ -119,7 +194,12 @@ def _autocasts_changed(script: UserFile, narrow: torch.dtype, wide: torch.dtype)
         if is_other or getattr(enabled, "value", None) is False:
             continue
         name, old, new = ("enabled", enabled, "False") if wide is torch.float32 else ("dtype", dtype, str(wide))
+        if any(situation.project.is_read_from_elsewhere(script, given) for given in (dtype, old) if given is not None):
+            continue
         new = script.spelled(new)
+        if old is not None and isinstance(old, ast.Name) and (value := sole_value(script.site, old)) is not None:
+            yield script.replace(value, new)
+            continue
         text = script.with_keywords(call, {name: new}) if old is None else script.with_parts(call, [(old, new)])
         yield script.replace(call, text)
 

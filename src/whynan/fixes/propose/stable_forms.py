@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
-from typing import Any
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from whynan.fixes.layers import WrittenCalls
-from whynan.fixes.rewrites import Intercepted, can_fill, evaluate, filled, public_keywords
+from whynan.fixes.rewrites import can_fill, filled
 from whynan.records import Edit
 from whynan.source import expressions, variables
 from whynan.source.expressions import WrittenCall
-from whynan.source.syntax import is_number
+from whynan.source.syntax import is_literal
 from whynan.source.user_file import UserFile
-from whynan.support.weak_ids import WeakIdMap
 
 # Nested calls, outermost first, and the one stable call that equals them. `{0}` is the innermost operand, and
 # `{1}` the other arguments of the call in the middle or at the end that has any.
@@ -54,9 +50,6 @@ class StableForm:
     assignments: list[ast.Assign]
     # What picks elements just inside the outermost call, and what it picks them from.
     selection: tuple[ast.expr, ast.expr] | None = None
-    hits: int = 0
-    # For each result of a call in the form: that call and its arguments.
-    _made_by: WeakIdMap[tuple[Intercepted, tuple[Any, ...], dict[str, Any]]] = field(default_factory=WeakIdMap)
 
     def edits(self) -> list[Edit]:
         script, inner = self.script, _inner(self.calls[-1])
@@ -67,7 +60,7 @@ class StableForm:
         # An assignment goes if the one that reads it goes.
         unused: list[ast.Assign] = []
         for assignment in self.assignments:
-            if not variables.is_read_once(script, ast.unparse(assignment.targets[0])):
+            if not variables.is_used_once(script, ast.unparse(assignment.targets[0])):
                 break
             unused.append(assignment)
         edits = {assignment: script.remove(assignment) for assignment in unused}
@@ -90,30 +83,6 @@ class StableForm:
         statements = (node for node in ast.walk(self.script.tree) if isinstance(node, ast.stmt))
         between = [node for node in statements if first <= node.lineno and (node.end_lineno or 0) < last]
         return isinstance(operand, ast.Name) and not variables.is_changed(operand.id, between)
-
-    def intercept(self, call: Intercepted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_outermost = call.name == self.calls[0].name and call.is_at(self.script.site)
-        if is_outermost and (result := self._computed_stably(args[0])) is not None:
-            self.hits += 1
-            return result
-        result = call.run(*args, **kwargs)
-        if isinstance(result, Tensor) and call.name in (*_SELECTIONS, *(inner.name for inner in self.calls[1:])):
-            self._made_by.set(result, (call, args, kwargs))
-        return result
-
-    def _computed_stably(self, tensor: Tensor) -> Any:
-        picked = self._made_by.get(tensor) if self.selection is not None else None
-        tensor = tensor if picked is None else picked[1][0]
-        rest: tuple[Any, ...] = ()
-        named: dict[str, Any] = {}
-        for written in self.calls[1:]:
-            if (made := self._made_by.get(tensor)) is None or made[0].name != written.name:
-                return None
-            tensor = next(value for value in made[1] if isinstance(value, Tensor))
-            if written.name not in _CONSTANTS:
-                rest, named = rest + made[1][1:], named | public_keywords(made[2])
-        result = evaluate(self.template.replace("{1}", "*{1}, **{2}"), tensor, rest, named)
-        return result if picked is None else picked[0].function(result, *picked[1][1:], **picked[2])
 
 
 def stable_form_in(script: UserFile, written: WrittenCalls) -> StableForm | None:
@@ -162,7 +131,7 @@ def _is_step(call: WrittenCall, name: str) -> bool:
     if name not in _CONSTANTS:
         return True
     constant, positions = _CONSTANTS[name]
-    numbers = [(at, getattr(operand, "value", None)) for at, operand in enumerate(call.operands) if is_number(operand)]
+    numbers = [(at, getattr(operand, "value", None)) for at, operand in enumerate(call.operands) if is_literal(operand)]
     return len(numbers) == 1 and numbers[0][0] in positions and numbers[0][1] == constant
 
 

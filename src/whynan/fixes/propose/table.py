@@ -5,39 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import get_args
 
-from whynan.diagnose.diagnosis import Diagnosis
-from whynan.fixes.proposals import Budget, Proposal
-from whynan.fixes.propose import bad_items, float32_set, guards, precision, settings, tensors, training
+from whynan.fixes.proposals import Proposal, Situation
+from whynan.fixes.propose import bad_items, expressions, float32_set, precision, settings, tensors, training, upstream
 from whynan.records import CauseName
 
-Proposer = Callable[[Diagnosis, Budget], Iterable[Proposal]]
+Proposer = Callable[[Situation], Iterable[Proposal]]
 
 _OF_SPIKES: set[CauseName] = {"outlier-sample", "near-singularity", "bad-update"}
 _OF_FAULTS: set[CauseName] = set(get_args(CauseName)) - _OF_SPIKES
-_OF_RANGE: set[CauseName] = {"overflow", "underflow", "kernel"}
-
-
-def _quick(propose: Callable[[Diagnosis], Iterable[Proposal]]) -> Proposer:
-    """For one that runs no search, and so needs no budget."""
-    return lambda diagnosis, _: propose(diagnosis)
-
+_ARRIVED_BAD: set[CauseName] = {"uninitialized", "bad-state", "bad-input"}
 
 # In the order in which fixes are tried, and in which equally good ones rank.
 PROPOSERS: tuple[tuple[Proposer, set[CauseName]], ...] = (
-    (float32_set.before_other_fixes, _OF_RANGE),
-    (_quick(tensors.for_state), _OF_FAULTS - {"bad-input"}),
-    (_quick(settings.for_modules), _OF_FAULTS),
-    (_quick(settings.for_optimizer), _OF_FAULTS),
-    (_quick(training.for_updates), _OF_FAULTS | {"bad-update"}),
-    (_quick(guards.for_amplifier), {"near-singularity"}),
-    (_quick(guards.for_expression), _OF_FAULTS - {"kernel"}),
-    (_quick(guards.for_term), _OF_FAULTS - {"divergence"}),
-    (_quick(precision.for_cast), _OF_FAULTS),
-    (_quick(precision.wider_dtypes), _OF_FAULTS - {"uninitialized", "bad-state", "bad-input"}),
-    (float32_set.after_the_setting, _OF_RANGE),
+    (tensors.for_zero_weight, _OF_FAULTS - _ARRIVED_BAD),
+    (settings.for_modules, _OF_FAULTS),
+    (settings.for_optimizer, _OF_FAULTS),
+    (training.for_updates, _OF_FAULTS | {"bad-update"}),
+    (expressions.for_amplifier, {"near-singularity"}),
+    (expressions.for_birth, _OF_FAULTS - {"kernel"}),
+    (upstream.for_log_of_probabilities, {"domain", "underflow", "singular-gradient", "zero-division", "overflow"}),
+    (expressions.for_term, _OF_FAULTS - {"divergence"}),
+    (precision.for_cast, _OF_FAULTS),
+    (precision.wider_dtypes, _OF_FAULTS - _ARRIVED_BAD),
+    (float32_set.for_modules, {"overflow", "underflow", "kernel"}),
     (bad_items.for_samples, (_OF_FAULTS | _OF_SPIKES) - {"kernel", "divergence"}),
-    (_quick(tensors.for_state), {"bad-input"}),
-    (_quick(settings.for_kernel), {"kernel"}),
+    (upstream.for_bad_values, _ARRIVED_BAD),
+    (settings.for_kernel, {"kernel"}),
 )
 
 

@@ -1,0 +1,88 @@
+"""Judge a patched run by the unpatched one."""
+
+from __future__ import annotations
+
+import math
+import statistics
+
+from whynan.commands.fix.run import CheckedRun
+from whynan.records import Fix, Reading, Report
+from whynan.support import loss_range
+from whynan.support.loss_range import ROUNDING, ROUNDING_IN_HALF, Usual
+
+# For a fix that computes the same function more exactly, and so changes a loss that was poorly rounded.
+_MORE_EXACT = 0.05
+# Training amplifies rounding, but gradually. A difference may be this many times the largest before it.
+_DRIFT = 30.0
+_RECENT_STEPS = 50
+_REACHES = ("nothing", "rounding", "training")
+
+
+class Baseline:
+    """The job without a patch, as far as its fault."""
+
+    def __init__(self, report: Report, run: CheckedRun) -> None:
+        assert run.fault is not None
+        self.run, self.failing_step = run, run.fault.symptom.step
+        self._is_in_half = report.birth.dtype in ("float16", "bfloat16")
+        # By the number of their optimizer, in the order in which those first stepped.
+        self._healthy = [
+            [reading for reading in readings if reading.step < run.fault.step] for readings in run.readings.values()
+        ]
+        recorded = {reading.step: reading.loss for reading in report.history}
+        pairs = ((recorded.get(r.step), r.loss) for readings in self._healthy for r in readings)
+        # If it goes another way each time, two runs cannot be compared step by step. One that resumes has no twin.
+        is_resumed = self.failing_step != report.symptom.step
+        self.is_repeatable = is_resumed or not any(_differ(old, new, _MORE_EXACT) for old, new in pairs)
+
+    @property
+    def healthy_steps(self) -> int:
+        return max(map(len, self._healthy), default=0)
+
+    def complaint(self, run: CheckedRun, fixes: tuple[Fix, ...]) -> str:
+        reach = reach_of(fixes)
+        for at, patched in enumerate(run.readings.values()):
+            healthy = self._healthy[at] if at < len(self._healthy) else []
+            if reach == "training":
+                complaint = loss_range.complaint(patched, _allowing(Usual.of(r.loss for r in healthy), fixes[0]))
+            else:
+                usual = _allowing(Usual.of(r.loss for r in healthy[-_RECENT_STEPS:]), fixes[0])
+                complaint = self._departure(healthy, patched, reach) or loss_range.complaint(
+                    patched[len(healthy) :], usual
+                )
+            if complaint:
+                return complaint
+        return ""
+
+    def _departure(self, healthy: list[Reading], patched: list[Reading], reach: str) -> str:
+        sizes = [abs(reading.loss) for reading in healthy if reading.loss is not None and math.isfinite(reading.loss)]
+        if not (sizes and self.is_repeatable):
+            return ""
+        rounding = _MORE_EXACT if reach == "rounding" else ROUNDING_IN_HALF if self._is_in_half else ROUNDING
+        typical, largest = statistics.median(sizes), 0.0
+        for old, new in zip(healthy, patched, strict=False):
+            if old.loss is None or new.loss is None or not math.isfinite(old.loss) or old.loss == new.loss:
+                continue
+            share = abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss))
+            if not share <= max(rounding, _DRIFT * largest):
+                change = f"from {old.loss:.6g} to {new.loss:.6g}"
+                return f"it changes a healthy step: the loss of step {old.step} goes {change}"
+            largest = max(largest, share)
+        return ""
+
+
+def reach_of(fixes: tuple[Fix, ...]) -> str:
+    return max((fix.reach or "training" for fix in fixes), key=lambda reach: (*_REACHES, reach).index(reach))
+
+
+def _allowing(usual: Usual | None, fix: Fix) -> Usual | None:
+    """The failing batch may be a hard one, whose loss is no fault of a cure."""
+    if usual is None or fix.effect != "cures" or fix.loss is None:
+        return usual
+    return usual._replace(largest=max(usual.largest, abs(fix.loss)))
+
+
+def _differ(old: float | None, new: float | None, share: float) -> bool:
+    if old is None or new is None or not (math.isfinite(old) and math.isfinite(new)):
+        return False
+    return not math.isclose(old, new, rel_tol=share)
