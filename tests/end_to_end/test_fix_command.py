@@ -60,7 +60,7 @@ def sources(folder):
 def test_the_plain_command_prints_a_patch_that_git_takes(job):
     before, done = sources(job), run_whynan("fix", cwd=job)
     assert (done.returncode, sources(job)) == (0, before)
-    assert "+    return x / (x.sum(1, keepdim=True) + 1e-6)\n" in done.stdout
+    assert "+    return x / x.sum(1, keepdim=True).clamp(min=1e-8)\n" in done.stdout
     assert "failing step only" in done.stderr
     subprocess.run(["git", "apply", "--check"], input=done.stdout, text=True, cwd=job, check=True)
 
@@ -69,16 +69,17 @@ def test_a_check_adds_the_next_faults_fix_stops_where_it_said_and_leaves_the_fil
     before, surroundings = sources(job), json.loads((job / "seen.json").read_text())[2:]
     done = run_whynan("fix", "--check", "--steps", 20, cwd=job, variables=own_key(job))
     assert (done.returncode, sources(job), len(reports_in(job))) == (0, before, 1)
-    assert done.stdout.count("+ 1e-6)") == 2 and "a/shares.py" in done.stdout and "a/train.py" in done.stdout
+    assert done.stdout.count("clamp(min=1e-8)") == 2 and "a/shares.py" in done.stdout and "a/train.py" in done.stdout
     assert "Your files stay as they are" in done.stderr.splitlines()[1]
-    assert "was stopped after 28 steps" in done.stderr
+    assert "was stopped after 28 steps" in done.stderr and "last evaluation and saving, has not run" in done.stderr
+    assert "the 3 steps before the fault had the same losses" in done.stderr
     # The script sets no seed, yet the two runs agree until the fault.
     rows = {row[0]: row[1:] for row in map(str.split, done.stderr.splitlines()) if row and row[0].isdigit()}
     assert float(rows["2"][0]) == pytest.approx(float(rows["2"][1]), rel=1e-3)
     assert rows["3"][0] == "NaN"
     assert json.loads((job / "seen.json").read_text())[2:] == surroundings
     # The bytecode cache holds nothing of the patch.
-    probe = "import shares; assert 1e-6 not in shares.of.__code__.co_consts"
+    probe = "import shares; assert 1e-8 not in shares.of.__code__.co_consts"
     subprocess.run([sys.executable, "-c", probe], cwd=job, check=True)
 
 
@@ -122,7 +123,7 @@ def test_with_no_patch_that_passes_nothing_is_changed(tmp_path):
     run_whynan("train.py", cwd=tmp_path)
     done = run_whynan("fix", "--check", "--apply", cwd=tmp_path)
     assert (done.returncode, done.stdout, (tmp_path / "train.py").read_text()) == (1, "", WRECKED)
-    assert "trying `size / (size + 1e-6)`" in done.stderr and "the loss reaches" in done.stderr
+    assert "trying `size / size." in done.stderr and "the loss reaches" in done.stderr
 
 
 SHARDED = """\
@@ -149,14 +150,15 @@ def test_a_sharded_job_gets_its_patch_from_the_check(tmp_path):
     untried = run_whynan("fix", "--apply", cwd=tmp_path)
     assert (untried.returncode, (tmp_path / "train.py").read_text()) == (1, SHARDED)
     assert run_whynan("fix", "--check", "--apply", cwd=tmp_path).returncode == 0
-    assert "/ (kept.sum() + 1e-6)" in (tmp_path / "train.py").read_text()
+    assert "/ kept.sum()." in (tmp_path / "train.py").read_text()
 
 
-def test_an_incident_of_the_first_release_is_told_how_to_get_edits(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "incidents" / "aa56939", tmp_path / "old")
+@pytest.mark.parametrize("release", ["aa56939", "96283af"])
+def test_an_earlier_releases_patch_is_not_written_unjudged(release, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "incidents" / release, tmp_path / "old")
     done = run_whynan("fix", "old", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
-    assert "whynan rerun" in done.stderr
+    assert "an earlier whynan" in done.stderr and "whynan fix --check" in done.stderr
 
 
 def test_skip_lists_the_items_that_it_skipped(tmp_path):
@@ -195,6 +197,6 @@ def test_a_check_first_finds_a_birth_that_lay_before_the_tapes(tmp_path):
     assert plain.returncode == 1 and plain.stderr.split()[-4:-1] == ["whynan", "fix", "--check"]
     done = run_whynan("fix", "--check", cwd=tmp_path)
     assert "Your files stay as they are" in done.stderr.splitlines()[1]
-    assert done.returncode == 0 and "+    memory.append(x / (x.norm() + 1e-6))" in done.stdout
+    assert done.returncode == 0 and "+    memory.append(x / x.norm().clamp(min=1e-8))" in done.stdout
     write_script(tmp_path, "raise SystemExit('the folder exists')")
     assert "the job failed with status 1: the folder exists" in run_whynan("fix", "--check", cwd=tmp_path).stderr

@@ -22,13 +22,17 @@ import tempfile
 import threading
 import types
 import weakref
+from pathlib import Path
 
 PRELOADED = """numpy.random torch torch._dynamo torch.fx.experimental.symbolic_shapes torch.distributed.fsdp
 torch.distributed.launcher.api torch.distributed.elastic.rendezvous.c10d_rendezvous_backend
 jinja2 msgspec rich.progress"""
-FRAMEWORKS = "lightning accelerate transformers.trainer transformers.models.auto.modeling_auto"
+FRAMEWORKS = """lightning accelerate transformers.trainer transformers.models.auto.modeling_auto
+transformers.models.llama.modeling_llama diffusers.models.autoencoders.autoencoder_kl"""
+# What a watched process and its diagnosis load.
+WATCHING = "child.arming child.process rehearsal.whole_process investigate session.publishing report.page"
 DIE_WITH_PARENT = 1
-HIDDEN = ("torch", "lightning", "accelerate", "transformers")
+HIDDEN = ("torch", "lightning", "accelerate", "transformers", "peft", "diffusers")
 # Python and the packages read these as they start, which a fork cannot do again.
 READ_AT_START = ("PYTHON", "TORCH_", "ATEN_", "MKL_", "ONEDNN_", "STANDIN_", "LD_PRELOAD")
 IMITATED = ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "TORCH_EXTENSIONS_DIR")
@@ -55,8 +59,8 @@ def variables_read_at_start(environment):
 class Preloaded:
     """Keeps torch out of sight until a program imports it, since that is when whynan starts to watch."""
 
-    def __init__(self, variables):
-        self.variables = variables
+    def __init__(self, variables, whynan):
+        self.variables, self.whynan = variables, whynan
         self.hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in HIDDEN}
         self.specs = {name: self.hidden[name].__spec__ for name in HIDDEN if name in self.hidden}
         self.path = [folder for folder in sys.path if folder not in ("", variables.get("PYTHONPATH"))]
@@ -82,11 +86,39 @@ class Preloaded:
             importlib.import_module("torch")
 
 
+class PreloadedWhynan:
+    """Gives a watched process whynan's modules as they were just after import. The launcher loads its own."""
+
+    def __init__(self):
+        for name in WATCHING.split():
+            importlib.import_module(f"whynan.{name}")
+        page = sys.modules["whynan.report.page"]
+        for template in Path(page.__file__).with_name("templates").glob("*.html"):
+            page._environment().get_template(template.name)
+        self.modules = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("whynan.")}
+        self.specs = {name: module.__spec__ for name, module in self.modules.items()}
+
+    def install(self):
+        places = self.modules["whynan.source.places"]
+        places.START_FOLDER = places.find_start_folder()
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name, path=None, target=None):
+        return importlib.machinery.ModuleSpec(name, self) if name in self.modules else None
+
+    def create_module(self, spec):
+        return self.modules[spec.name]
+
+    def exec_module(self, module):
+        module.__spec__ = self.specs[module.__name__]
+
+
 def serve(address, with_frameworks):
     variables = variables_read_at_start(os.environ)
     for name in f"{PRELOADED} {FRAMEWORKS if with_frameworks else ''}".split():
         importlib.import_module(name)
-    preloaded = Preloaded(variables)
+    whynan = PreloadedWhynan()
+    preloaded = Preloaded(variables, whynan)
     gc.collect()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -168,6 +200,8 @@ def forget_the_past(preloaded):
     for name in [name for name in sys.modules if name.split(".")[0] in ("whynan", "sitecustomize")]:
         del sys.modules[name]
     sys.meta_path[:] = preloaded.finders
+    if "WHYNAN_RUN" in os.environ:
+        preloaded.whynan.install()
     sys.path[:] = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *preloaded.path]
     sys.path_importer_cache.clear()
     sys.modules["__main__"] = types.ModuleType("__main__")

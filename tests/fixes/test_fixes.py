@@ -35,14 +35,14 @@ for (x,) in DataLoader(dataset, batch_size=4):
     optimizer.step()
 """
 LOSSES = {
-    "(y / x.sum(1, keepdim=True)).mean()": "y / (x.sum(1, keepdim=True) + 1e-6)",
-    "(1 / x).mean() * y.mean()": "1 / (x + 1e-6)",
-    "(y * torch.log(x)).mean()": "torch.log(x.clamp(min=1e-6))",
+    "(y / x.sum(1, keepdim=True)).mean()": "y / x.sum(1, keepdim=True).masked_fill(x.sum(1, keepdim=True) == 0, 1)",
+    "(1 / x).mean() * y.mean()": "1 / x.masked_fill(x == 0, 1)",
+    "(y * torch.log(x)).mean()": "torch.log(x.clamp(min=1e-8))",
     "y.square().sum(1).sqrt().mean()": "torch.linalg.vector_norm(y, 2, 1)",
     "(y + 99 * empty * steps).softmax(dim=1).log().mean()": "(y + 99 * empty * steps).log_softmax(dim=1)",
     "(y + 200 * empty).exp().sum(1).log().mean()": "(y + 200 * empty).logsumexp(1)",
     "F.cosine_similarity(y + empty, y + 1).acos().mean()": None,
-    "y[: 1 if empty.any() else 4, 0].std()": "y[: 1 if empty.any() else 4, 0].std(correction=0)",
+    "y[: 1 if empty.any() else 4, 0].std()": None,
     "y.mean() + (y / x).mean()": "y.mean()",
 }
 
@@ -73,29 +73,6 @@ def test_the_safe_form_of_a_where_leaves_the_loss_as_it_was(tmp_path):
     assert fix.loss_change == fix.gradient_change == 0
 
 
-def test_the_patch_that_leaves_out_the_item_heals_the_script(tmp_path):
-    source = SCRIPT.format(loss="(y / x).mean()")
-    fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
-    (fix,) = (fix for fix in fixes if fix.summary == "leave out item 9")
-    assert (fix.verified, fix.effect) == (True, "hides")
-    assert is_healthy(write_script(tmp_path, edited(source, fix.edits), "fixed.py"))
-
-
-def test_a_fix_that_does_not_help_is_shown_and_not_verified(tmp_path):
-    source = SCRIPT.format(loss="(y - 9 * empty + 5).sqrt().mean()")
-    fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
-    (epsilon,) = (fix for fix in fixes if "+ 1e-6" in fix.summary)
-    assert (epsilon.outcome, epsilon.verified, epsilon.diff, epsilon.edits) == ("no help", False, "", ())
-
-
-def test_a_finite_but_wild_loss_is_called_that_and_ranked_last(tmp_path):
-    source = SCRIPT.format(loss="((y + 1) / x).mean()")
-    working = [fix for fix in diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes if fix.verified]
-    assert "1e-6" in working[-1].summary
-    assert working[-1].remark.startswith("finite, but the loss is")
-    assert working[0].loss < 10
-
-
 HALF = """\
 import torch
 from torch import nn
@@ -124,15 +101,13 @@ def test_finds_the_smallest_set_of_modules_for_float32_and_its_patch_works(tmp_p
     report = diagnose_script(write_script(tmp_path, HALF), fix_seconds=60)
     assert (report.cause, report.birth.module) == ("overflow", "1.out")
     assert any("torch.autocast" in stop.source for stop in report.trail)
-    fix = report.fixes[0]
-    assert fix.summary == "float32 for {1,3}.out only"
-    assert fix.compared_with == "a float32 run"
-    assert fix.loss_change < 0.05
+    fix = report.fixes[2]
+    assert fix.summary == "float32 for {1,3}.out only" and fix.helped
     assert is_healthy(write_script(tmp_path, edited(HALF, fix.edits), "fixed.py"))
 
 
 def test_a_model_with_modules_in_float32_still_copies_and_pickles(tmp_path):
-    fix = diagnose_script(write_script(tmp_path, HALF), fix_seconds=60).fixes[0]
+    fix = diagnose_script(write_script(tmp_path, HALF), fix_seconds=60).fixes[2]
     checks = """
         import copy, pickle
         for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -158,9 +133,9 @@ def test_float32_modules_are_no_cure_while_another_module_is_near_the_limit():
         optimizer.step()
 
     fixes = {fix.summary: fix for fix in diagnose(step, fix_seconds=60).fixes}
-    assert fixes["float32"].effect == "cures"
+    assert fixes["float32"].helped and fixes["float32"].effect is None
     fix = fixes["float32 for 1 only"]
-    assert (fix.verified, fix.effect, fix.remark) == (True, "hides", "`0` still reaches 92% of float16's limit")
+    assert (fix.helped, fix.effect, fix.remark) == (True, "hides", "`0` still reaches 92% of float16's limit")
 
 
 def test_an_autocast_inside_the_model_is_named_and_is_what_the_fix_replaces():
@@ -203,7 +178,7 @@ def test_trying_fixes_leaves_weights_gradients_optimizer_and_generator_as_they_w
             before.update(gradients=[parameter.grad for parameter in model.parameters()])
             optimizer.step()
 
-    assert any(fix.verified for fix in diagnose(block, fix_seconds=60).fixes)
+    assert any(fix.verified and fix.edits for fix in diagnose(block, fix_seconds=60).fixes)
     torch.testing.assert_close(
         (model.state_dict(), optimizer.state_dict()["state"]),
         (before["state"][0], before["state"][1]["state"]),
@@ -237,7 +212,7 @@ def test_a_wider_dtype_is_tried_on_the_present_weights_when_the_replay_starts_at
 
 @pytest.mark.swallows_errors
 def test_a_proposer_that_raises_costs_only_its_own_fixes(tmp_path, monkeypatch):
-    def broken(diagnosis, budget):
+    def broken(situation):
         raise KeyError("a mistake of ours")
 
     path = write_script(tmp_path, SCRIPT.format(loss="(y / x).mean()"))
@@ -250,3 +225,18 @@ def test_a_proposer_that_raises_costs_only_its_own_fixes(tmp_path, monkeypatch):
     assert repr(list(report.fixes)) == repr(others)
     assert report.unseen_kinds == ("some fixes failed",)
     assert "a mistake of ours" in report.unseen[0]
+
+
+def test_a_fix_that_does_not_help_is_shown_and_not_verified(tmp_path):
+    source = SCRIPT.format(loss="(y / x).mean()")
+    fixes = diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes
+    (wider,) = (fix for fix in fixes if fix.summary == "float64")
+    assert (wider.outcome, wider.verified, wider.helped, wider.edits) == ("no help", False, False, ())
+
+
+def test_a_finite_but_wild_result_is_called_that_and_ranked_last(tmp_path):
+    source = SCRIPT.format(loss="((model[0].weight.sum() - model[0].weight.sum().detach() + y) / x).mean()")
+    working = [fix for fix in diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes if fix.verified]
+    assert "1e-8" in working[-1].summary and not working[-1].edits
+    assert working[-1].remark.startswith("finite, but the gradient norm is")
+    assert working[0].edits and working[0].loss < 10

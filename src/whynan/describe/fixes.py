@@ -96,7 +96,7 @@ PHRASES: dict[PhraseKind, str] = {
     "mistake upstream from": "mend what computes this operand, from {file}:{line} on, and add no guard",
     "far outside": "it reaches {number}, and {count:,} of its {total:,} values lie outside the domain by more "
     "than rounding",
-    "earlier state": "go back to a state from before `{name}` went bad",
+    "earlier state": "go back to a checkpoint from before `{name}` went bad",
     "lost values": "its values are lost, and no patch can bring them back",
     "mend data": "mend the data where it is made, or mask the missing values out of the loss",
     "invented values": "zeros in their place would be learnt as data",

@@ -22,7 +22,8 @@ class WrittenCalls:
     def __init__(self, trace: Trace) -> None:
         # By the user's call: the layers, of torch's or a library's, that ran inside it.
         self._layers: dict[ast.AST | None, set[nn.Module]] = {}
-        for site, module in {(op.where.site, op.where.module) for op in trace.ops if op.where.node is None}:
+        in_libraries = (op for op in trace.ops if op.where.node is None and op.where.library is not None)
+        for site, module in {(op.where.site, op.where.module) for op in in_libraries}:
             forward = getattr(getattr(type(module), "forward", None), "__code__", None)
             if site is not None and module is not None and not (forward and IS_USER_FILE[forward.co_filename]):
                 self._layers.setdefault(syntax.node_at(site), set()).add(module)

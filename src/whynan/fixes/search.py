@@ -113,7 +113,7 @@ class FixSearch:
         usual = None if proposal.effect == "cures" else self._usual_loss
         is_high = fix.loss is not None and usual is not None and fix.loss > _HIGH * usual.largest
         evidence = 0 if fix.verified else 1 if fix.helped else 2
-        size = 0 if proposal.is_switch else _changed_characters(fix)
+        size = -1 if proposal.is_switch else _changed_characters(fix)
         return 1, is_high, proposal.effect == "hides", evidence, proposal.effect != "cures", size
 
     def _trial(self, change: Change) -> TrialResult:

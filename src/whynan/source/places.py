@@ -11,7 +11,13 @@ from whynan.records import Place
 from whynan.source.syntax import node_at, span_of, text_of
 from whynan.support.sites import PACKAGE_FOLDERS, Site
 
-START_FOLDER = (os.environ.get("WHYNANSTART_FOLDER") or os.getcwd()).rstrip(os.sep) + os.sep
+
+def find_start_folder() -> str:
+    return (os.environ.get("WHYNAN_START_FOLDER") or os.getcwd()).rstrip(os.sep) + os.sep
+
+
+# Read at once, since the script may change its folder.
+START_FOLDER = find_start_folder()
 
 
 def line_key(site: Site) -> tuple[str, int]:

@@ -67,12 +67,17 @@ def site_in_file(neighbour: Site, node: ast.expr) -> Site | None:
     return None
 
 
-def outermost_call(site: Site) -> Site:
-    """The call that the one at `site` is an argument of, if there is one."""
+def calls_around(site: Site) -> list[Site]:
+    """The calls that the expression at `site` is a part of, innermost first."""
     inner, statements = node_at(site), statements_around(site)[-1:]
     calls = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call))
-    outer = next((call for call in calls if any(node is inner for node in ast.walk(call))), None)
-    return (outer and site_of(site, outer)) or site
+    around = [call for call in calls if call is not inner and any(node is inner for node in ast.walk(call))]
+    return list(filter(None, (site_of(site, call) for call in reversed(around))))
+
+
+def outermost_call(site: Site) -> Site:
+    """The call that the one at `site` is an argument of, if there is one."""
+    return [site, *calls_around(site)][-1]
 
 
 def tree_of(site: Site) -> ast.Module:

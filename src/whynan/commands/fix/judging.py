@@ -77,7 +77,7 @@ def reach_of(fixes: tuple[Fix, ...]) -> str:
 
 def _allowing(usual: Usual | None, fix: Fix) -> Usual | None:
     """The failing batch may be a hard one, whose loss is no fault of a cure."""
-    if usual is None or fix.effect != "cures" or fix.loss is None:
+    if usual is None or fix.effect in ("guards", "hides") or fix.loss is None:
         return usual
     return usual._replace(largest=max(usual.largest, abs(fix.loss)))
 

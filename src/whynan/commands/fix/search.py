@@ -96,6 +96,8 @@ class Healer:
         """Whether the new fault is another one, and not the old one again or the result of a wild loss."""
         assert run.fault is not None
         new, old = run.fault.birth, fault.birth
+        if fixes[-1].reach == "training" and run.fault.onset is not None:
+            return False  # It still diverges, and a pile of such changes would only hide why.
         if run.fault.cause != "divergence" and self._baseline.complaint(run, fixes):
             return False
         is_in_the_edit = any(new.expression == edit.new for edit in fixes[-1].edits)

@@ -43,7 +43,7 @@ _OF_DATA = ("bad-input", "empty-reduction")
 _PROBE_SECONDS = 2.0
 _MOST_NAMED = 200
 # The share of the time for fixes that may go to searching the dataset.
-_SEARCH_SHARE = 0.5
+_SEARCH_SHARE = 1 / 6
 
 
 class _Untestable(Exception):

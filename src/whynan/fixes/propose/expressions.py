@@ -17,6 +17,7 @@ from whynan.fixes.proposals import Proposal, Situation
 from whynan.fixes.propose import stable_forms
 from whynan.fixes.propose.guards import POSITIVE, Guards, rewriting, running
 from whynan.fixes.rewrites import Rewrite
+from whynan.source import syntax
 from whynan.source.expressions import WrittenCall, call_at
 from whynan.source.user_file import UserFile, script_at
 
@@ -62,12 +63,13 @@ def _is_torch_call(call: WrittenCall) -> bool:
 
 
 def _stable(diagnosis: Diagnosis, written: WrittenCalls) -> Iterator[Proposal]:
-    """At the birth, or at one of the next few lines."""
+    """At the birth, at a call around it, or at one of the next few lines."""
     blame, chain = diagnosis.blame, diagnosis.chain
     if blame.birth is None or blame.sought == "negative":
         return  # Such a form would lose the operand's sign.
+    around = [] if blame.where.site is None else syntax.calls_around(blame.where.site)
     downstream = [] if chain is None else [link.point.op.where.site for link in reversed(chain.links[-4:])]
-    for script in filter(None, map(script_at, dict.fromkeys([blame.where.site, *downstream]))):
+    for script in filter(None, map(script_at, dict.fromkeys([blame.where.site, *around, *downstream]))):
         if (form := stable_forms.stable_form_in(script, written)) is not None:
             proposal = running(script, written, form.edits(), form.assignments)
             yield replace(proposal, remark=phrase("stable"), reach="rounding", family="stable")

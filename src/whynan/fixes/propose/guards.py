@@ -27,7 +27,7 @@ from whynan.trace.reach import born_mask
 POSITIVE = ("log", "log2", "log10", "sqrt", "rsqrt", "pow", "reciprocal")
 _DIVIDING = ("div", "rsqrt", "reciprocal")
 _BOUNDED = ("acos", "asin", "atanh", "erfinv")
-_DOMAINS = dict.fromkeys(_BOUNDED, (-1.0, 1.0)) | {"log1p": (-1.0, math.inf)}
+_DOMAINS = dict.fromkeys(_BOUNDED, (-1.0, 1.0)) | {"log1p": (-1.0, math.inf), "acosh": (1.0, math.inf)}
 _DOMAINS |= {name: (0.0, math.inf) for name in POSITIVE if name != "reciprocal"}
 # The smallest powers of ten that still differ from 1 when they are taken from it.
 _STEPS_FROM_ONE = {torch.float16: ("1e-3",), torch.bfloat16: ("1e-2",)}
@@ -98,9 +98,9 @@ class Guards:
             yield upstream.no_guard(diagnosis, phrase("is target"))
         elif name == "div" or name in POSITIVE:
             yield from self._for_zeros() if cause != "overflow" or name in _DIVIDING else ()
-        elif name in _BOUNDED or name == "log1p":
+        elif name in _DOMAINS:
             for size in _STEPS_FROM_ONE.get(self._dtype, ("1e-7", "1e-6")):
-                bounds = f"min=-1 + {size}" if name == "log1p" else f"-1 + {size}, 1 - {size}"
+                bounds = f"-1 + {size}, 1 - {size}" if name in _BOUNDED else f"min={_DOMAINS[name][0]:g} + {size}"
                 yield from self._wrap(0, f"{{0}}.clamp({bounds})", "guards", phrase("inside domain"), "clamp")
         elif name in ("exp", "expm1"):
             for limit in (math.floor(math.log(torch.finfo(self._dtype).max) * 0.9), 20):

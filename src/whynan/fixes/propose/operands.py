@@ -44,7 +44,8 @@ class OperandValues:
         self._sizes = self._all[self._all != 0].abs()
         # A difference is only as exact as what it was taken of.
         terms = (term for hop in diagnosis.upstream.trail.hops[:4] if hop.op.name in _SUMS for term in hop.op.inputs)
-        self._largest_term = max((max(term.high, -term.low) for term in terms), default=0.0)
+        sizes = _finite([term.data for term in terms if term.data is not None]).abs()
+        self._largest_term = float(sizes.max()) if len(sizes) else 0.0
 
     @property
     def is_never_negative(self) -> bool:

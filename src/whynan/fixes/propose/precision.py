@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
+from whynan.backend.optimizers import parameters_of
 from whynan.capture.frameworks import Framework
+from whynan.capture.provenance import ModuleNotes
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Reason
 from whynan.fixes.change import Change
@@ -69,8 +72,15 @@ def wider_dtypes(situation: Situation) -> Iterator[Proposal]:
             )
         return
     effect, remark = effect_of_more_range(diagnosis)
+    # Updates in half precision have wrecked the weights over many steps, which no experiment on this one can undo.
+    weights = [] if diagnosis.optimizer is None else parameters_of(diagnosis.optimizer)
+    has_grown = diagnosis.onset is not None or (
+        diagnosis.capture.alarm.is_after_update and diagnosis.cause == "overflow"
+    )
+    if is_in_updates := has_grown and any(weight.dtype is narrow for weight in weights):
+        effect, remark = "cures", phrase("earlier steps")
     for wide in (torch.bfloat16, torch.float32) if narrow is torch.float16 else (torch.float32,):
-        change = Change(precision=(narrow, wide)) if can_be_tried else None
+        change = Change(precision=(narrow, wide)) if can_be_tried and not is_in_updates else None
         for proposal in list(_where_it_is_set(situation, narrow, wide)) or [_in_code(situation, narrow, wide)]:
             if proposal.is_switch:
                 # What the switch does is not known, so the remark says what the experiment did.
@@ -78,9 +88,29 @@ def wider_dtypes(situation: Situation) -> Iterator[Proposal]:
             yield replace(proposal, experiment=change, effect=effect, remark=remark or proposal.remark)
 
 
+def _autocast_site(diagnosis: Diagnosis) -> Site | None:
+    """Around the birth; or else around what came before it, as for a loss on a model's half-precision output."""
+    earlier = (hop.op.where.autocast_site for hop in diagnosis.upstream.trail.hops)
+    anywhere = (op.where.autocast_site for op in diagnosis.trace.ops)
+    return diagnosis.autocast_site or next(filter(None, itertools.chain(earlier, anywhere)), None)
+
+
+def _notes_of_model(diagnosis: Diagnosis) -> Sequence[ModuleNotes]:
+    """Of the modules around the birth; or, for one in an update, of all that were cast."""
+    capture, module = diagnosis.capture, diagnosis.blame.where.module
+    if module is None and diagnosis.capture.alarm.is_after_update:
+        return [notes for _, notes in capture.provenance.modules.items() if notes.cast is not None]
+    return capture.notes_around(module)
+
+
+def _framework(diagnosis: Diagnosis) -> Framework | None:
+    site = _autocast_site(diagnosis)
+    return None if site is None else diagnosis.capture.provenance.autocast_frameworks.get(site)
+
+
 def _where_it_is_set(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Iterator[Proposal]:
     """For a dtype that a flag, a file or a constant chooses: by its name, or by a switch."""
-    words, framework = _WIDER_WORDS[narrow, wide], situation.diagnosis.autocast_framework
+    words, framework = _WIDER_WORDS[narrow, wide], _framework(situation.diagnosis)
     if framework is not None and framework.name == "Accelerate" and wide is torch.float32:
         words = {"fp16": "no", "bf16": "no"}
 
@@ -98,10 +128,10 @@ def _where_it_is_set(situation: Situation, narrow: torch.dtype, wide: torch.dtyp
 
 def _deciding_dtype(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
     """The arguments of the calls that chose it, and the conditions under which those ran."""
-    framework, notes = diagnosis.autocast_framework, diagnosis.capture.notes_around(diagnosis.blame.where.module)
+    framework, notes = _framework(diagnosis), _notes_of_model(diagnosis)
     for script, call in _framework_calls(diagnosis, framework) if framework is not None else ():
         yield from ((script, given) for given in _dtype_arguments(call))
-    casts = [diagnosis.autocast_site if framework is None else None, *(note.cast for note in notes)]
+    casts = [_autocast_site(diagnosis) if framework is None else None, *(note.cast for note in notes)]
     for script in filter(None, map(script_at, dict.fromkeys([*casts, *(note.built for note in notes)]))):
         around, is_cast = syntax.statements_around(script.site), script.site in casts
         for node in (inner for top in _expressions_at(script, around) for inner in ast.walk(top)):
@@ -127,7 +157,7 @@ def _dtype_arguments(call: ast.Call) -> list[ast.expr]:
 
 def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Proposal:
     """Without edits, if they would override a setting that was not found."""
-    diagnosis, framework = situation.diagnosis, situation.diagnosis.autocast_framework
+    diagnosis, framework = situation.diagnosis, _framework(situation.diagnosis)
     if framework is None:
         return Proposal(phrase("dtype", dtype=dtype_name(wide)), edits=_in_script(situation, narrow, wide))
     values, edits = framework.keywords[dtype_name(wide)], []
@@ -142,7 +172,7 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
 
 
 def _framework_calls(diagnosis: Diagnosis, framework: Framework) -> Iterator[tuple[UserFile, ast.Call]]:
-    for script in scripts_at([diagnosis.autocast_site, diagnosis.capture.provenance.scaler_site]):
+    for script in scripts_at([_autocast_site(diagnosis), diagnosis.capture.provenance.scaler_site]):
         for call in script.calls():
             built = expressions.global_value(call.func, script.site)
             names = [base.__name__ for base in built.__mro__] if isinstance(built, type) else [callee(call)]
@@ -163,14 +193,14 @@ def _without_precision_plugin(script: UserFile, call: ast.Call) -> list[tuple[as
 def _in_script(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Placed:
     """The trial changes every use of the dtype, so the edits do too, in each file that the step runs through."""
     diagnosis = situation.diagnosis
-    notes = diagnosis.capture.notes_around(diagnosis.blame.where.module)
+    notes = _notes_of_model(diagnosis)
     casts = [note.cast for note in notes if note.cast is not None]
-    sites = [diagnosis.autocast_site, *casts, *(site for op in diagnosis.trace.ops for site in op.where.stack)]
+    sites = [_autocast_site(diagnosis), *casts, *(site for op in diagnosis.trace.ops for site in op.where.stack)]
     scripts = scripts_at([*sites, *(note.built for note in notes)])
     if not all(_names_dtype(site, narrow) for site in casts):
         return []  # It comes from an option or a file, which no edit here would reach.
     autocasts = [(script, edit) for script in scripts for edit in _autocasts_changed(situation, script, narrow, wide)]
-    if diagnosis.autocast_site is not None and not autocasts:
+    if _autocast_site(diagnosis) is not None and not autocasts:
         return []
     return [*autocasts, *_casts_changed(scripts, narrow, wide)]
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.facts import Reason
 from whynan.diagnose.upstream.leaf_tensors import parameter_of
 from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Proposal, Situation
@@ -32,6 +33,8 @@ def is_infinite_target(diagnosis: Diagnosis) -> bool:
     capture, trace, chain = diagnosis.capture, diagnosis.trace, diagnosis.chain
     if chain is None or diagnosis.mask is not None or not math.isinf(diagnosis.blame.number or 0):
         return False
+    if chain.leaf is not None and parameter_of(capture, chain.leaf[0]) is not None:
+        return False  # It has become a weight.
     for link in reversed(chain.links):
         op = link.point.op
         if any(parameter_of(capture, value) is not None for value in trace.upstream_of(op.inputs)):
@@ -45,11 +48,11 @@ def is_infinite_target(diagnosis: Diagnosis) -> bool:
 def for_bad_values(situation: Situation) -> Iterator[Proposal]:
     """Other values in their place would be invented data, or invented weights."""
     diagnosis = situation.diagnosis
-    owned, site = diagnosis.state, diagnosis.blame.where.site
+    owned, site, reason = diagnosis.state, diagnosis.blame.where.site, diagnosis.blame.reason
     name = None if owned is None else diagnosis.capture.names.of_owned(owned)
     if diagnosis.cause == "uninitialized" and site is not None and callee(node_at(site)) == "to_empty":
         yield Proposal(phrase("not on meta", name=name or "it"), is_at_origin=True)
-    elif diagnosis.cause == "bad-state" and name:
+    elif name and isinstance(reason, Reason) and reason.kind == "checkpoint":
         yield Proposal(phrase("earlier state", name=name), phrase("lost values"))
     elif diagnosis.cause == "bad-input" and name is None:
         yield Proposal(phrase("mend data"), phrase("invented values"))

@@ -9,8 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from whynan.source import scopes
-from whynan.source.places import START_FOLDER
+from whynan.source import places, scopes
 from whynan.source.settings import files, flags
 from whynan.source.settings.following import leads_of
 from whynan.source.settings.setting import InFile, Scalar, Setting
@@ -38,8 +37,9 @@ class Project:
         paths = (namespace.get("__file__") for namespace in namespaces)
         own = [path for path in paths if isinstance(path, str) and path.endswith(".py") and IS_USER_FILE[path]]
         # A module that is no part of the job's folders, such as a test runner's, chooses nothing for it.
+        start = places.START_FOLDER
         running = [os.path.abspath(site[0].co_filename) for site in self._sites if site is not None]
-        folders = tuple(START_FOLDER if path.startswith(START_FOLDER) else os.path.dirname(path) for path in running)
+        folders = tuple(start if path.startswith(start) else os.path.dirname(path) for path in running)
         whole_files = [(compile("", path, "exec"), 0) for path in own if path.startswith(folders)]
         return scripts_at([*self._sites, *whole_files[:_MOST_MODULES]])
 
@@ -81,7 +81,7 @@ class Project:
         words = [node.value for node in constants if isinstance(node.value, str)]
         words += (part for argument in sys.argv[1:] for part in argument.split("="))
         paths = [word for word in words if 0 < len(word) <= _LONGEST_PATH and word.isprintable()]
-        folders = [Path(START_FOLDER), *(Path(script.site[0].co_filename).parent for script in self.scripts)]
+        folders = [Path(places.START_FOLDER), *(Path(script.site[0].co_filename).parent for script in self.scripts)]
         return [setting for file in files.named_by(paths, folders) for setting in files.scalars_in(file)]
 
     def _in_code(self, key: str) -> Iterator[Setting]:

@@ -1,0 +1,170 @@
+"""A patch is judged as the text that it is, by the healthy steps; and where the mistake is upstream there is none."""
+
+import textwrap
+
+import pytest
+import torch
+from patching import LINEAR, healed_source, report_for
+
+NET = "net = nn.Linear(3, 1)\nopt = t.optim.SGD(net.parameters(), 1e-3)\n"
+
+
+def fixes_for(folder, body, start=NET):
+    return report_for(folder, start + textwrap.dedent(body)).fixes
+
+
+def test_an_edit_that_would_not_run_is_not_said_to_work(tmp_path):
+    body = """
+        def inverse_root(xp, v):
+            return xp.rsqrt(v)
+        update((net(t.ones(3)) * inverse_root(t, t.tensor([0.0, 1, 2]))).mean())
+    """
+    fixes = fixes_for(tmp_path, body)
+    assert fixes and not any(fix.verified or fix.edits for fix in fixes)
+
+
+def test_only_an_edit_whose_text_ran_works(tmp_path):
+    fixes = fixes_for(tmp_path, 'with t.autocast("cpu", t.half):\n    update(net(x * 1e3).float().mean())', LINEAR)
+    patches = [fix for fix in fixes if fix.edits]
+    assert len(patches) == 3 and all(fix.helped and fix.outcome == "not tried" for fix in patches)
+    assert [fix.summary for fix in patches[:2]] == ["bfloat16", "float32"]
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-4, 1e-9])
+@pytest.mark.parametrize("loss", ["(v * net.weight).pow(2).mean(1).sqrt()", "net(v / v.norm(dim=1, keepdim=True))"])
+def test_a_guard_leaves_the_losses_of_healthy_batches_to_the_bit_at_any_scale(loss, scale, tmp_path, capsys):
+    body = f"""
+        for step in range(4):
+            v = (t.rand(4, 3) + 1) * {scale} * (t.arange(4) + step != 6)[:, None]
+            loss = {loss}.mean()
+            print(loss.item())
+            update(loss)
+    """
+    patches = [fix for fix in fixes_for(tmp_path, body) if fix.edits]
+    before = capsys.readouterr().out.split()[:3]
+    assert patches and all((fix.loss_change, fix.gradient_change) == (0, 0) for fix in patches)
+    healed_source(tmp_path, patches[0])
+    assert capsys.readouterr().out.split()[:3] == before
+
+
+@pytest.mark.parametrize("sign", ["", "-"], ids=["the loss falls", "the loss rises"])
+def test_a_guard_that_changes_a_healthy_batch_is_rejected(sign, tmp_path):
+    body = f"""
+        for size in (82.0, 82.0, 95.0):
+            update(({sign}t.exp(t.full((3,), size) + net.bias) / 1e35).tanh().mean() + net.bias.sum())
+    """
+    (clamp,) = (fix for fix in fixes_for(tmp_path, body) if "clamp" in fix.summary)
+    assert clamp.is_harmful and not clamp.edits and clamp.remark == "it changes healthy batches"
+
+
+@pytest.mark.parametrize(("call", "value"), [("log", -0.5), ("sqrt", -0.01), ("acos", 1.2), ("log1p", -3)])
+def test_an_operand_far_outside_its_domain_gets_its_figures_and_origin_and_no_guard(call, value, tmp_path):
+    body = f"""
+        for shift in (0, {value} - 0.5):
+            v = t.full((2, 3), 0.5) + shift * t.eye(2, 3)
+            update(net(v.{call}()).mean())
+    """
+    advice, *others = fixes_for(tmp_path, body)
+    assert "train.py:14 on, and add no guard" in advice.summary
+    assert advice.remark.startswith(f"it reaches {value}, and 2 of its 6 values lie outside")
+    assert not any(fix.is_patch for fix in (advice, *others))
+
+
+def test_an_operand_that_rounding_took_past_the_edge_is_guarded(tmp_path):
+    body = """
+        for v in (t.rand(3) / 2, t.tensor([0.1, 0.2, 1.0]).nextafter(t.tensor(2.0))):
+            update(net(v.acos()).mean())
+    """
+    assert "v.clamp(-1 + 1e-7, 1 - 1e-7).acos()" in healed_source(tmp_path, fixes_for(tmp_path, body)[0])
+
+
+DATA = """
+    rows = t.rand(60, 3) + 1
+    rows[{bad_rows}, 1] = {bad}
+    for (v,) in DataLoader({dataset}, batch_size={size}):
+        update(net(v / v[:, 1:2].abs()).mean())
+"""
+
+
+def on_data(folder, bad="0", bad_rows=(4, 31, 58), dataset="TensorDataset(rows)", size=6):
+    return fixes_for(folder, DATA.format(bad=bad, bad_rows=list(bad_rows), dataset=dataset, size=size))
+
+
+def test_no_guard_is_written_where_much_of_the_data_fails(tmp_path):
+    advice, *others = on_data(tmp_path, bad_rows=range(8, 40))
+    assert "add no guard" in advice.summary and advice.remark.startswith("32 of 60 items fail")
+    assert not any(fix.is_patch for fix in others)
+    assert on_data(tmp_path)[0].is_patch
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bad": "t.nan"},
+        {"size": 1},
+        {"bad": "t.inf", "dataset": "t.utils.data.Subset(TensorDataset(rows), t.randperm(60).tolist())"},
+    ],
+)
+def test_every_bad_item_is_listed_and_no_patch_leaves_it_out(options, tmp_path):
+    (fix,) = (fix for fix in on_data(tmp_path, **options) if fix.summary.startswith("leave out"))
+    assert (fix.summary, fix.items, fix.is_patch) == ("leave out items 4, 31, 58", ("4", "31", "58"), False)
+
+
+@pytest.mark.parametrize("item", ["t.load(path)", "(t.tensor(table[path.name]), path.name)"], ids=["file", "string"])
+def test_bad_items_are_listed_as_their_owner_knows_them(item, tmp_path):
+    table = {f"scan-{number}.pt": [1.0, 2.0, "nan" if number in (3, 9) else 3.0] for number in range(12)}
+    for name, values in table.items():
+        torch.save(torch.tensor(list(map(float, values))), tmp_path / name)
+    body = f"""
+        import pathlib
+        table = {{name: list(map(float, values)) for name, values in {table}.items()}}
+        paths = sorted(pathlib.Path({str(tmp_path)!r}).glob("*.pt"), reverse=True)
+        class Scans:
+            def __len__(self): return len(paths)
+            def __getitem__(self, index):
+                path = paths[index]
+                return {item}
+        for batch in DataLoader(Scans(), 4):
+            update(net(batch[0] if isinstance(batch, list) else batch).mean())
+    """
+    (names,) = (fix.items for fix in fixes_for(tmp_path, body) if fix.items)
+    assert sorted(name.rpartition("/")[2] for name in names) == ["scan-3.pt", "scan-9.pt"]
+
+
+def test_no_target_is_invented(tmp_path):
+    body = """
+        for counts in (t.tensor([3.0, 5.0]), t.tensor([0.0, 4.0])):
+            update((net(t.ones(2, 3))[:, 0] - counts.log()).square().mean())
+    """
+    fixes = fixes_for(tmp_path, body)
+    assert "invent a target" in fixes[0].remark and not any(fix.is_patch for fix in fixes)
+    as_input = fixes_for(
+        tmp_path, body.replace("t.ones(2, 3))[:, 0] - counts.log()", "counts.log()[:, None].expand(2, 3))")
+    )
+    assert as_input[0].is_patch
+
+
+def test_no_trained_weight_is_invented(tmp_path):
+    state = torch.nn.Linear(3, 1).state_dict()
+    state["weight"][0, 0] = torch.nan
+    torch.save(state, tmp_path / "last.pt")
+    (fix,) = fixes_for(
+        tmp_path, f"net.load_state_dict(t.load({str(tmp_path / 'last.pt')!r}))\nupdate(net(t.ones(3)).sum())"
+    )
+    assert fix.summary == "go back to a checkpoint from before `weight` went bad" and not fix.is_patch
+
+
+def test_an_edit_of_a_line_that_builds_several_layers_is_judged_on_all(tmp_path):
+    body = """
+        class Norm(nn.Module):
+            def __init__(self, eps):
+                super().__init__()
+                self.eps = eps
+            def forward(self, v):
+                return v / (v.square().sum(-1, keepdim=True) + self.eps)
+        norms = nn.Sequential(*(Norm(0.0) for _ in range(2)))
+        update(net(norms(t.zeros(2, 3))).mean())
+    """
+    (fix,) = (fix for fix in fixes_for(tmp_path, body) if fix.summary.startswith("Norm("))
+    # With only the first layer changed, the second would fail.
+    assert fix.helped and "Norm(1e-8)" in healed_source(tmp_path, fix)
