@@ -9,7 +9,6 @@ import pytest
 from harness import diagnose_script, run_whynan
 
 from scripts import screen_of
-from whynan.cli.main import main
 
 START = """\
 import sys, tempfile, pathlib, torch
@@ -35,13 +34,13 @@ def train(loader):
 
 
 @pytest.fixture
-def scan(capsys, tmp_path, monkeypatch):
+def scan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(body, *arguments):
         Path("train.py").write_text(START + textwrap.dedent(body))
-        status = main(["scan", "--json", "--workers=0", "train.py", *arguments])
-        splits = json.loads(capsys.readouterr().out)["splits"]
+        done = run_whynan("scan", "--json", "--workers=0", "train.py", *arguments, cwd=tmp_path)
+        status, splits = done.returncode, json.loads(done.stdout)["splits"]
         bad = {s["source"]: [item["index"] for f in s["findings"] for item in f["items"]] for s in splits}
         return status, bad, [note for split in splits for note in split["notes"] + split["unread"]]
 
@@ -87,6 +86,7 @@ def test_a_script_that_dies_is_scanned_as_far_as_it_got_and_the_scan_says_so(sca
     assert (status, bad) == (1, {"loader": [2]}) and "failed with ZeroDivisionError" in notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_both_splits_of_a_trainer_are_scanned(scan):
     pytest.importorskip("transformers")
@@ -108,6 +108,7 @@ def test_a_report_that_blames_an_item_says_how_to_find_the_others(tmp_path, monk
     assert "To find other items like this, run `whynan scan`" in screen_of(diagnose_script("train.py"))
 
 
+@pytest.mark.slow
 def test_a_loader_that_is_built_after_long_epochs_is_scanned_too(scan):
     body = """
         for epoch in range(30):
@@ -120,6 +121,7 @@ def test_a_loader_that_is_built_after_long_epochs_is_scanned_too(scan):
     assert (status, bad["valid"]) == (1, [5]) and not Path("trained").exists()
 
 
+@pytest.mark.slow
 def test_a_script_that_is_stopped_before_its_last_loader_is_not_called_clean(scan):
     body = """
         import whynan.commands.scan.scripts as scanning

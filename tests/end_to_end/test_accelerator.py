@@ -159,7 +159,7 @@ def test_a_bad_update_is_undone_and_explained_before_the_script_can_save_it(opti
         lambda step: weight[0].square(), [weight], make=lambda p: torch.optim.Adam(p, eps=0, **options), fix_seconds=20
     )
     assert (report.step, report.phase, report.cause, report.weights) == (0, "optimizer", "zero-division", "restored")
-    assert any(fix.verified and "eps" in fix.summary for fix in report.fixes)
+    assert any(fix.helped and "eps" in fix.summary for fix in report.fixes)
     assert weight.tolist() == [1, 1]
 
 

@@ -10,7 +10,7 @@ model = torch.nn.Linear(3, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for step in range({steps}):
     x = (torch.rand(3) + 1) * {scale}
-    loss = model(x / x.norm()).square().mean()
+    loss = model(x / x.norm(dim=0, keepdim=True)).square().mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -58,4 +58,4 @@ def test_the_user_can_choose_a_candidate(tmp_path):
 def test_a_guard_is_written_at_once_only_if_a_healthy_batch_has_judged_it(scale, status, tmp_path):
     failed(tmp_path, scale)
     assert run_whynan("fix", "--apply", cwd=tmp_path).returncode == status
-    assert ("x / x.norm())" in (tmp_path / "train.py").read_text()) == bool(status)
+    assert ("x / x.norm(dim=0, keepdim=True))" in (tmp_path / "train.py").read_text()) == bool(status)

@@ -92,6 +92,7 @@ def checked_claims(case):
     return [kind for check in checks for kind in check(report, run)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_reports_agree_with_plain_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

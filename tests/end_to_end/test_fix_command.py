@@ -95,6 +95,7 @@ def test_a_strangers_command_needs_trust(job, tmp_path):
     assert "--trust" in done.stderr
 
 
+@pytest.mark.slow
 def test_apply_heals_a_spawned_job_and_then_refuses_the_changed_files(tmp_path):
     failed_job(tmp_path, "spawn")
     assert run_whynan("fix", "--check", "--apply", cwd=tmp_path).returncode == 0
@@ -197,6 +198,6 @@ def test_a_check_first_finds_a_birth_that_lay_before_the_tapes(tmp_path):
     assert plain.returncode == 1 and plain.stderr.split()[-4:-1] == ["whynan", "fix", "--check"]
     done = run_whynan("fix", "--check", cwd=tmp_path)
     assert "Your files stay as they are" in done.stderr.splitlines()[1]
-    assert done.returncode == 0 and "+    memory.append(x / x.norm().clamp(min=1e-8))" in done.stdout
+    assert done.returncode == 0 and "+    memory.append(x / x.norm().masked_fill(x.norm() == 0, 1))" in done.stdout
     write_script(tmp_path, "raise SystemExit('the folder exists')")
     assert "the job failed with status 1: the folder exists" in run_whynan("fix", "--check", cwd=tmp_path).stderr

@@ -113,6 +113,7 @@ def test_healthy_steps_add_no_collective_and_skip_adds_one_flag_each(tmp_path):
     assert (watched, skipping) == (plain, plain + 6)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_is_reached(tmp_path):
     pytest.importorskip("accelerate")
     write_script(

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import whynan
 from whynan.rehearsal.in_process import rehearsing
 
+pytestmark = pytest.mark.slow
+
 try:
     # Importing them freezes the flags of `torch.backends` for the whole process, unless this is in force.
     with torch.backends.__allow_nonbracketed_mutation(), torch.random.fork_rng(devices=[]):

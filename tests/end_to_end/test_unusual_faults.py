@@ -33,9 +33,9 @@ def fixes_for(source, folder):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        (script("x **= 0.25 + 0.25", [0.0, 4.0]), "x = (x + 1e-6) ** (0.25 + 0.25)"),
+        (script("x **= 0.25 + 0.25", [0.0, 4.0]), "x = x.clamp(min=1e-8) ** (0.25 + 0.25)"),
         (script("x *= 300", [300.0, 1.0], "float16"), "x = x.float() * 300"),
-        (script("x /= torch.zeros(2)", [0.0, 0.0]), "x /= (torch.zeros(2) + 1e-6)"),
+        (script("x /= torch.zeros(2)", [0.0, 0.0]), "x /= torch.zeros(2).clamp(min=1e-8)"),
     ],
     ids=["power", "product", "quotient"],
 )
@@ -95,7 +95,7 @@ def test_items_with_names_are_not_left_out_by_number():
             optimizer.step()
 
     (fix,) = (fix for fix in diagnose(block, fix_seconds=60).fixes if fix.summary == "leave out item b")
-    assert fix.verified and not fix.edits
+    assert fix.helped and not fix.edits
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ class PreloadedWhynan:
 
     def exec_module(self, module):
         module.__spec__ = self.specs[module.__name__]
+        sys.modules.update(self.modules)
 
 
 def serve(address, with_frameworks):

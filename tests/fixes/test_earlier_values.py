@@ -82,7 +82,7 @@ def test_a_guard_in_set_up_ranks_above_leaving_out_the_items_that_meet_its_value
     report = report_for(tmp_path, body)
     assert fix_with(report, "leave out item 27").helped
     assert report.fixes[0].outcome == "not tried" and not any(fix.summary == "float64" for fix in report.fixes)
-    assert "clamp(min=1)" in healed_source(tmp_path, report.fixes[0])
+    assert "== 0, 1)" in healed_source(tmp_path, report.fixes[0])
 
 
 ACCUMULATION = """

@@ -67,7 +67,8 @@ def test_guards_are_combined_and_a_fix_that_only_moves_the_birth_says_where_to(t
     report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
     (left_out,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
     assert (left_out.outcome, left_out.next_birth.expression) == ("no help", "other / other.sum()")
-    assert healed_source(tmp_path, report.fixes[0]).count(".clamp(min=") == 2
+    assert len(report.fixes[0].edits) == 2
+    healed_source(tmp_path, report.fixes[0])
 
 
 def test_a_guard_on_a_steep_power_adds_no_huge_gradient(tmp_path):
@@ -144,9 +145,9 @@ SETTINGS = {
         "RATE = 0.5\n",
     ),
     "numpy": (
-        "import numpy as np\n" + LINEAR + "update(net(t.tensor(np.log(np.arange(3.0))).float()).mean())",
-        "np.log",
-        "np.log(np.maximum(np.arange(3.0), 1e-12))",
+        "import numpy as np\na = np.arange(3.0)\n" + LINEAR + "update(net(t.tensor(a / a).float()).mean())",
+        "a / ",
+        "a / np.where(a == 0, 1, a)",
     ),
 }
 
@@ -181,7 +182,9 @@ def test_a_missing_import_is_added(tmp_path):
     body = "net = nn.Linear(1, 1)\n(net.bias - tensor(500.0)).sigmoid().log().backward()\noptim.SGD([net.bias]).step()"
     source = healed_source(tmp_path, report_for(tmp_path, body, start).fixes[0])
     assert "nn.functional.logsigmoid(net.bias - tensor(500.0))" in source and "import torch" not in source
-    body = body.replace("(net.bias - tensor(500.0)).sigmoid().log()", "(net.bias * 0).square().sum().sqrt()")
+    body = body.replace(
+        "(net.bias - tensor(500.0)).sigmoid().log()", "(net.weight * 1e-30).repeat(2, 2).diag().diag().det().log()"
+    )
     (other := tmp_path / "other").mkdir()
     assert "tensor\nimport torch\n" in healed_source(other, report_for(other, body, start).fixes[0])
 

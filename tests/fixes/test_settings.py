@@ -42,6 +42,12 @@ IN_CODE = {
         "options.lr",
         "lr: float = 5.0\noptions = Options(lr=0.5)",
     ),
+    "a property": (
+        "class Options:\n    base, batch = 2.5, 2\n    @property\n    def lr(self): return self.base * self.batch",
+        "Options().lr",
+        "base, batch = 0.25, 2",
+    ),
+    "a function": ("def rate_at(step, peak=5.0): return peak * min(1, step)", "rate_at(3)", "peak=0.5)"),
     "a table": ("options = {'momentum': 0.0, 'lr': 5.0}", "**options", "'lr': 0.5}"),
     "a string": (
         'import json\noptions = json.loads(\'{"a": 5.0, "lr": 5.0}\')',
@@ -55,6 +61,20 @@ IN_CODE = {
 def test_in_code(name, tmp_path):
     setup, rate, expected = IN_CODE[name]
     assert expected in healed_source(tmp_path, first_fix(tmp_path, setup, rate))
+
+
+def test_a_schedule_written_by_hand_is_followed_and_not_the_optimizers_placeholder(tmp_path):
+    schedule = "    for group in opt.param_groups:\n        group['lr'] = PEAK * min(1, (_ + 1) / 4)\n    update("
+    fixes = report_for(tmp_path, "PEAK = 5.0" + DIVERGES.format(rate="lr=0.0").replace("    update(", schedule)).fixes
+    assert not any("warm" in fix.summary for fix in fixes)
+    assert "PEAK = 0.5\n" in healed_source(tmp_path, fixes[0])
+
+
+def test_of_several_groups_the_one_that_diverges_is_slowed(tmp_path):
+    groups = "groups = [{'params': [net.bias]}, {'params': [net.weight], 'lr': FAST}]\nopt = t.optim.SGD(groups,"
+    body = "FAST = 5.0" + DIVERGES.format(rate=0.01).replace("opt = t.optim.SGD(net.parameters(),", groups)
+    healed = healed_source(tmp_path, report_for(tmp_path, body).fixes[0])
+    assert "FAST = 0.5\n" in healed and "groups, 0.01)" in healed
 
 
 def test_through_arguments_and_attributes(tmp_path):
@@ -120,7 +140,7 @@ def test_a_small_number_stays_a_number_in_yaml(tmp_path):
 def test_a_rate_whose_source_is_not_found_is_not_written_over(tmp_path, monkeypatch):
     monkeypatch.setenv("PACE", "5.0")
     fix = first_fix(tmp_path, "import os", "float(os.environ['PACE'])")
-    assert fix.summary == "a lower learning rate than 5" and not fix.is_patch
+    assert fix.summary == "a lower learning rate than 5" and "did not find" in fix.remark and not fix.is_patch
 
 
 @pytest.mark.parametrize(
@@ -197,7 +217,10 @@ import hydra
 @hydra.main(config_path="conf", config_name="main", version_base=None)
 def main(cfg):
     global opt
-{textwrap.indent(DIVERGES.format(rate="cfg.optimizer.lr"), "    ")}
+    net, x = nn.Linear(3, 1), t.randn(32, 3)
+    opt = hydra.utils.instantiate(cfg.optimizer, net.parameters())
+    for _ in range(80):
+        update((net(x) - 1).square().mean())
 main()
 """
 
@@ -209,7 +232,7 @@ def test_under_hydra(override, tmp_path):
     (group := tmp_path / "conf" / "optimizer").mkdir(parents=True)
     (group.parent / "main.yaml").write_text("defaults:\n  - optimizer: sgd\n")
     for name in ("sgd", "unused"):
-        (group / f"{name}.yaml").write_text("lr: 5.0\n")
+        (group / f"{name}.yaml").write_text("_target_: torch.optim.SGD\nlr: 5.0\n")
     assert run_whynan("train.py", *override, cwd=tmp_path).returncode == 3
     done = run_whynan("fix", "--check", cwd=tmp_path)
     assert done.returncode == 0 and "unused" not in done.stderr

@@ -26,8 +26,8 @@ def test_an_edit_that_would_not_run_is_not_said_to_work(tmp_path):
 def test_only_an_edit_whose_text_ran_works(tmp_path):
     fixes = fixes_for(tmp_path, 'with t.autocast("cpu", t.half):\n    update(net(x * 1e3).float().mean())', LINEAR)
     patches = [fix for fix in fixes if fix.edits]
-    assert len(patches) == 3 and all(fix.helped and fix.outcome == "not tried" for fix in patches)
-    assert [fix.summary for fix in patches[:2]] == ["bfloat16", "float32"]
+    assert all(fix.helped and fix.outcome == "not tried" for fix in patches)
+    assert [fix.summary for fix in patches] == ["bfloat16", "float32"]
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-4, 1e-9])

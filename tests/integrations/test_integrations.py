@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import diagnose, run_whynan, write_script
+from harness import diagnose, reports_in, run_whynan, write_script
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -131,7 +131,8 @@ def test_a_wider_dtype_is_offered_as_the_frameworks_own_setting(library, tmp_pat
     model = FRAMEWORK_SCRIPT.format(base="lightning.LightningModule" if library == "lightning" else "nn.Module")
     write_script(tmp_path, f"import {library}\n{model}{textwrap.dedent(training)}")
     done = run_whynan("train.py", cwd=tmp_path)
-    assert f"works      float32: {setting}" in done.stderr
+    (fix,) = (fix for fix in reports_in(tmp_path)[0]["fixes"] if fix["summary"] == f"float32: {setting}")
+    assert fix["helped"] and fix["edits"] and fix["summary"] in done.stderr
     assert "autocasts to bfloat16" in " ".join(done.stderr.split())
 
 
@@ -249,6 +250,7 @@ optimizer.step()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_cell_magic_in_a_real_kernel(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -270,6 +272,7 @@ def test_a_bad_option_of_the_cell_magic_is_a_usage_error(line):
         magics[0](line, "pass")
 
 
+@pytest.mark.slow
 def test_the_pytest_flag_fails_the_test_that_goes_nan_with_its_report(tmp_path):
     body = "".join(f"    {line}\n" for line in TRAINING.splitlines())
     write_script(

@@ -12,7 +12,7 @@ def birth(report):
 
 
 def working(report):
-    return [fix for fix in report["fixes"] if fix["outcome"] == "works"]
+    return [fix for fix in report["fixes"] if fix["outcome"] == "works" or fix["helped"]]
 
 
 # Never lose a fault

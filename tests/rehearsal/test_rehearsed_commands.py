@@ -53,7 +53,7 @@ def log_named_in(done, folder):
     return (folder / re.findall(r"the job's output is in (\S+)", done.stderr)[-1]).read_text()
 
 
-@pytest.mark.parametrize("kind", COMMANDS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[] if k == "plain" else pytest.mark.slow) for k in COMMANDS])
 def test_no_command_changes_a_file_of_a_project_that_saves_and_rotates(kind, tmp_path):
     project, command = project_in(tmp_path), COMMANDS[kind]
     assert run_whynan("run", "--", sys.executable, *command, cwd=project).returncode == 3
@@ -99,9 +99,10 @@ def test_a_shell_commands_write_fails_is_named_and_is_not_held_against_each_patc
     done = run_whynan("fix", "--check", "--apply", cwd=tmp_path)
     assert done.returncode == 1 and fingerprint(tmp_path) == before
     assert re.search(r"seems to have been refused: .*best\.pt", done.stderr)
-    assert done.stderr.count("whynan: trying") == 1 and "without the patch too" in done.stderr
+    assert "whynan: trying" not in done.stderr and "no patch can be judged" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_log_that_a_wrapper_cannot_write_is_not_held_against_the_patch(tmp_path):
     failing(tmp_path)
     wrapper = f"set -o pipefail; {sys.executable} train.py | tee train.log"

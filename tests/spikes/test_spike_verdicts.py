@@ -80,7 +80,7 @@ def test_of_two_optimizers_the_one_that_did_the_damage_is_blamed_and_patched(tmp
     """
     report = spike_in(tmp_path, body, fix_seconds=10)
     assert (report.cause, report.iteration, report.onset.iteration) == ("bad-update", 40, 40)
-    assert "# HERE" in report.birth.source and report.fixes[0].summary == "a lower learning rate: `0.5` for `5.0`"
+    assert "# HERE" in report.birth.source and report.fixes[0].summary == "a lower learning rate, `0.5` for `5.0`"
 
 
 def test_a_spike_that_takes_a_few_updates_to_rise_is_found(tmp_path):
@@ -127,7 +127,7 @@ def test_an_outlier_is_named_with_its_field_its_line_and_all_items_like_it(tmp_p
     assert (report.cause, report.step, report.weights) == ("outlier-sample", 43, "intact")
     assert [(sample.position, sample.dataset_index) for sample in report.samples] == [(12, 700)]
     assert "# HERE" in report.birth.source and report.detail.startswith("`price` reaches")
-    assert report.fixes[0].verified and report.fixes[0].summary == "leave out items 700, 1100"
+    assert report.fixes[0].helped and report.fixes[0].summary == "leave out items 700, 1100"
     shares = {share.name: share.share for share in report.spike.sample_shares}
     assert shares.pop("12") > 0.99 and len(shares) == 15 and max(map(abs, shares.values())) < 0.01
     assert sum(share.share for share in report.spike.module_shares) == pytest.approx(1)

@@ -3,7 +3,7 @@
 import pytest
 
 from whynan.records import Reading
-from whynan.support.loss_range import Usual, complaint
+from whynan.support.loss_range import Usual, complaint, relapse
 
 
 def readings(losses, norm=1.0):
@@ -30,3 +30,11 @@ def test_a_run_is_judged_by_its_peak_and_its_end(losses, expected):
 
 def test_a_run_that_learns_nothing_is_not_healed():
     assert "nothing is learnt" in complaint(readings([1.0] * 12, norm=0.0), None)
+
+
+@pytest.mark.parametrize(
+    ("levels", "is_relapse"), [((1, 0.05, 1.4), True), ((1, 0.5, 0.6), False), ((9, 1e-6, 1e-4), False)]
+)
+def test_a_loss_that_climbs_back_is_a_relapse_and_noise_near_zero_is_not(levels, is_relapse):
+    readings = [Reading(step=0, loss=float(level)) for level in levels for _ in range(12)]
+    assert bool(relapse(readings)) == is_relapse

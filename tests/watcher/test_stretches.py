@@ -109,6 +109,7 @@ def test_a_fault_in_an_untaped_stretch_stops_the_run_and_the_report_says_what_wa
     assert (taped.birth.line, taped.cause, taped.unseen) == (line, "zero-division", ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["replay", "by hand"])
 def test_after_the_real_allowance_a_rerun_names_the_line(name, tmp_path):
     pause = "if step == 1 and not vars(gate) and 'WHYNAN_REHEARSAL' not in os.environ: gate.slept = time.sleep(3)"

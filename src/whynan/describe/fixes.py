@@ -98,7 +98,7 @@ PHRASES: dict[PhraseKind, str] = {
     "than rounding",
     "earlier state": "go back to a checkpoint from before `{name}` went bad",
     "lost values": "its values are lost, and no patch can bring them back",
-    "mend data": "mend the data where it is made, or mask the missing values out of the loss",
+    "mend data": "mend the data where it is made; a missing target can also be masked out of the loss",
     "invented values": "zeros in their place would be learnt as data",
     "other readers": "anything else that reads those probabilities has to change too",
     "one element": "the deviation of one element is then 0",
@@ -109,6 +109,7 @@ PHRASES: dict[PhraseKind, str] = {
     "in dtype": "in {dtype}",
     "is target": "the model is trained towards this value, so a guard would invent a target",
     "any nan": "it makes 0 of any NaN in this term, whatever the cause",
+    "source not found": "whynan did not find where it is set",
 }
 TRIAL_ENDINGS: dict[TrialKind, str] = {
     "works": "",

@@ -96,7 +96,9 @@ class FixSearch:
 
     def _unless_much_data_fails(self, found: list[_Tried]) -> list[_Tried]:
         """A value that is wrong for much of the data is a mistake upstream, which a guard would hide."""
-        search = next((tried for tried in found if tried.proposal.failing_share > _MUCH_OF_THE_DATA), None)
+        # Behind a second birth every item would fail, through no fault of its own.
+        searches = (tried for tried in found if tried.fix.next_birth is None)
+        search = next((tried for tried in searches if tried.proposal.failing_share > _MUCH_OF_THE_DATA), None)
         others = [tried for tried in found if not (tried.proposal.effect == "guards" and tried.fix.is_patch)]
         if search is None or len(others) == len(found) or self._diagnosis.blame.where.phase == "backward":
             return found

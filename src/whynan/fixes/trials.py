@@ -32,11 +32,10 @@ _COMPARED_ELEMENTS = 1 << 23
 
 TrialKind = Literal[
     "works", "bad loss", "bad gradient", "bad update", "not cured", "still crashes", "raised", "unfinished",
-    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows", "edit raised",
+    "unreached", "out of time", "out of memory", "not alone", "no replay", "still spikes", "shifted rows",
+    "edit raised",
 ]  # fmt: skip
-_NO_HELP: set[TrialKind] = {
-    "bad loss", "bad gradient", "bad update", "not cured", "still spikes", "still crashes", "edit raised",
-}  # fmt: skip
+_NO_HELP = {"bad loss", "bad gradient", "bad update", "not cured", "still spikes", "still crashes", "edit raised"}
 
 
 @dataclass(frozen=True)

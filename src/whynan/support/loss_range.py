@@ -56,6 +56,19 @@ def complaint(readings: Sequence[Reading], usual: Usual | None) -> str:
         if usual.is_high(end):
             return f"the loss ends near {number(end)}, {healthy}"
     dead = list(itertools.takewhile(lambda reading: reading.grad_norm == 0, reversed(readings)))
-    if len(dead) >= _LAST_STEPS:
+    is_solved = bool(losses) and abs(losses[-1][1]) <= ROUNDING * abs(losses[0][1])
+    if len(dead) >= _LAST_STEPS and not is_solved:
         return f"every gradient is 0 from step {dead[-1].step} on, so nothing is learnt"
+    return ""
+
+
+def relapse(readings: Sequence[Reading]) -> str:
+    """For a cure of a divergence: whether the loss still climbs, though it stays finite. Any scale will do."""
+    losses = [reading.loss for reading in readings if reading.loss is not None]
+    if len(losses) < 2 * _LAST_STEPS or min(losses) <= 0:
+        return ""
+    levels = [statistics.median_low(losses[at - _LAST_STEPS : at]) for at in range(_LAST_STEPS, len(losses) + 1)]
+    # Once next to nothing is left of the first loss, a few times that is only noise.
+    if levels[-1] > _HIGH * min(levels) and levels[-1] > levels[0] / _GROWN:
+        return f"the loss falls to {number(min(levels))}, and then climbs back to {number(levels[-1])}"
     return ""

@@ -222,6 +222,7 @@ def _say_why_not(report: Report, verdict: str, request: Request, named: str) -> 
 def _other_ways(report: Report) -> str:
     skip = "To train on without the bad steps, and get a list of their items: --on-fault skip. "
     has_loader = report.batch is not None and report.batch.loader is not None and report.cause == "empty-reduction"
-    has_items = has_loader or any(sample.dataset_index is not None for sample in report.samples)
+    # Where no item is listed, too many fail, or none by itself.
+    has_items = has_loader or any(fix.items for fix in report.fixes)
     can_skip = report.stage == "training" and has_items and report.cause != "ragged-batch"
     return f"{skip if can_skip else ''}Usual cures: whynan explain {printable(report.cause)}"

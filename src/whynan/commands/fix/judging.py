@@ -24,6 +24,7 @@ class Baseline:
     def __init__(self, report: Report, run: CheckedRun) -> None:
         assert run.fault is not None
         self.run, self.failing_step = run, run.fault.symptom.step
+        self._has_diverged = report.onset is not None or report.cause == "divergence"
         self._is_in_half = report.birth.dtype in ("float16", "bfloat16")
         # By the number of their optimizer, in the order in which those first stepped.
         self._healthy = [
@@ -45,6 +46,7 @@ class Baseline:
             healthy = self._healthy[at] if at < len(self._healthy) else []
             if reach == "training":
                 complaint = loss_range.complaint(patched, _allowing(Usual.of(r.loss for r in healthy), fixes[0]))
+                complaint = complaint or (loss_range.relapse(patched) if self._has_diverged else "")
             else:
                 usual = _allowing(Usual.of(r.loss for r in healthy[-_RECENT_STEPS:]), fixes[0])
                 complaint = self._departure(healthy, patched, reach) or loss_range.complaint(

@@ -164,6 +164,8 @@ class Guards:
             return ones  # A clamp would turn a negative divisor round.
         if self._is_under_a_log():
             return clamps
+        if values.are_whole_numbers:
+            ones.append(("{0}.clamp(min=1)", "ones"))  # For an operand that cannot be written twice.
         # An epsilon would turn x / 0 into a huge number.
         return ones + clamps if math.isnan(self._diagnosis.blame.number or 0) else ones
 

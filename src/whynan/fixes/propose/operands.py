@@ -56,8 +56,11 @@ class OperandValues:
         """A few whole numbers prove little, unless a sum made them."""
         if self.is_integer or not self.is_never_negative:
             return self.is_never_negative
-        least = 1 if self._is_sum else _WHOLE_NUMBERS
-        return len(self._sizes) >= least and bool((self._all % 1 == 0).all())
+        return self.are_whole_numbers and (self._is_sum or len(self._sizes) >= _WHOLE_NUMBERS)
+
+    @property
+    def are_whole_numbers(self) -> bool:
+        return len(self._sizes) > 0 and bool((self._all % 1 == 0).all())
 
     def far_outside(self, low: float, high: float) -> Excess | None:
         """None if rounding can explain every value outside these bounds."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -15,8 +14,7 @@ from whynan.diagnose.history.onsets import RECENT_UPDATES
 from whynan.fixes.phrases import joined, phrase
 from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
 from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword, without_statement
-from whynan.fixes.rewrites import filled
-from whynan.source import syntax
+from whynan.source import scopes, syntax
 from whynan.source.settings.setting import Scalar, Setting
 from whynan.source.syntax import argument, callee
 from whynan.source.user_file import UserFile, call_at, script_at
@@ -110,6 +108,11 @@ def _clipped(diagnosis: Diagnosis) -> Placed:
         return []
     script, statement, name = found
     weights = f'[p for group in {name}.param_groups for p in group["params"]]'
+    built = next(optimizer_calls(diagnosis), None)
+    given = built.call.args[0] if built is not None and built.call.args else None
+    if built is not None and isinstance(given, ast.Call) and callee(given) == "parameters":
+        # The script's own words, if their names are at hand there too.
+        weights = script.text_of(given) if built.script.site[0] is script.site[0] else weights
     clip = script.spelled("torch.nn.utils.clip_grad_norm_")
     return placed(script, script.before(statement, f"{clip}({weights}, 1.0)"))
 
@@ -127,7 +130,11 @@ def _warm_up(situation: Situation) -> Iterator[Proposal]:
             yield from (replace(proposal, summary=summary) for proposal in proposals)
         return
     step = _step_statement(diagnosis)
-    if step is None or capture.provenance.schedulers.get(diagnosis.optimizer) is not None:
+    if (
+        step is None
+        or capture.provenance.schedulers.get(diagnosis.optimizer) is not None
+        or any(_assigned_rates(situation))
+    ):
         return
     script, (stepping, statement, name) = first.script, step
     built = syntax.statements_around(script.site)[-1]
@@ -141,64 +148,77 @@ def _warm_up(situation: Situation) -> Iterator[Proposal]:
 
 
 def _lower_rates(situation: Situation, rate: float | None) -> Iterator[Proposal]:
-    is_adaptive = "eps" in getattr(situation.diagnosis.optimizer, "defaults", ())
+    diagnosis = situation.diagnosis
+    is_adaptive = "eps" in getattr(diagnosis.optimizer, "defaults", ())
     first = max(10.0, rate / _ADAPTIVE_RATE) if rate is not None and is_adaptive else 10.0
-    proposals = [proposal for divisor in (first, 10 * first) for proposal in _rate_divided(situation, divisor)]
-    for proposal in proposals:
-        yield replace(proposal, summary=phrase("lower rate by", change=proposal.summary))
-    if not proposals:
-        yield Proposal(phrase("lower rate") if rate is None else phrase("lower rate than", number=rate))
+    sources = _sources_of_rate(situation)[:_MOST_SOURCES]
+    for divisor in (first, 10 * first):
+        for settings in sources:
+            proposal = changing([(setting, float(setting.value or 0) / divisor) for setting in settings])
+            yield replace(proposal, summary=phrase("lower rate by", change=proposal.summary))
+    if not sources:
+        # A schedule may have gone far beyond the rate at which the trouble began.
+        rate = (diagnosis.onset and diagnosis.onset.rate) or rate
+        summary = phrase("lower rate") if rate is None else phrase("lower rate than", number=rate)
+        yield Proposal(summary, phrase("source not found"))
 
 
-def _rate_divided(situation: Situation, divisor: float) -> Iterator[Proposal]:
-    """Every group's rate. Where several settings could be the source, there is a proposal for each."""
-    rates = list(_rates_in_source(situation.diagnosis))
-    sources = [_sources_of_rate(situation, script, rate) for script, rate in rates]
-    if sources and all(sources):
-        for choice in itertools.islice(itertools.product(*sources), _MOST_SOURCES):
-            yield changing([(setting, float(setting.value or 0) / divisor) for setting in choice])
-    elif rates and not any(_is_set_elsewhere(situation, script, rate) for script, rate in rates):
-        edits = [
-            (script, script.replace(rate, filled(script, f"{{0}} / {divisor:.3g}", rate))) for script, rate in rates
-        ]
-        yield Proposal(phrase("set literal", new=edits[0][1].new, old=edits[0][1].old), edits=edits)
+def _sources_of_rate(situation: Situation) -> list[list[Setting]]:
+    """Each entry is the settings to lower together. Where several could be the source, there is an entry for each."""
+    project, rates = situation.project, _first_rates(situation.diagnosis)
+    expressions = list(_rates_in_source(situation))
+
+    def behind(fits: Callable[[Scalar], bool]) -> list[Setting]:
+        found = (project.settings_behind(script, node, fits) for script, node in expressions)
+        return list(dict.fromkeys(setting for settings in found for setting in settings))
+
+    def giving(rate: float) -> list[Setting]:
+        def is_it(value: Scalar) -> bool:
+            return type(value) in (int, float) and value == rate
+
+        return behind(is_it) or project.settings_called("lr", is_it) or project.settings_with(is_it)
+
+    by_group = [giving(rate) for rate in rates]
+    if not (by_group and by_group[0]):
+        # The rate is computed, so one of its factors has to do.
+        factors = behind(lambda value: isinstance(value, float) and value > 0)
+        return [[factor] for factor in factors] or [[setting] for found in by_group for setting in found]
+    together = [found[0] for found in by_group if found]
+    return [[setting] for setting in by_group[0]] + ([together] if together[1:] else [])
 
 
-def _is_set_elsewhere(situation: Situation, script: UserFile, rate: ast.expr) -> bool:
-    return isinstance(rate, ast.Starred) or situation.project.is_read_from_elsewhere(script, rate)
+def _first_rates(diagnosis: Diagnosis) -> list[float]:
+    """Of each group, before any schedule. That of the parameters which moved most comes first, or else the highest."""
+    groups = [] if diagnosis.optimizer is None else diagnosis.optimizer.param_groups
+    moved = diagnosis.onset.moved[:1] if diagnosis.onset is not None else ()
+    first = diagnosis.optimizer.defaults.get("lr") if len(groups) == 1 else None
+    rates = [group.get("max_lr") or first or group.get("initial_lr") or group.get("lr") for group in groups]
+    blamed = [rates[each.group] for each in moved if each.group < len(rates)]
+    numbers = [rate for rate in rates if isinstance(rate, int | float) and rate > 0]
+    return list(dict.fromkeys([*(rate for rate in blamed if rate in numbers), *sorted(numbers, reverse=True)]))
 
 
-def _sources_of_rate(situation: Situation, script: UserFile, rate: ast.expr) -> list[Setting]:
-    """Those with the very value that is in use; or else, for a rate that is computed, its fractional factors."""
-    optimizer = situation.diagnosis.optimizer
-    tables = [] if optimizer is None else [optimizer.defaults, *optimizer.param_groups]
-    keys = ("lr", "max_lr", "initial_lr")
-    in_use = {table[key] for table in tables for key in keys if isinstance(table.get(key), int | float)}
-
-    def is_in_use(value: Scalar) -> bool:
-        return type(value) in (int, float) and value in in_use
-
-    def is_factor(value: Scalar) -> bool:
-        return isinstance(value, float) and value > 0
-
-    project = situation.project
-    if isinstance(rate, ast.Starred):
-        return project.settings_called("max_lr", is_in_use) or project.settings_called("lr", is_in_use)
-    return project.settings_behind(script, rate, is_in_use) or project.settings_behind(script, rate, is_factor)
+def _assigned_rates(situation: Situation) -> Iterator[tuple[UserFile, ast.expr]]:
+    """A schedule written by hand, as in `group["lr"] = ...`."""
+    for script in situation.project.scripts:
+        for target, value in scopes.assigned_pairs(script.tree) if "param_groups" in script.text else ():
+            if isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) == "lr":
+                yield script, value
 
 
-def _rates_in_source(diagnosis: Diagnosis) -> Iterator[tuple[UserFile, ast.expr]]:
-    """A starred expression stands for `**options`, in which the rate has its keyword's name."""
+def _rates_in_source(situation: Situation) -> Iterator[tuple[UserFile, ast.expr]]:
+    diagnosis = situation.diagnosis
+    yield from _assigned_rates(situation)
     for built in optimizer_calls(diagnosis):
         script, call = built.script, built.call
-        groups = (node for node in ast.walk(call) if isinstance(node, ast.Dict))
+        given = [call, *(scopes.value_or_itself(script.site, each) for each in call.args[:1])]
+        groups = (node for top in given for node in ast.walk(top) if isinstance(node, ast.Dict))
         pairs = (pair for group in groups for pair in zip(group.keys, group.values, strict=True))
         rates = [value for key, value in pairs if getattr(key, "value", None) == "lr"]
         rates += filter(None, [argument(call, "learning_rate") if built.is_trainers else argument(call, "lr", 1)])
         # A cyclic schedule overrides the optimizer's own rate.
         peaks = list(filter(None, (argument(other, "max_lr") for other in script.calls())))
-        options = [ast.Starred(keyword.value) for keyword in call.keywords if keyword.arg is None]
-        yield from ((script, rate) for rate in peaks or rates or options[:1])
+        yield from ((script, rate) for rate in peaks or rates)
     if diagnosis.capture.counts_passes:
         # An update written by hand, such as `weight -= rate * weight.grad`.
         for script in filter(None, [script_at(diagnosis.capture.alarm.site)]):

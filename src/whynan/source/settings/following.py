@@ -36,6 +36,10 @@ def leads_of(script: UserFile, node: ast.expr, project: Sequence[UserFile]) -> L
             leads.keys += [node.id] if _is_filled_by_name(script, node, values) else []
         elif (key := _key_read_by(node)) is None:
             waiting += ((script, part, "") for part in _deciding_parts(node))
+            called = callee(node) if isinstance(node, ast.Call) else ""
+            waiting += ((holder, value, "") for holder, value in _returned_by(called, project, is_property=False))
+        elif computed := list(_returned_by(key, project, is_property=True)):
+            waiting += ((holder, value, "") for holder, value in computed)
         elif own := _values_of_own_attribute(script, node):
             waiting += ((script, value, key) for value in own)
         elif not _is_of_torch(script, node):
@@ -66,6 +70,15 @@ def _deciding_parts(node: ast.expr) -> list[ast.expr]:
     return [
         part for part in parts if not (isinstance(node, ast.Compare) and isinstance(part, ast.Constant | ast.Tuple))
     ]
+
+
+def _returned_by(name: str, project: Sequence[UserFile], is_property: bool) -> Iterator[tuple[UserFile, ast.expr]]:
+    for script in project:
+        for function in script.functions() if f"def {name}(" in script.text else ():
+            has_decorator = any(callee(decorator).endswith("property") for decorator in function.decorator_list)
+            if function.name == name and has_decorator == is_property:
+                returns = (node for node in ast.walk(function) if isinstance(node, ast.Return))
+                yield from ((script, node.value) for node in returns if node.value is not None)
 
 
 def _is_of_torch(script: UserFile, node: ast.expr) -> bool:

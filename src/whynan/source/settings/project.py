@@ -56,6 +56,12 @@ class Project:
         fitting = [each for each in literals if fits(each.value) and (each.key or not leads.keys)]
         return named or [*fitting]
 
+    def settings_with(self, fits: Callable[[Scalar], bool]) -> list[Setting]:
+        """By value alone, for one that a library passes on, as Hydra's `instantiate` does."""
+        overridden = {setting.key for setting in self._given_flags}
+        in_files = [setting for setting in self._in_files if setting.key not in overridden]
+        return [setting for setting in (*self._given_flags, *in_files) if fits(setting.value)]
+
     def settings_called(self, key: str, fits: Callable[[Scalar], bool]) -> list[Setting]:
         """The command line overrides a file, and a file overrides the code's defaults."""
         on_command_line = [setting for setting in self._given_flags if setting.key == key]
