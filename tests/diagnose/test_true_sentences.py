@@ -234,7 +234,8 @@ def test_a_modules_peak_is_of_its_output_and_not_of_its_weights(tmp_path):
 def test_on_the_first_step_a_fix_is_judged_against_the_other_samples(tmp_path):
     body = """
         model, x = nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [0.0, 0.0], [2.0, 1.0]])
-        update(((model(x) - model.bias.detach()) / (0.3 * x).sum(1, keepdim=True)).mean(), torch.optim.SGD(model.parameters()))
+        loss = ((model(x) - model.bias.detach()) / (0.3 * x).sum(1, keepdim=True)).mean()
+        update(loss, torch.optim.SGD(model.parameters()))
     """
     fixes = report_of(tmp_path, body, fix_seconds=60).fixes
     assert [fix.is_harmful for fix in fixes if "1e-8" in fix.summary] == [True]

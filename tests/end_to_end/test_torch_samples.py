@@ -11,8 +11,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import whynan
 from whynan.rehearsal.in_process import rehearsing
 
-pytestmark = pytest.mark.slow
-
 try:
     # Importing them freezes the flags of `torch.backends` for the whole process, unless this is in force.
     with torch.backends.__allow_nonbracketed_mutation(), torch.random.fork_rng(devices=[]):
@@ -21,7 +19,7 @@ try:
 except ImportError as error:
     pytest.skip(f"torch's samples cannot be imported: {error}", allow_module_level=True)
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SAMPLES = 3
 
 

@@ -168,3 +168,45 @@ def test_an_edit_of_a_line_that_builds_several_layers_is_judged_on_all(tmp_path)
     (fix,) = (fix for fix in fixes_for(tmp_path, body) if fix.summary.startswith("Norm("))
     # With only the first layer changed, the second would fail.
     assert fix.helped and "Norm(1e-8)" in healed_source(tmp_path, fix)
+
+
+def test_a_softmax_written_by_hand_gets_a_finite_mask_and_no_guards_that_pass_an_infinity_on(tmp_path):
+    body = """
+        for step in range(3):
+            scores = (t.rand(4, 3) * net.weight).masked_fill(t.arange(3) + t.arange(4)[:, None] + step > 4, -t.inf)
+            shifted = scores - scores.amax(1, keepdim=True)
+            weights = shifted.exp()
+            update((weights / weights.sum(1, keepdim=True))[:, 0].mean())
+    """
+    (patch,) = (fix for fix in fixes_for(tmp_path, body) if fix.is_patch)
+    assert [edit.new.endswith("> 4, -1e4)") for edit in patch.edits] == [True]
+
+
+def test_an_infinite_quotient_in_a_dataset_is_not_given_an_invented_value(tmp_path):
+    body = """
+        class Depths(t.utils.data.Dataset):
+            def __len__(self):
+                return 12
+            def __getitem__(self, index):
+                return t.ones(3), 8 / t.tensor([float(index != 9)])
+        for inputs, disparity in t.utils.data.DataLoader(Depths(), 2):
+            update((net(inputs) - disparity).square().mean())
+    """
+    fixes = fixes_for(tmp_path, body)
+    assert "would invent data" in fixes[0].remark and not any(fix.is_patch for fix in fixes)
+
+
+def test_no_patch_takes_the_optimizers_state_from_every_later_resume(tmp_path):
+    body = """
+        opt = t.optim.Adam(net.parameters(), 1e-2)
+        update(net(t.ones(3)).exp().sum())
+        saved = opt.state_dict()
+        saved["state"][0]["exp_avg_sq"].zero_()
+        saved["state"][0]["exp_avg"].fill_(-1e3)
+        opt.load_state_dict(saved)
+        for size in (1e-9, 1):
+            update(net(t.ones(3) * size).exp().sum())
+    """
+    fixes = fixes_for(tmp_path, body)
+    assert "resume once without it" in fixes[0].summary
+    assert not any("load_state_dict" in edit.old for fix in fixes for edit in fix.edits)

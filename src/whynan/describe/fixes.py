@@ -64,7 +64,7 @@ PHRASES: dict[PhraseKind, str] = {
     "random start": "start `{name}` small and random, and not at zero",
     "earlier steps": "it has to act on the steps before",
     "just restored": "the fault came just after its state was restored",
-    "without state": "resume without the optimizer's state",
+    "without state": "check how the optimizer's state was saved, or resume once without it",
     "load state": "load the optimizer's state with the weights",
     "never decays": "the second moment then never decays",
     "clip": "clip the gradients to a norm of 1",
@@ -108,6 +108,7 @@ PHRASES: dict[PhraseKind, str] = {
     "lower rate by": "a lower learning rate, {change}",
     "in dtype": "in {dtype}",
     "is target": "the model is trained towards this value, so a guard would invent a target",
+    "infinite datum": "no finite number is right for this quotient, so a guard would invent data",
     "any nan": "it makes 0 of any NaN in this term, whatever the cause",
     "source not found": "whynan did not find where it is set",
 }

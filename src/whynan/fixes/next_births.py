@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -51,6 +52,9 @@ def is_another_birth(diagnosis: Diagnosis, edits: Iterable[RunningEdit], later: 
         return False
     if blame.birth is None:
         return blame.arrived is not None
+    feeding = itertools.dropwhile(lambda link: link is not blame.birth, later.chain.links)
+    if any(link.point.op.where.site in changed and not link.point.op.where.node for link in feeding):
+        return False  # The guard has only turned a NaN into an infinity.
     nearest = [link.point.op.where for link in later.chain.links[-2:]]
     follows_the_first = any(where.site == first_site and not where.node for where in nearest)
     return diagnosis.blame.birth is None or not follows_the_first

@@ -14,7 +14,7 @@ from whynan.diagnose.facts import Reason, Sighting
 from whynan.fixes.layers import WrittenCalls
 from whynan.fixes.phrases import phrase
 from whynan.fixes.proposals import Proposal, Situation
-from whynan.fixes.propose import stable_forms
+from whynan.fixes.propose import stable_forms, upstream
 from whynan.fixes.propose.guards import POSITIVE, Guards, rewriting, running
 from whynan.fixes.rewrites import Rewrite
 from whynan.source import syntax
@@ -42,11 +42,20 @@ def _at_birth(situation: Situation, written: WrittenCalls) -> Iterator[Proposal]
         return
     if diagnosis.cause == "uninitialized" and call.name in ("empty", "empty_like", "new_empty"):
         yield from rewriting(Rewrite(script, call, rename=call.name.replace("empty", "zeros")), written, "cures")
+    elif call.name == "div" and blame.where.phase == "data" and _was_born_infinite(diagnosis):
+        yield upstream.no_guard(diagnosis, phrase("infinite datum"))
     elif isinstance(blame.reason, Reason) and blame.reason.numpy_warning:
         for guard in _in_numpy(diagnosis, script, call, written):
             yield replace(guard, running=(), remark=phrase("in numpy"), is_at_origin=True)
     elif blame.birth is not None and diagnosis.cause != "divergence" and _is_torch_call(call):
         yield from Guards(situation, written, script, call).all()
+
+
+def _was_born_infinite(diagnosis: Diagnosis) -> bool:
+    """NumPy may have made a NaN of it before torch saw it, but it warns of 0 / 0 in other words."""
+    reason = diagnosis.blame.reason
+    is_in_numpy = isinstance(reason, Reason) and reason.numpy_warning.startswith("divide by zero")
+    return is_in_numpy or math.isinf(diagnosis.blame.number or 0)
 
 
 def _in_numpy(diagnosis: Diagnosis, script: UserFile, call: WrittenCall, written: WrittenCalls) -> Iterator[Proposal]:
@@ -76,9 +85,10 @@ def _stable(diagnosis: Diagnosis, written: WrittenCalls) -> Iterator[Proposal]:
 
 
 def _finite_mask(diagnosis: Diagnosis, written: WrittenCalls) -> Iterator[Proposal]:
-    """At the line that wrote the infinity."""
+    """At the line that wrote the infinity. A softmax that is written by hand fails where it subtracts the maximum."""
     birth = diagnosis.blame.birth
-    for sighting in diagnosis.blame.sightings if birth is not None and "softmax" in birth.point.op.name else ():
+    is_softmax = birth is not None and ("softmax" in birth.point.op.name or birth.point.op.name == "sub")
+    for sighting in diagnosis.blame.sightings if is_softmax else ():
         script, call = script_at(sighting.site), call_at(sighting.site)
         if sighting.kind == "writes" and script and call and call.name == "masked_fill" and len(call.operands) == 3:
             edit = script.replace(call.node, script.with_parts(call.node, [(call.operands[2], _finite_like(sighting))]))

@@ -162,8 +162,9 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
         return Proposal(phrase("dtype", dtype=dtype_name(wide)), edits=_in_script(situation, narrow, wide))
     values, edits = framework.keywords[dtype_name(wide)], []
     for script, call in _framework_calls(diagnosis, framework):
-        # With `**options` the keyword may be given already.
-        if all(is_literal(keyword.value) for keyword in call.keywords if keyword.arg is None or keyword.arg in values):
+        given = {keyword.arg: keyword.value for keyword in call.keywords}
+        may_be_in_options = None in given and not values.keys() <= given.keys()
+        if not may_be_in_options and all(is_literal(given[name]) for name in values if name in given):
             new = script.with_keywords(call, values, _without_precision_plugin(script, call))
             edits.append((script, script.replace(call, new)))
     # A framework's setting is short enough to be the fix's name, and is what its users know.

@@ -88,7 +88,7 @@ def for_modules(situation: Situation) -> Iterator[Proposal]:
                 yield replace(proposal, reach="rounding", remark=phrase("in place of", number=epsilon))
     if where.node == comm_hooks.NODE:
         hooked = (notes.hooked[0] for _, notes in provenance.modules.items() if notes.hooked is not None)
-        edits = [edit for site in hooked for edit in without_statement(site)]
+        edits = [edit for site in hooked for edit in _without_statement(site)]
         yield Proposal(phrase("no hook"), phrase("own gradients"), edits, experiment=Change(runs_comm_hook=False))
 
 
@@ -121,11 +121,10 @@ def for_optimizer(situation: Situation) -> Iterator[Proposal]:
         for proposal in optimizer_keyword(situation, "eps", value):
             proposal = replace(proposal, experiment=experiment)
             yield replace(proposal, effect="hides", remark=phrase("coarse state")) if is_half else proposal
-    restored = diagnosis.capture.provenance.optimizer_loads.get(alarm.optimizer)
     if alarm.is_after_update and cause == "bad-state" and diagnosis.state is None and diagnosis.blame.arrived:
-        edits = [] if restored is None else without_statement(restored.site)
+        # No patch, which would drop the state at every later resume too.
         afresh = Change(on_optimizer=lambda optimizer: optimizer.state.clear())
-        yield Proposal(phrase("afresh"), phrase("averages lost"), edits, experiment=afresh, effect="hides")
+        yield Proposal(phrase("afresh"), phrase("averages lost"), experiment=afresh, effect="hides")
     rates = [r.learning_rate for r in diagnosis.details.readings if r.learning_rate and math.isfinite(r.learning_rate)]
     if alarm.optimizer is not None and optimizers.non_finite_rate(alarm.optimizer) is not None and rates:
         summary, experiment = phrase("last rate", number=rates[-1]), _in_every_group("lr", rates[-1])
@@ -165,7 +164,7 @@ def optimizer_keyword(situation: Situation, name: str, value: Scalar) -> list[Pr
     return [Proposal(summary)]
 
 
-def without_statement(site: Site | None) -> Placed:
+def _without_statement(site: Site | None) -> Placed:
     """If the call there is a statement by itself."""
     found = call_at(site)
     statement = None if found is None else syntax.statements_around(found[0].site)[-1]

@@ -13,7 +13,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.history.onsets import RECENT_UPDATES
 from whynan.fixes.phrases import joined, phrase
 from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
-from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword, without_statement
+from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword
 from whynan.source import scopes, syntax
 from whynan.source.settings.setting import Scalar, Setting
 from whynan.source.syntax import argument, callee
@@ -45,12 +45,12 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         yield Proposal(phrase("negative rate", number=min(rates)), phrase("climbs"))
         return
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
-    if restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES):
-        if edits := without_statement(restored.site):
-            yield Proposal(phrase("without state"), phrase("just restored"), edits)
+    is_recent = restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES)
+    if restored is not None and is_recent and _loads_state(restored.site):
+        # Advice, since a patch would drop the state at every later resume too.
+        yield Proposal(phrase("without state"), phrase("just restored"))
+        if kind == "restored state":
             return
-        if _loads_state(restored.site):
-            yield Proposal(phrase("without state"), phrase("just restored"))
     if isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
         yield from optimizer_keyword(situation, "line_search_fn", "strong_wolfe")
         return
