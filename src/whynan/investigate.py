@@ -14,11 +14,11 @@ from whynan.describe.report import report_of, with_blind_spots
 from whynan.diagnose import blind_spots, spread
 from whynan.diagnose.birth import births, collate, explaining, false_alarms, fast_path, not_reproduced
 from whynan.diagnose.diagnosis import Blame, Details, Diagnosis, Upstream, at_line
-from whynan.diagnose.facts import BlindSpot, Reason
+from whynan.diagnose.facts import BlindSpot, Reason, Sighting
 from whynan.diagnose.history import changes, onsets
 from whynan.diagnose.samples import attribution, batch_fields, items, sample_trials
 from whynan.diagnose.spikes import verdict as spikes
-from whynan.diagnose.upstream import origins, settings
+from whynan.diagnose.upstream import choices, origins, settings
 from whynan.fixes.search import FixSearch
 from whynan.records import Report, Sample
 from whynan.rehearsal.in_process import rehearsing
@@ -93,16 +93,19 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
     chain = slicing.follow(trace, *reproduction.symptom)
     if capture.alarm.tentative and false_alarms.is_harmless(capture, trace, chain):
         return None
+    chain = births.from_first_faulty_kernel(trace, chain)
     blame = births.blame(capture, trace, chain)
     if blame.birth is not None and fast_path.is_at_fault(reproduction, blame.birth.point.op):
         blame = replace(blame, cause="kernel", reason=Reason("fast path"), kernel=None, guilty=None)
     unseen = [*blind_spots.of_replay(reproduction, chain), *blame.blind_spots]
     upstream = _optional(unseen, "trail", Upstream(), lambda: origins.follow(capture, blame))
     core = Diagnosis(capture, blame, births.cause_of(capture, blame, upstream), reproduction, chain, upstream)
-    core = replace(core, onset=_optional(unseen, "onset", None, lambda: onsets.of_divergence(core)))
+    onset = _optional(unseen, "onset", None, lambda: onsets.of_divergence(core))
+    is_of_update = onset is not None and onset.kind == "coarse moment"
+    core = replace(core, onset=onset, cause="underflow" if is_of_update else core.cause)
     term = _optional(unseen, "loss term", None, lambda: spread.loss_term(trace, blame.birth))
     mask = _optional(unseen, "mask", None, lambda: explaining.masking_op(trace, chain))
-    if upstream.ends_at_trained_weight or core.cause == "divergence":
+    if upstream.ends_at_trained_weight or core.cause == "divergence" or is_of_update:
         # The weights are at fault, so neither a mask nor the samples that happened to overflow first are.
         return _with_details(replace(core, term=term), None, unseen)
     axes = _optional(unseen, "sample", None, lambda: Axes(trace))
@@ -149,6 +152,9 @@ def _with_details(diagnosis: Diagnosis, axes: Axes | None, unseen: list[BlindSpo
             pattern=_optional(unseen, "pattern", None, lambda: spread.pattern_of(diagnosis, axes)),
             peaks=_optional(unseen, "peaks", (), lambda: spread.peaks(diagnosis)),
         )
+    lines = (*diagnosis.blame.sightings, *diagnosis.upstream.sightings, *details.settings)
+    chosen = _optional(unseen, "settings", list[Sighting](), lambda: list(choices.behind(diagnosis, lines)))
+    details = replace(details, settings=(*details.settings, *chosen))
     if diagnosis.capture.alarm.had_no_room:
         unseen.append(BlindSpot("no room for weights"))
     diagnosis = replace(diagnosis, details=details)

@@ -69,6 +69,8 @@ class Stop(Place):
     module: str | None = None
     op: str | None = None
     role: str = "passage"
+    # It is where the user chose a value: a key of a configuration file, a constant, or with no `file` a flag.
+    is_choice: bool = False
     # The line of a library, below the user's, that `seen` is about.
     library: Place | None = None
 
@@ -89,6 +91,8 @@ class Sample:
 
     position: int
     dataset_index: int | str | None = None
+    # As its owner knows it: a file, an id or a key.
+    name: str | None = None
     # The index that the loader asked for, where a subset or a split maps that to another.
     index_in_split: int | None = None
     # The item's strings, named integers and decoded token ids, and the files opened while it was fetched.
@@ -135,6 +139,8 @@ class Reading:
     grad_norm: float | None = None
     learning_rate: float | None = None
     loss_scale: float | None = None
+    # The step as the user's own log counts it.
+    iteration: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -306,6 +312,8 @@ class Report:
     step: int = 0
     # The count that the user's own log shows.
     iteration: int | None = None
+    # The run was resumed, and nothing said after how many updates. So the count begins at the resume.
+    counts_from_resume: bool = False
     stage: str | None = None
     rank: int = 0
     phase: str = "unknown"
@@ -343,4 +351,6 @@ class Report:
     occurrences: int = 1
     # Under `--on-fault skip`: the responsible dataset items of all the updates that were dropped for this cause.
     skipped_items: tuple[int | str, ...] = ()
+    # The same as their owner knows them, as far as they have names.
+    skipped_names: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)

@@ -16,15 +16,14 @@ from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import storage_of
 from whynan.capture.alarms import Alarm
 from whynan.capture.clock import Clock
-from whynan.capture.early_values import EarlyValue
 from whynan.capture.history import History, PastUpdate
+from whynan.capture.kept_tapes import KeptTapes
 from whynan.capture.moves import Move
 from whynan.capture.provenance import ModuleNotes, Provenance
 from whynan.capture.tape import Known, Tape
 from whynan.records import Reading
 from whynan.support.progress import Progress
 from whynan.support.sites import Site
-from whynan.support.weak_ids import WeakIdMap
 
 
 class ReplayHooks(Protocol):
@@ -51,6 +50,8 @@ class SeenOptimizer(NamedTuple):
     # The updates that its parameters had before it.
     earlier_steps: int
     moves: tuple[Move, ...]
+    # The rate that each group was given, before any schedule.
+    given_rates: tuple[float | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +70,7 @@ class Capture:
     has_trained: bool
     is_rerun: bool
     names: Names
-    # By storage.
-    early_values: WeakIdMap[EarlyValue]
+    kept_tapes: KeptTapes
     # What the tapes know of tensors that are still alive, by id.
     known_tensors: Mapping[int, Known]
     # With hand-written updates, a step is a backward pass.

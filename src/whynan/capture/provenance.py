@@ -14,14 +14,14 @@ from torch import Tensor
 from whynan.backend import torch_compat
 from whynan.backend.tensors import has_storage
 from whynan.capture.frameworks import Framework
-from whynan.support.sites import Site, is_own, user_site
+from whynan.support.sites import IS_LIBRARY_FILE, IS_USER_FILE, Site, is_own, user_site
 from whynan.support.weak_ids import WeakIdMap
 
 
 class ModuleNotes:
     """The lines that built, cast and loaded one module."""
 
-    __slots__ = ("built", "cast", "hooked", "loaded", "overflows", "registered")
+    __slots__ = ("built", "cast", "copied", "hooked", "loaded", "overflows", "registered", "slots")
 
     def __init__(self) -> None:
         self.built: Site | None = None
@@ -30,6 +30,10 @@ class ModuleNotes:
         self.hooked: tuple[Site | None, Any, Any] | None = None
         self.loaded: Load | None = None
         self.registered: dict[str, Site | None] = {}
+        # Where on a tape each of its tensors was made. Unlike a storage, a name outlives a cast.
+        self.slots: dict[str, int] = {}
+        # The module that this one is a deep copy of, weakly, and the line that copied it.
+        self.copied: tuple[Callable[[], Any], Site | None] | None = None
         # By the name of a parameter or buffer of its own.
         self.overflows: dict[str, CastOverflow] = {}
 
@@ -48,6 +52,8 @@ class LoadedFile(NamedTuple):
 
     path: str
     site: Site | None
+    # The numbers that it holds under keys such as "step".
+    counts: tuple[int, ...] = ()
 
 
 class Load(NamedTuple):
@@ -59,6 +65,8 @@ class Load(NamedTuple):
     keys: frozenset[str]
     # The keys whose values were not finite, each with the file and the key there if it was so in a file.
     bad_keys: dict[str, tuple[LoadedFile, str] | None]
+    # By key, weakly, the storages that it copied from. Another module may own them.
+    sources: dict[str, Callable[[], Any]]
 
 
 class Write(NamedTuple):
@@ -70,7 +78,7 @@ class Write(NamedTuple):
     unwritten: bool = False
     # That allocation, and how many of its elements no write has covered yet.
     blank: tuple[Site | None, int, int] | None = None
-    # The tensor's version counter at that allocation. `to_empty` keeps a parameter's counter.
+    # The tensor's version counter afterwards. `to_empty` keeps a parameter's counter.
     version: int = 0
 
 
@@ -80,6 +88,18 @@ class NumpyWarning(NamedTuple):
     site: Site | None
     text: str
     step: int
+    # The line of a library, below the user's, that called NumPy.
+    library: Site | None = None
+    is_at_set_up: bool = False
+
+
+def warning_from(frame: FrameType | None, text: str, step: int) -> NumpyWarning:
+    site, library = user_site(frame), None
+    while frame is not None and library is None and not IS_USER_FILE[frame.f_code.co_filename]:
+        if IS_LIBRARY_FILE[frame.f_code.co_filename] and not frame.f_globals.get("__name__", "").startswith("numpy"):
+            library = frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return NumpyWarning(site, text, step, library)
 
 
 class Provenance:
@@ -117,9 +137,15 @@ class Provenance:
                 self._files.set(tensor.untyped_storage(), (file, key))
 
     def note_copy(self, tensor: Tensor, copy: Tensor | None) -> None:
-        """The tape holds a copy of a small tensor from a file, and the original may die."""
-        if copy is not None and (place := self._files.get(tensor.untyped_storage())) is not None:
+        """The tape holds a copy of a small tensor whose memory is not torch's, and the original may die."""
+        if copy is None:
+            return
+        storage = tensor.untyped_storage()
+        if (place := self._files.get(storage)) is not None:
             self._files.set(copy.untyped_storage(), place)
+        write = self.writes.get(storage)
+        if write is not None and not tensor.is_inference() and write.version == torch_compat.version_of(tensor):
+            self.writes.set(copy.untyped_storage(), write._replace(version=torch_compat.version_of(copy)))
 
     def file_of_storage(self, storage: Any) -> tuple[LoadedFile, str] | None:
         return None if storage is None else self._files.get(storage)
@@ -132,6 +158,9 @@ class Provenance:
         """Returns whether this memory was written on an earlier step too. `index` is that of a `tensor[index] = `."""
         storage = tensor.untyped_storage()
         earlier = self.writes.get(storage)
+        version = 0 if tensor.is_inference() else torch_compat.version_of(tensor)
+        # A write is noted before it is made, and an allocation after.
+        write = Write(write.site, write.step, write.unwritten, None, version + (not write.unwritten))
         if write.unwritten:
             write = write._replace(blank=(write.site, write.step, tensor.numel()))
         elif earlier is not None and earlier.blank is not None:
@@ -142,6 +171,14 @@ class Provenance:
             write = write._replace(blank=(*earlier.blank[:2], left) if left > 0 else None)
         self.writes.set(storage, write)
         return earlier is not None and not earlier.unwritten and earlier.step < write.step
+
+    def forget_overtaken_writes(self, tensors: Iterable[Tensor]) -> None:
+        """After untaped stretches. A write is still the last one if one of these tensors has the version it left."""
+        heard, self.writes = self.writes, WeakIdMap()
+        for tensor in tensors:
+            write = heard.get(tensor.untyped_storage()) if has_storage(tensor) and not tensor.is_inference() else None
+            if write is not None and write.version == torch_compat.version_of(tensor):
+                self.writes.set(tensor.untyped_storage(), write)
 
 
 def building_site(module: Any) -> Site | None:
@@ -167,6 +204,7 @@ class NumpyWarnings:
 
     def __init__(self) -> None:
         self.step: Callable[[], int] = int
+        self.is_at_set_up: Callable[[], bool] = bool
         self.on_error: Callable[[Exception], object] = repr
         # The first warning from each line. A line that warned on healthy steps is no suspect.
         self.first: dict[Any, NumpyWarning] = {}
@@ -176,8 +214,8 @@ class NumpyWarnings:
     def match(self, text: str) -> None:
         if len(self.first) < 256 and self._FLOATING_POINT.match(text):
             try:
-                site = user_site(sys._getframe(1))
-                self.first.setdefault(site, NumpyWarning(site, text, self.step()))
+                warning = warning_from(sys._getframe(1), text, self.step())
+                self.first.setdefault(warning.site, warning._replace(is_at_set_up=self.is_at_set_up()))
             except Exception as error:
                 self.on_error(error)
 

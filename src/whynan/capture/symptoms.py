@@ -89,7 +89,7 @@ class Symptom:
 
 
 class LeftBehind(Symptom):
-    """Never an alarm of its own: a non-finite value that an old tape left, for a replay of that tape to find."""
+    """Never an alarm of its own: a tensor that an old tape left, for a replay of that tape to compute again."""
 
     kind = "parameter"
     has_update = False

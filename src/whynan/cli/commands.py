@@ -55,10 +55,9 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
         # Rendered again: the page inside an untrusted incident could hold anything.
         output.open_in_browser(page.render(report, previews.load(folder), store.as_argument(folder)))
     else:
-        unfinished = "" if store.is_complete(folder) else "This incident was not written to its end. "
-        more = "" if options.full else "More: add --full, or --open for the page."
+        unfinished = "" if store.is_complete(folder) else "This incident was not written to its end."
         screen = terminal.Screen(report, options.full, incident=store.as_argument(folder))
-        terminal.show(screen.whole(unfinished + more), sys.stdout)
+        terminal.show(screen.whole(unfinished), sys.stdout)
     return 0
 
 

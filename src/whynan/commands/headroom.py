@@ -29,7 +29,7 @@ _SECTIONS: dict[RiskKind, tuple[str, int]] = {
 
 def survey_job(command: list[str], steps: int, json_file: Path | None, allows_unfenced: bool) -> int:
     """Survey the first `steps` updates of a job, and print what came closest to failing."""
-    from whynan.report.terminal import clean
+    from whynan.report.layout import clean
 
     if steps < 1:
         raise UsageError("--steps must be 1 or more")

@@ -111,6 +111,9 @@ PHRASES: dict[PhraseKind, str] = {
     "infinite datum": "no finite number is right for this quotient, so a guard would invent data",
     "any nan": "it makes 0 of any NaN in this term, whatever the cause",
     "source not found": "whynan did not find where it is set",
+    "other value": "choose another value for `{name}`, {place}",
+    "computed from it": "the value that fails is computed from it",
+    "decay": "a schedule that lowers the rate, {change}",
 }
 TRIAL_ENDINGS: dict[TrialKind, str] = {
     "works": "",

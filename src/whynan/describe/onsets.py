@@ -19,14 +19,25 @@ _KINDS: dict[OnsetKind, tuple[str, str, str]] = {
         "The rate had been {number} at step {then_step}.",
         "sets the learning rate",
     ),
+    "negative rate": (
+        ", when the learning rate turned negative",
+        "A negative rate climbs the loss.",
+        "sets the learning rate",
+    ),
+    "coarse moment": (
+        ": the optimizer's second moment rounds to 0 in float16",
+        "The step for {parameter} was {number} times the rate. The optimizer divides by a running average of squared "
+        "gradients, which it keeps in float16, and which is 0 in places.",
+        "sets up the optimizer",
+    ),
     "lost state": (
-        ", just after a resume without the optimizer's state",
-        "{site} loaded the weights, but the optimizer's state was not loaded, so its averages started from nothing.",
+        ", on loaded weights without the optimizer's state",
+        "{site} loaded the weights, but no state was loaded for the optimizer, so its averages started from nothing.",
         "loads the weights only",
     ),
     "restored state": (
-        ", just after a resume",
-        "{site} had just restored the optimizer's state from a checkpoint.",
+        ", just after the optimizer's state was restored",
+        "{site} restored that state.",
         "restores the optimizer's state",
     ),
     "new optimizer": (
@@ -54,15 +65,20 @@ def circumstance(onset: Onset) -> str:
 
 def summary(onset: Onset, clock: Clock) -> str:
     step = clock.iteration_at(onset.counted_as)
-    lead = f"training diverged from step {step}" if onset.is_gradual else f"the update at step {step} was too large"
+    is_gradual = onset.is_gradual or onset.kind == "negative rate"
+    lead = f"training diverged from step {step}" if is_gradual else f"the update at step {step} was too large"
     return lead + circumstance(onset)
 
 
 def sightings(onset: Onset | None) -> tuple[Sighting, ...]:
     if onset is None:
         return ()
-    lines = ((onset.site, onset.kind), (onset.schedule, "schedule"), (onset.rate_site, "rate"))
-    return tuple(Sighting("onset", site, "setting", _KINDS[kind][2]) for site, kind in lines)  # type: ignore[index]
+    lines = (
+        (onset.site, _KINDS[onset.kind][2]),
+        (onset.schedule, "builds the schedule"),
+        (onset.rate_site, "sets the rate"),
+    )
+    return tuple(Sighting("onset", site, "setting", does) for site, does in lines)
 
 
 def record(onset: Onset | None, clock: Clock) -> OnsetRecord | None:
@@ -95,7 +111,6 @@ def _findings(onset: Onset, clock: Clock) -> Iterator[str]:
         then_step=clock.iteration_at(onset.then_step),
     )
     if onset.measured_step is None:
-        yield "How far the parameters moved was not measured."
         return
     measured = clock.iteration_at(onset.measured_step)
     update = (

@@ -92,7 +92,8 @@ def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
         detail += " The value comes from memory that was never written."
     if diagnosis.onset is not None:
         began = onsets.summary(diagnosis.onset, diagnosis.capture.clock)
-        return began if diagnosis.cause in ("divergence", "overflow") else f"{began}; then {summary}", detail
+        is_whole_story = diagnosis.cause in ("divergence", "overflow") or diagnosis.onset.kind == "coarse moment"
+        return began if is_whole_story else f"{began}; then {summary}", detail
     return "training diverged" if diagnosis.cause == "divergence" else summary, detail
 
 

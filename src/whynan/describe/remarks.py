@@ -12,6 +12,9 @@ NOTES: dict[NoteKind, str] = {
     "reached model": "It reached the model in `{name}`.",
     "waited": "The value stayed in a tensor until {site} used it.",
     "waited in": "The value stayed in `{name}` until {site} used it.",
+    "cached": "That line ran earlier, and its result was kept in a cache. With the cache emptied it gives the same.",
+    "copied": "The step read it from `{name}`, which {site} made as a copy.",
+    "fails again": "This is the first of {calls} calls that fail. The others do so on finite operands too.",
     "written into": "{site} wrote the value into `{name}`.",
     "made bad": "No operator has written to it since it was made, so it was made from values like these.",
     "masked": "`{name}` at {site} hides this element from the loss, but not from backward, which multiplies its zero "

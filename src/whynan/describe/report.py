@@ -29,6 +29,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
     report = Report(
         step=where.step,
         iteration=place_in_run.iteration_of(diagnosis),
+        counts_from_resume=clock.is_since_resume,
         stage=place_in_run.stage_of(diagnosis),
         phase=where.phase,
         cause=diagnosis.cause,
@@ -52,7 +53,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
         samples=details.samples,
         batch=batch,
         changes=tuple(remarks.of_difference(difference, clock) for difference in details.differences),
-        history=details.readings,
+        history=tuple(replace(each, iteration=clock.iteration_at(each.step)) for each in details.readings),
         fixes=fixes.FOR_RAGGED_BATCH if diagnosis.cause == "ragged-batch" else (),
         kernel=reasons.kernel_record(blame),
         pattern=details.pattern,

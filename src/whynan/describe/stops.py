@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -10,7 +11,8 @@ from whynan.backend.module_names import Names
 from whynan.describe.phrases import fill, shape_or_absence
 from whynan.diagnose.facts import Passage, Sighting, SightingKind
 from whynan.records import Stop
-from whynan.source.places import library_place, line_key, place_fields
+from whynan.source.places import library_place, line_key, place_fields, place_of
+from whynan.source.settings.setting import InFile, Setting
 from whynan.support.numbers import dtype_name, number, places, plural
 from whynan.support.sites import Site
 from whynan.trace.graph import Op
@@ -29,7 +31,12 @@ SIGHTINGS: dict[SightingKind, str] = {
     "reads file": "reads `{file}`",
     "trains": "this optimizer trains {tensor}, which {is_so}",
     "restores optimizer": "restored the optimizer's state, {updates} ago",
-    "assigns": "computes `{name}`, which that line reads",
+    "assigns": "computes `{name}`",
+    "can write": "can write into `{name}`",
+    "returns value": "computes the result of `{name}`",
+    "copies": "makes `{name}` as a copy",
+    "chosen": "",
+    "starts from": "",
     "native call": "passes a tensor's address on",
     "sets other part": "sets a part of the mask, but not this element",
     "builds": "builds `{name}`",
@@ -88,8 +95,11 @@ def trail_of(sightings: Iterable[Sighting], names: Names) -> tuple[Stop, ...]:
     by_line: dict[object, Sighting] = {}
     # For each call in the user's code, the operator that gave its result. Any other lies inside it.
     results: dict[object, Op | None] = {}
+    choices: dict[Setting, Site | None] = {}
     for sighting in sightings:
-        if sighting.site is not None:
+        if sighting.setting is not None:
+            choices.setdefault(sighting.setting, sighting.site)
+        elif sighting.site is not None:
             library = None if sighting.op is None else sighting.op.where.library_line
             # A setting is listed even if the value also passed through its line.
             key = line_key(sighting.site), library and line_key(library), sighting.kind in ("keyword", "builds")
@@ -103,8 +113,22 @@ def trail_of(sightings: Iterable[Sighting], names: Names) -> tuple[Stop, ...]:
         op = lines[index].op
         return lines[index].role == "passage", index != last, op is not None and bool(op.where.library_line), index
 
-    chosen = sorted(sorted(range(len(lines)), key=rank)[:_TRAIL_LINES])
-    return tuple(_stop(lines[at], names, results[_call_of(lines[at])] is not lines[at].op) for at in chosen)
+    chosen = sorted(sorted(range(len(lines)), key=rank)[: _TRAIL_LINES - len(choices)])
+    stops = (_stop(lines[at], names, results[_call_of(lines[at])] is not lines[at].op) for at in chosen)
+    return *stops, *(_choice(setting, reader) for setting, reader in choices.items())
+
+
+def _choice(setting: Setting, reader: Site | None) -> Stop:
+    """Only the key and its value: the rest of a line of settings may be anything, a secret too."""
+    place = place_of(reader)
+    seen = f"this setting reaches {place.file}:{place.line}" if place.file else "this setting has that value"
+    if isinstance(setting, InFile):
+        text = f"{setting.key}{' = ' if setting.is_python else ': '}{setting.written}"
+        file, line = setting.file.name, setting.line
+    else:
+        text, file, line = " ".join(setting.words) or f"no {setting.flag}", "", 0
+    span = Stop(file=file, line=line, source=text, end_column=len(text), expression=text)
+    return replace(span, seen=seen, role="setting", is_choice=True)
 
 
 def _call_of(sighting: Sighting) -> tuple[Site | None, Site | None]:
@@ -127,7 +151,7 @@ def _stop(sighting: Sighting, names: Names, is_inner: bool) -> Stop:
     module, library = (None, None) if op is None else (names.of(op.where.module), op.where.library_line)
     if op is not None and op.where.phase == "backward":
         is_predicate = sighting.kind == "hop" and sighting.hop is not None and _reads_as_predicate(sighting.hop)
-        seen = f"in its backward pass, a value {seen if is_predicate else f'is so: {seen}'}"
+        seen = f"in its backward pass, a value {seen}" if is_predicate else f"in its backward pass: {seen}"
     elif op is not None and is_inner and sighting.hop is not None and op.name != "lift_fresh":
         seen += f", at `{op.name}` inside it"
     # One call of a library's model is many places, which only their modules tell apart.
@@ -161,7 +185,7 @@ def _hop(hop: Hop) -> str:
         dtype=dtype_name(value.dtype),
         places="" if is_all else places(hop.zeros, value.numel),
         made_zero=_ZERO_MAKERS.get(name, plain),
-        stays_zero=f"{_REDUCTIONS[name]} of all zeros" if name in _REDUCTIONS else "all zeros" if is_all else "0",
+        stays_zero=f"{_REDUCTIONS[name]} of all zeros" if name in _REDUCTIONS else "all zeros" if is_all else "is 0",
     )
     return text if hop.growth is None else f"{text}, {number(hop.growth)} times its input"
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from whynan.capture.spikes import Figures
 from whynan.records import CauseName, Role
+from whynan.source.settings.setting import Setting
 from whynan.support.sites import Site
 from whynan.trace.graph import Op
 from whynan.trace.trail import Hop, Sought
@@ -24,10 +25,11 @@ SightingKind = Literal[
     "trains", "loads", "creates", "arrives", "returns field", "returns item", "returns shape", "communication hook",
     "optimizer", "optimizer with rate", "autocast", "framework's autocast", "framework's scaler", "cast", "argument",
     "keyword", "builds", "restores optimizer", "assigns", "native call", "sets other part", "onset",
+    "copies", "chosen", "starts from", "can write", "returns value",
 ]  # fmt: skip
 NoteKind = Literal[
     "reached model", "made bad", "masked", "compiled only", "does not recur", "memory fault", "waited", "waited in",
-    "written into",
+    "written into", "cached", "copied", "fails again",
 ]  # fmt: skip
 BlindSpotKind = Literal[
     "no tape", "other thread", "lost device", "birth out of memory", "birth interrupted", "birth failed",
@@ -37,7 +39,10 @@ BlindSpotKind = Literal[
     "earlier step for rerun", "way from numpy", "untaped", "previous batch", "spike not replayed",
     "spike on other rank", "spike across ranks", "no room for weights", "some fixes failed",
 ]  # fmt: skip
-OnsetKind = Literal["rate", "schedule", "lost state", "restored state", "new optimizer", "unfrozen", "second moment"]
+OnsetKind = Literal[
+    "rate", "schedule", "negative rate", "lost state", "restored state", "new optimizer", "unfrozen", "second moment",
+    "coarse moment",
+]  # fmt: skip
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]
 
 
@@ -95,6 +100,8 @@ class Sighting(NamedTuple):
     # The library's line that reads an argument.
     reader: Site | None = None
     iteration: int = 0
+    # Where a value was chosen, which need be no line of Python.
+    setting: Setting | None = None
 
 
 class Passage(NamedTuple):
@@ -111,6 +118,7 @@ class Note(NamedTuple):
     kind: NoteKind
     name: str = ""
     site: Site | None = None
+    calls: int = 0
 
 
 class BlindSpot(NamedTuple):

@@ -17,8 +17,8 @@ PhraseKind = Literal[
     "wild loss", "wild norm", "wild beside another", "other samples", "previous batch", "set key", "set literal",
     "change flag", "add flag", "drop flag", "and so on", "changes healthy", "mistake upstream", "mistake upstream from",
     "far outside", "earlier state", "lost values", "mend data", "invented values", "other readers", "one element",
-    "negative rate", "climbs", "own clipping", "lower rate by", "in dtype", "is target",
-    "infinite datum", "any nan", "source not found",
+    "negative rate", "climbs", "own clipping", "lower rate by", "in dtype", "is target", "infinite datum", "any nan",
+    "source not found", "other value", "computed from it", "decay",
 ]  # fmt: skip
 
 

@@ -126,16 +126,8 @@ def for_real() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def hearing_of_opened_files(listener: Callable[[str], object]) -> Iterator[None]:
-    views = [rehearsal.view for rehearsal in _running[-1:]]
-    for view in views:
-        view.on_open = listener
-    try:
-        yield
-    finally:
-        for view in views:
-            view.on_open = None
+def current_view() -> FileView | None:
+    return _running[-1].view if _running else None
 
 
 def _run_at_once(original: Any, pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

@@ -22,16 +22,15 @@ from whynan.backend.structures import tensors_by_path
 from whynan.backend.tensors import same_bits
 from whynan.capture.batches import Fetch, WorkerStates
 from whynan.capture.capture import Capture
-from whynan.capture.provenance import NumpyWarning
-from whynan.rehearsal import in_process
+from whynan.capture.provenance import NumpyWarning, warning_from
+from whynan.rehearsal.opened_files import hearing_of_data_files
 from whynan.replay.locator import Locator, ReplayContext
 from whynan.replay.sandbox import isolated
 from whynan.replay.tracer import Tracer
-from whynan.support.sites import IS_USER_FILE, Site, user_site
+from whynan.support.sites import IS_USER_FILE, Site
 from whynan.trace.graph import Trace, Value, Where
 
 _BUDGET = 256 << 20
-_CODE = (".py", ".pyc", ".so", ".pyd")
 
 
 @dataclass
@@ -140,7 +139,7 @@ def _listening(fetch: Fetch, result: Refetched, position: int | None) -> Iterato
 
     def hear(message: Any, *_: Any) -> None:
         if isinstance(message, RuntimeWarning):
-            warning = NumpyWarning(user_site(sys._getframe(1)), str(message), fetch.step)
+            warning = warning_from(sys._getframe(1), str(message), fetch.step)
             result.warnings.setdefault(position, []).append(warning)
 
     def profile(frame: FrameType, event: str, _: Any) -> None:
@@ -154,14 +153,13 @@ def _listening(fetch: Fetch, result: Refetched, position: int | None) -> Iterato
             result.returns[position] = code, frame.f_lasti
 
     def note_file(path: str) -> None:
-        if IS_USER_FILE[path] and not path.endswith(_CODE) and not path.startswith(("/proc/", "/sys/", "/dev/")):
-            result.files.setdefault(position, []).append(path)
+        result.files.setdefault(position, []).append(path)
 
     profiler = sys.getprofile()
     with (
         warnings.catch_warnings(),
         numpy.errstate(divide="warn", invalid="warn", over="warn"),
-        in_process.hearing_of_opened_files(note_file),
+        hearing_of_data_files(note_file),
     ):
         warnings.simplefilter("always")
         warnings.showwarning = hear  # type: ignore[assignment]

@@ -52,6 +52,8 @@ class Reproduction:
     severed: list[Site | None]
     is_local_to_rank: bool
     remade: set[Hashable]
+    # The tensor in which the symptom was looked for, whether or not it is bad.
+    shown: Value | None
 
     @property
     def needs_other_ranks(self) -> bool:
@@ -132,7 +134,7 @@ class Reproducer:
                 value = None if tensor is None else tracer.observe(tensor)
         found = self._find_symptom(tracer.trace, value) if is_whole else None
         flaws = result.errors, result.stale, result.severed
-        return Reproduction(self, tracer.trace, found, exactness, *flaws, result.is_local_to_rank, result.remade)
+        return Reproduction(self, tracer.trace, found, exactness, *flaws, result.is_local_to_rank, result.remade, value)
 
     def _find_symptom(self, trace: Trace, value: Value | None) -> tuple[Value, Element] | None:
         symptom, data = self.capture.alarm.symptom, None if value is None else value.data

@@ -96,7 +96,7 @@ def _facts(report: Report) -> Iterator[str]:
 
 
 def _place(place: Place) -> str:
-    return _code(f"{place.file}:{place.line}")
+    return _code(outline.location(place))
 
 
 def _stop(stop: Stop) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from whynan.records import Fix, Place, Report, Stop
+from whynan.records import Batch, Fix, Place, Report, Stop
 from whynan.support.excerpts import printable
 from whynan.support.loss_range import ROUNDING
 from whynan.support.numbers import number, plural
@@ -59,7 +59,6 @@ _PHASES = {
 _REPLAYS = {
     "exact": "The replay was exact.",
     "inexact": "The replay differed from the run, so its numbers may too.",
-    "unchecked": "The replay gave the same fault.",
     "vanished": "The fault did not recur in the replay.",
 }
 _WEIGHTS = {
@@ -71,6 +70,7 @@ _WEIGHTS = {
 }
 _EFFECTS = {"cures": "cures the fault", "guards": "guards the degenerate case", "hides": "hides the cause"}
 _LISTED_SAMPLES, _DESCRIBED_SAMPLES, _QUOTED_CHARACTERS, _LISTED_PLACES = 6, 2, 100, 3
+_NAMED_SAMPLES = 3
 _ON_AN_INCIDENT = re.compile(r"(?<=`)whynan (?:rerun|fix|show|replay|export)(?: --[a-z]+)*(?=`)")
 
 
@@ -109,7 +109,19 @@ def _when(report: Report) -> str:
         return "inference" if report.iteration is None else f"batch {count} of inference"
     if report.stage == "evaluation":
         return f"evaluation after {plural(count, 'step')}" if count else "evaluation before training"
-    return "set-up" if report.phase == "setup" else f"step {count}"
+    if report.stage == "setup" or (report.stage is None and report.phase == "setup"):
+        return "set-up"
+    return f"step {count}" + (" after the resume" if report.counts_from_resume else "")
+
+
+def iteration_at(report: Report, step: int) -> int:
+    """A step of the run, by the count that the headline uses. Past the fault, the count goes on at its latest pace."""
+    counted = [(each.step, each.iteration) for each in report.history if each.iteration is not None]
+    if step == report.symptom.step or not counted:
+        return step - report.symptom.step + symptom_step(report)
+    known, iteration = min(counted, key=lambda pair: abs(pair[0] - step))
+    (first, at_first), (last, at_last) = counted[-2:][0], counted[-1]
+    return iteration + round((step - known) * ((at_last - at_first) / (last - first) if last != first else 1))
 
 
 def symptom_step(report: Report) -> int:
@@ -143,11 +155,11 @@ def split_source(place: Place) -> tuple[str, str, str]:
 
 
 def samples(report: Report) -> str:
-    if not report.samples:
+    shown, size = report.samples[:_LISTED_SAMPLES], None if report.batch is None else report.batch.size
+    if not shown:
         return ""
-    if report.batch is not None and len(report.samples) == report.batch.size != 1:
+    if len(report.samples) == size != 1:
         return "Every sample of the batch."
-    shown = report.samples[:_LISTED_SAMPLES]
     more = f" and {len(report.samples) - len(shown)} more" if len(report.samples) > len(shown) else ""
     ending = "s" if len(report.samples) > 1 else ""
     text = f"Sample{ending} {', '.join(str(sample.position) for sample in shown)}{more} of the batch"
@@ -156,35 +168,60 @@ def samples(report: Report) -> str:
         dataset = None if report.batch is None else report.batch.dataset
         if dataset not in (None, "dataset") and all(sample.index_in_split is None for sample in shown):
             text += f" of `{dataset}`"
-    return text + "."
+    names = [_quoted(sample.name) for sample in shown[:_NAMED_SAMPLES] if sample.name]
+    return text + (f": {', '.join(names)}{' and others' if shown[_NAMED_SAMPLES:] else ''}." if names else ".")
 
 
 def sample_contents(report: Report) -> list[str]:
-    """What is odd about the data, and then each sample as its owner knows it."""
+    """What is odd about the data, and then what else each sample is known by."""
     lines = [report.batch.oddity] if report.batch is not None and report.batch.oddity else []
     name = None if report.batch is None else report.batch.dataset
     split = f"`{name}`" if name else "the evaluation split" if report.stage == "evaluation" else "its split"
     for sample in report.samples[:_DESCRIBED_SAMPLES]:
+        files = [file for file in sample.files if not (sample.name and file.endswith(sample.name))]
         parts = [] if sample.index_in_split is None else [f"item {sample.index_in_split} of {split}"]
         parts += [] if sample.token is None else [f"looks up the bad row {_quoted(sample.token)}"]
-        parts += [f"{_quoted(key)} is {_quoted(text)}" for key, text in sample.fields.items()]
-        parts += [f"read from {', '.join(map(_quoted, sample.files))}"] if sample.files else []
+        parts += [f"{_quoted(key)} is {_quoted(text)}" for key, text in sample.fields.items() if text != sample.name]
+        parts += [f"read from {', '.join(map(_quoted, files))}"] if files else []
         which = f"Sample {sample.position}" if sample.dataset_index is None else f"Item {sample.dataset_index}"
         lines += [f"{which}: {'; '.join(parts)}."] if parts else []
-    return lines + _how_to_find_others(report)
+    return lines
 
 
-def _how_to_find_others(report: Report) -> list[str]:
+def can_be_scanned_for(report: Report) -> bool:
+    """Whether `whynan scan` would find other items like the responsible ones."""
     batch = report.batch
-    has_loader = report.cause == "ragged-batch" or (batch is not None and batch.loader is not None)
-    if not has_loader or report.cause == "kernel" or all(sample.dataset_index is None for sample in report.samples):
-        return []
-    if report.cause in ("bad-input", "ragged-batch") or (batch is not None and batch.oddity):
-        return ["To find other items like this, run `whynan scan` with your script and its arguments."]
-    if report.stage != "training":
-        return []
-    flags = "--on-fault skip" if report.spike is None else "--spikes --on-fault skip"
-    return [f"To find other items that fail, run with `{flags}`, which lists them at the end."]
+    has_items = any(sample.dataset_index is not None for sample in report.samples)
+    has_loader = batch is not None and batch.loader is not None
+    is_in_the_item = report.cause in ("bad-input", "ragged-batch") or bool(batch and batch.oddity)
+    return has_items and has_loader and is_in_the_item and report.cause != "kernel"
+
+
+def location(place: Place) -> str:
+    """A setting may be chosen in no file."""
+    return f"{place.file}:{place.line}" if place.file else "command line"
+
+
+def bad_elements(report: Report) -> str:
+    pattern = report.pattern
+    return f"The bad elements of {list(pattern.shape)}: {pattern.words}." if pattern and len(pattern.shape) > 1 else ""
+
+
+def loss_term(report: Report) -> str:
+    """Other terms may be bad too, through births of their own."""
+    term = "" if report.loss_term is None else " ".join(report.loss_term.expression.split())
+    return term and f"It reaches the loss through the term `{term}`."
+
+
+def symptom(report: Report) -> str:
+    is_later = symptom_step(report) > (report.step if report.iteration is None else report.iteration)
+    when = f" That was at step {symptom_step(report)}." if is_later and report.spike is None else ""
+    return report.symptom.text and f"{report.symptom.text.rstrip('.')}.{when}"
+
+
+def loader(batch: Batch) -> str:
+    default = ", whose `batch_size` was left at the default of 1" if batch.default_batch_size else ""
+    return "" if batch.loader is None else f"The batch is from the loader built at {location(batch.loader)}{default}."
 
 
 def _quoted(text: str) -> str:
@@ -230,8 +267,8 @@ def fix_title(fix: Fix) -> str:
     return (f"`{summary}`" if fix.is_expression else summary) + (f" at {places}" if places else "")
 
 
-def fix_remark(fix: Fix) -> str:
-    """What a fix does, and how far it moves the results."""
+def fix_remark(fix: Fix, is_brief: bool = False) -> str:
+    """What a fix does, and how far it moves the results. A brief one gives no percentages."""
     effect = None if fix.is_harmful else _EFFECTS.get(fix.effect or "")
     parts = [": ".join(filter(None, (effect, fix.remark)))]
     if fix_label(fix) == "experiment" or (fix.helped and not fix.is_harmful):
@@ -242,20 +279,21 @@ def fix_remark(fix: Fix) -> str:
         parts.append("healthy batches stay as they are")
     elif measured and not any(change for _, change in measured):
         parts.append(f"same {' and '.join(name for name, _ in measured)} as {fix.compared_with}")
-    elif measured:
+    elif measured and not is_brief:
         by = " and ".join(f"{_percent(change)} in {name}" for name, change in measured)
         parts.append(f"differs by {by} from {fix.compared_with}")
     return "; ".join(filter(None, parts))
 
 
-def status(report: Report) -> list[str]:
-    """How the replay went, and what became of the weights."""
-    return list(filter(None, (_REPLAYS.get(report.replay), _WEIGHTS.get(report.weights))))
+def status(report: Report, is_brief: bool = False) -> list[str]:
+    """How the replay went, and what became of the weights. A brief one mentions only a replay that went wrong."""
+    replay = None if is_brief and report.replay == "exact" else _REPLAYS.get(report.replay)
+    return list(filter(None, (replay, _WEIGHTS.get(report.weights))))
 
 
-def footer(report: Report) -> str:
+def footer(report: Report, is_brief: bool = False) -> str:
     repeats = [f"Seen {report.occurrences} times."] if report.occurrences > 1 else []
-    return " ".join(status(report) + repeats)
+    return " ".join(status(report, is_brief) + repeats)
 
 
 def _percent(share: float) -> str:

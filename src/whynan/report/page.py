@@ -11,7 +11,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
 import jinja2
@@ -40,7 +40,8 @@ def render(report: Report, previews: Sequence[Preview] = (), incident: str | Non
     """`incident` is how a command names it."""
     report = outline.naming_incident(sharing.without_secrets(report), incident)
     style, script = _asset("page.css"), _asset("page.js")
-    history = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
+    readings = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
+    history = [replace(each, step=each.step if each.iteration is None else each.iteration) for each in readings]
     series = {key: title for key, title in _SERIES.items() if any(getattr(at, key) is not None for at in history)}
     fixes = outline.ranked(report.fixes)
     template = _environment().get_template("page.html")
@@ -104,7 +105,9 @@ def _share_of_limit(peak: Peak) -> float:
 def _marks(report: Report) -> dict[str, int]:
     """The steps that the curves point out, the fault's first."""
     marks = {"fault": report.step} if report.spike is None else {"spike": report.symptom.step}
-    return marks if report.onset is None else marks | {"onset": report.onset.step}
+    marks |= {} if report.onset is None else {"onset": report.onset.step}
+    is_counted = any(reading.iteration is not None for reading in report.history)
+    return {name: outline.iteration_at(report, step) if is_counted else step for name, step in marks.items()}
 
 
 def _curve(history: Sequence[Reading], key: str, title: str, marks: dict[str, int]) -> _Figure:

@@ -77,6 +77,7 @@ def without_data(report: Report) -> Report:
     return Report(
         step=report.step,
         iteration=report.iteration,
+        counts_from_resume=report.counts_from_resume,
         stage=report.stage,
         rank=report.rank,
         phase=report.phase,
@@ -94,7 +95,7 @@ def without_data(report: Report) -> Report:
         ),
         symptom=SymptomRecord(kind=symptom.kind, step=symptom.step, iteration=symptom.iteration),
         notes=(_WHAT_WAS_LEFT_OUT,),
-        trail=tuple(map(_bare_stop, report.trail)),
+        trail=tuple(_bare_stop(stop) for stop in report.trail if not stop.is_choice),
         spread=tuple(map(_bare_stop, report.spread)),
         loss_term=_place_or_none(report.loss_term),
         samples=tuple(Sample(position=sample.position) for sample in report.samples),

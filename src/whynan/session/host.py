@@ -41,7 +41,7 @@ def fault_of(report: Report, folder: Path | None) -> Fault:
         from whynan.report import terminal
 
         incident = None if folder is None else shlex.quote(str(folder))
-        text = terminal.as_text(report, "" if incident is None else f"More: whynan show {incident}", incident=incident)
+        text = terminal.as_text(report, incident=incident)
     except Exception:
         note_swallowed()
         text = outline.in_one_line(report)

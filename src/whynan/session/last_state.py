@@ -14,7 +14,7 @@ from whynan.incident import store
 from whynan.incident.files import STATE, staged
 from whynan.replay.sandbox import modules_on
 from whynan.support.excerpts import describe_error
-from whynan.watcher.capturing import names_of
+from whynan.watcher.capturing import clock_of, names_of
 from whynan.watcher.state import Watcher
 
 
@@ -32,7 +32,7 @@ def save_last_state(watcher: Watcher, alarm: Alarm, incident: Path | None, is_sp
         return "No state was saved: the weights are sharded across ranks."
     if any(map(has_nan, parameters)):
         return "No state was saved: the weights hold NaN."
-    state: dict[str, Any] = {"step": alarm.step}
+    state: dict[str, Any] = {"step": clock_of(watcher, alarm).iteration_at(alarm.step)}
     try:
         for kind, owners in (
             ("model", [m for m in models if m.state_dict()]),

@@ -16,7 +16,8 @@ from whynan.support.messages import say
 def announce(report: Report, world: int) -> None:
     rank = f" on rank {report.rank}" if world > 1 else ""
     step = report.step if report.iteration is None else report.iteration
-    say(f"a fault at step {step}{rank}. {report.symptom.text.rstrip('.')}. Diagnosing it.")
+    since = " after the resume" if report.counts_from_resume else ""
+    say(f"a fault at step {step}{since}{rank}. {report.symptom.text.rstrip('.')}. Diagnosing it.")
 
 
 def record(report: Report, out: Path) -> Path | None:

@@ -51,20 +51,21 @@ def publish(
     if is_printed:
         incident = filing.argument()
         action = _GOING_ON if response.fails_the_run else _ACTIONS.get(response.policy, "")
-        pointer = "" if incident is None else f"More: whynan show {incident}"
-        pointer = "No incident is written: this run has enough." if is_over_the_cap else pointer
-        _print(report, incident, action + pointer)
+        _print(report, incident, (action + ("No incident is written: this run has enough." * is_over_the_cap)).strip())
     return report, filing
 
 
 def _print(report: Report, incident: str | None, ending: str | None) -> None:
     """The verdict; or, with the words to end on, the rest."""
     try:
-        from whynan.report import terminal
+        from whynan.report import layout, terminal
 
         screen = terminal.Screen(report, incident=incident)
-        lines = [terminal.BLANK, *screen.verdict()] if ending is None else [*screen.fixes(), *screen.footer(ending)]
+        lines = [layout.BLANK, *screen.verdict()] if ending is None else screen.ending(ending)
         terminal.show(lines, sys.stderr)
     except Exception as error:
         note_swallowed()
-        say(ending or f"{outline.in_one_line(report)} The full screen could not be drawn ({describe_error(error)}).")
+        if ending is None:
+            say(f"{outline.in_one_line(report)} The full screen could not be drawn ({describe_error(error)}).")
+        elif ending or incident:
+            say(f"{ending} {'' if incident is None else f'More: whynan show {incident}'}".strip())

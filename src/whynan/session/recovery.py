@@ -34,7 +34,9 @@ def described_weights(alarm: Alarm, will_restore: bool, is_spoiled: bool) -> Wei
     modules = alarm.tape.modules()
     tensors: list[Tensor] = [tensor for module in modules for tensor in module.parameters()]
     tensors += [] if alarm.optimizer is None else parameters_of(alarm.optimizer)
-    tensors += [tensor for held in alarm.tape.held.values() if held.live and (tensor := held.fetch()) is not None]
+    # A weight that no module has. One from before the first call may have been replaced since, as by a load.
+    own = (held.fetch() for held in alarm.tape.held.values() if held.live and (alarm.step or not modules))
+    tensors += [tensor for tensor in own if tensor is not None]
     readable = (
         t for t in {id(t): t for t in tensors}.values() if storage_of(t) is not None and is_backed(local_part(t))
     )

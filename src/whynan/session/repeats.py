@@ -33,13 +33,14 @@ class Repeats:
         self._exposed: WeakIdMap[str] = WeakIdMap()
         # For each optimizer's serial, or 0: the number of its last bad update, and how many came in a row.
         self._rows: dict[int, tuple[int, int]] = {}
-        # By the key of the fault, in the order in which they came.
-        self._skipped_items: dict[str, dict[int | str, None]] = {}
+        # By the key of the fault, each item's index and name, in the order in which they came.
+        self._skipped_items: dict[str, dict[tuple[int | str | None, str | None], None]] = {}
 
     def note_skip(self, key: str, report: Report) -> None:
         items = self._skipped_items.setdefault(key, {})
         if len(items) < _ITEMS_KEPT:
-            items.update(dict.fromkeys(s.dataset_index for s in report.samples if s.dataset_index is not None))
+            known = (sample for sample in report.samples if sample.name or sample.dataset_index is not None)
+            items.update(dict.fromkeys((sample.dataset_index, sample.name) for sample in known))
 
     def position(self, alarm: Alarm) -> tuple[int, int]:
         """Whose update it is, and which. Unlike the step, that does not count the updates of other models."""
@@ -97,14 +98,20 @@ class Repeats:
         for key, (report, filing) in self.seen.items():
             items = tuple(self._skipped_items.get(key, ()))
             if report.occurrences > 1 or items:
-                filing.finish(dataclasses.replace(report, skipped_items=items))
+                indices = tuple(index for index, _ in items if index is not None)
+                names = tuple(name for _, name in items if name)
+                filing.finish(dataclasses.replace(report, skipped_items=indices, skipped_names=names))
                 place, times = f"{report.birth.file}:{report.birth.line}", plural(report.occurrences, "time")
                 say(f"the fault at {place} ({report.cause}) was seen {times}.{_skipped(items)}")
         self.seen.clear()
 
 
-def _skipped(items: tuple[int | str, ...]) -> str:
-    listed = ", ".join(map(printable, items[:_ITEMS_SHOWN]))
+def _label(index: int | str | None, name: str | None) -> str:
+    return f"{index} ({name})" if name and index is not None else name or str(index)
+
+
+def _skipped(items: tuple[tuple[int | str | None, str | None], ...]) -> str:
+    listed = ", ".join(printable(_label(*item)) for item in items[:_ITEMS_SHOWN])
     more = f", and {len(items) - _ITEMS_SHOWN:,} more that report.json lists" if items[_ITEMS_SHOWN:] else ""
     return f" Updates were skipped for dataset item{'s' if items[1:] else ''} {listed}{more}." if items else ""
 

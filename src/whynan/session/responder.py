@@ -120,8 +120,10 @@ class Responder:
             self._host.mark_fault()
         response.report = bare_report(alarm, ranks.own_rank())
         with swallowing():
-            iteration = clock_of(watcher, alarm).iteration_at(alarm.step)
-            response.report = dataclasses.replace(response.report, iteration=iteration)
+            clock = clock_of(watcher, alarm)
+            response.report = dataclasses.replace(
+                response.report, iteration=clock.iteration_at(alarm.step), counts_from_resume=clock.is_since_resume
+            )
         meeting = self._meetings.join(self.repeats.position(alarm)[1])
         if response.is_certain:
             # The full report says and records it all again.

@@ -42,7 +42,7 @@ def value_or_itself(site: Site, node: ast.expr) -> ast.expr:
     return sole_value(site, node) or node
 
 
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """With the scopes inside it, but without their contents."""
     waiting = list(ast.iter_child_nodes(scope))
     for node in waiting:
@@ -54,13 +54,13 @@ def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 def _nested_in(scopes: list[ast.AST]) -> Iterator[list[ast.AST]]:
     """The last of these scopes and all inside it, each with those around it, outermost first."""
     yield scopes
-    for node in _own_nodes(scopes[-1]):
+    for node in own_nodes(scopes[-1]):
         if isinstance(node, _SCOPES):
             yield from _nested_in([*scopes, node])
 
 
 def _scopes_around(tree: ast.Module, node: ast.AST) -> list[ast.AST] | None:
-    return next((scopes for scopes in _nested_in([tree]) if node in _own_nodes(scopes[-1])), None)
+    return next((scopes for scopes in _nested_in([tree]) if node in own_nodes(scopes[-1])), None)
 
 
 def _owner_of(name: str, scopes: list[ast.AST]) -> list[ast.AST]:
@@ -77,7 +77,7 @@ def _owner_of(name: str, scopes: list[ast.AST]) -> list[ast.AST]:
 
 
 def _declares(scope: ast.AST, kind: type[ast.Global | ast.Nonlocal], name: str) -> bool:
-    return any(isinstance(node, kind) and name in node.names for node in _own_nodes(scope))
+    return any(isinstance(node, kind) and name in node.names for node in own_nodes(scope))
 
 
 def _bindings_for(owner: ast.AST, name: str, scopes: list[ast.AST]) -> list[ast.AST]:
@@ -87,7 +87,7 @@ def _bindings_for(owner: ast.AST, name: str, scopes: list[ast.AST]) -> list[ast.
 
 
 def _bindings_in(scope: ast.AST, name: str) -> list[ast.AST]:
-    return [node for node in _own_nodes(scope) if _name_bound_by(node) == name]
+    return [node for node in own_nodes(scope) if _name_bound_by(node) == name]
 
 
 def _name_bound_by(node: ast.AST) -> str | None:

@@ -67,6 +67,17 @@ def site_in_file(neighbour: Site, node: ast.expr) -> Site | None:
     return None
 
 
+def value_at(site: Site) -> ast.expr | None:
+    """The expression at `site`; or, for a write or a `return` there, the expression that is written or returned."""
+    node = node_at(site)
+    if isinstance(node, ast.AugAssign):
+        return node.value
+    statement = next(reversed(statements_around(site)), None)
+    if isinstance(getattr(node, "ctx", None), ast.Store) or (node is None and isinstance(statement, ast.Return)):
+        return getattr(statement, "value", None)
+    return node if isinstance(node, ast.expr) else None
+
+
 def calls_around(site: Site) -> list[Site]:
     """The calls that the expression at `site` is a part of, innermost first."""
     inner, statements = node_at(site), statements_around(site)[-1:]

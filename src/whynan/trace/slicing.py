@@ -65,6 +65,8 @@ class Chain:
     number: float = math.nan
     # An earlier birth that may reach the symptom too, where memory did not allow the check.
     unchecked_source: Op | None = None
+    # The faulty kernels on the way, which would have made a NaN even if they had not been handed one.
+    later_failures: int = 0
 
     @property
     def nan_maker(self) -> Link | None:

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ _ORDINARY_SIZE = 100
 _HUGE_CONSTANT = 1e12
 _INDEX_PARAMETERS = {"index", "indices", "target", "targets", "offsets", "input_lengths", "target_lengths"}
 _SELECTIONS = ("index", "index_select", "masked_select")
+_COMPARISONS = ("lt", "le", "gt", "ge")
 _INVERTING = ("reciprocal", "rsqrt")
 _CANCELLING = ("std", "var", "sub", "rsub", "add", "sum", "mean")
 _SATURATING = ("sigmoid", "tanh", "exp", "erf")
@@ -124,6 +126,8 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: Sought
                     break
             probe = Probe(point)
             choice = None if op.traits.is_empty or op.traits.is_collective else choose(probe, sought)
+            if choice is None and not (op.traits.is_empty or op.traits.is_collective):
+                choice = _past_padding(probe, point) if sought == "zero" else _through_matrix_function(probe, point)
             if sought == "small" and choice is not None and _is_cancelled(probe, choice):
                 choice = choice[0], choice[1], "value"
             is_passed_on = None if choice is None else choice[2] == sought or (sought, choice[2]) == ("small", "zero")
@@ -140,12 +144,36 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: Sought
             is_sizeable = probe.result**2 >= abs(start) if abs(probe.result) < 1e100 else True
             if sought == following == "large" and is_sizeable and number_at(value, element):
                 jumps.append((abs(probe.result / number_at(value, element)), len(hops) - 1))
-            sought = following
+            # A sum of many ones is large by their number alone.
+            is_grown_here = (
+                sought == following == "large"
+                and abs(number_at(value, element)) <= 1 < abs(probe.result) / _ORDINARY_SIZE
+            )
+            sought = "value" if is_grown_here else following
     finally:
         if jumps and max(jumps)[0] >= _JUMP:
             factor, position = max(jumps)
             hops[position] = hops[position]._replace(growth=factor, is_origin=True)
     return None
+
+
+def _past_padding(probe: Probe, point: Point) -> tuple[Operand, int, Sought] | None:
+    """Padding adds zeros to healthy data too. If all is zero, the question is why the rest is."""
+    is_padded = probe.op.name == "constant_pad_nd" and probe.operands[0].data.numel()
+    return (probe.operands[0], 0, "zero") if is_padded and point.value.low == point.value.high == 0 else None
+
+
+def _through_matrix_function(probe: Probe, point: Point) -> tuple[Operand, int, Sought] | None:
+    """These refuse a spoiled operand, so no experiment picks an element. An exact zero in the matrix stands out."""
+    if not probe.op.name.startswith("linalg_") or not probe.operands or probe.operands[0].data.dim() < 2:
+        return None
+    matrices = probe.operands[0]
+    size = math.prod(matrices.data.shape[-2:])
+    first = size * int(
+        numpy.ravel_multi_index((0, *point.element[: matrices.data.dim() - 2]), (1, *matrices.data.shape[:-2]))
+    )
+    zeros = (matrices.numbers.reshape(-1)[first : first + size] == 0).nonzero().flatten()
+    return (matrices, first + int(zeros[0]), "zero") if len(zeros) else (matrices, first, "value")
 
 
 def _is_cancelled(probe: Probe, choice: tuple[Operand, int, Sought]) -> bool:
@@ -172,6 +200,10 @@ def choose(probe: Probe, sought: Sought) -> tuple[Operand, int, Sought] | None:
     ]
     if op.name in ("copy", "fill", "zero") or op.name.endswith("_like") or op.name.startswith("new_"):
         operands = operands[1:]
+    if op.name in _COMPARISONS and len(operands) == 2 and any(map(_holds_positions, operands)):
+        # Positions are the same in every step, so what they are compared with has made the mask.
+        threshold = min(operands, key=_holds_positions)
+        return threshold, 0, "zero" if threshold.numbers.reshape(-1)[0] == 0 else "value"
     if sought == "zero":
         for operand in sorted(operands, key=lambda o: (-float((o.numbers == 0).float().mean()), _is_weight(o))):
             index = _dependency(probe, operand, (operand.numbers == 0).reshape(-1).nonzero().flatten(), True)
@@ -233,6 +265,13 @@ def _scores(probe: Probe, operand: Operand, sought: Sought) -> Tensor:
     if probe.op.name.endswith("mm") and sought == "large" and partners:
         return scores.reshape(-1) * _scores_alone(partners[-1], sought).reshape(-1)
     return scores
+
+
+def _holds_positions(operand: Operand) -> bool:
+    data = operand.value.data
+    if data is None or data.numel() < 2 or data.numel() != max(data.shape):
+        return False
+    return bool((comparable(data).reshape(-1).diff() == 1).all())
 
 
 def _is_weight(operand: Operand) -> bool:
@@ -316,7 +355,8 @@ def _follow_shape(trace: Trace, value: Value, hops: list[Hop]) -> Lead | None:
             return Lead(value, None, "shape")
         op, written = writers[0]
         is_selection = op.name in _SELECTIONS and len(op.inputs) > 1
-        source = op.inputs[-1] if is_selection else next(iter(op.inputs), None)
+        empty = (operand for operand in op.inputs if operand.numel == 0)
+        source = op.inputs[-1] if is_selection else next(empty, next(iter(op.inputs), None))
         shrinks = source is None or (source.numel > written.numel and len(source.size) <= len(written.size))
         hop = Hop(op, written, None, "shape", "selects" if is_selection else "has shape")
         if source is None:

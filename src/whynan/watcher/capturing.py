@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Iterator
+from typing import Any
 
+from torch import Tensor
+
+from whynan.backend import torch_compat
 from whynan.backend.module_names import Names
+from whynan.capture import step_counts
 from whynan.capture.alarms import Alarm
 from whynan.capture.capture import Capture
 from whynan.capture.clock import Clock
 from whynan.capture.frameworks import logged_step
-from whynan.capture.history import PastUpdate
-from whynan.support.weak_ids import WeakIdMap
-from whynan.watcher.optimizer_notes import OptimizerNotes
+from whynan.capture.history import STEPS_KEPT, PastUpdate
 from whynan.watcher.state import Watcher
-from whynan.watcher.tapes import EARLIER_TAPES
 
 
 def capture_of(watcher: Watcher, alarm: Alarm) -> Capture:
     counts, tapes, provenance = watcher.counts, watcher.tapes, watcher.provenance
     if watcher.stretches.untaped:
-        # The last write that was heard need not be the last write.
-        provenance.writes = WeakIdMap()
+        provenance.forget_overtaken_writes(_tensors_in_reach(watcher))
     return Capture(
         untaped=tuple(dict.fromkeys(stretch.lines for stretch in watcher.stretches.untaped)),
         alarm=alarm,
@@ -32,7 +35,7 @@ def capture_of(watcher: Watcher, alarm: Alarm) -> Capture:
         has_trained=bool(counts.passes or len(watcher.optimizers)),
         is_rerun=counts.is_rerun,
         names=names_of(watcher),
-        early_values=tapes.early_values,
+        kept_tapes=tapes.kept,
         known_tensors=tapes.known_tensors(),
         counts_passes=counts.counts_passes,
         setup_ends=tapes.setup_ends,
@@ -43,25 +46,59 @@ def capture_of(watcher: Watcher, alarm: Alarm) -> Capture:
     )
 
 
+def _tensors_in_reach(watcher: Watcher) -> Iterator[Tensor]:
+    known = (alive() for alive, _, _ in watcher.tapes.known_tensors().values())
+    held = (held.fetch() for tape in watcher.tapes.all() for held in tape.held.values())
+    modules = (module for module, _ in watcher.provenance.modules.items() if torch_compat.is_built(module))
+    owned = (tensor for module in modules for table in torch_compat.state_tables(module) for tensor in table.values())
+    return (tensor for tensor in (*known, *held, *owned) if tensor is not None)
+
+
 def clock_of(watcher: Watcher, alarm: Alarm) -> Clock:
-    counts = watcher.counts
-    if not counts.updates:
-        return Clock(counts.step, tuple(range(alarm.step - EARLIER_TAPES - 1, counts.step)))
+    counts, optimizer = watcher.counts, _optimizer_behind(watcher, alarm)
+    notes, logged = watcher.optimizers.get(optimizer), logged_step(sys._getframe(1))
     past = [update for update in map(PastUpdate._make, watcher.history.updates) if update.step < counts.updates]
-    notes, logged = _optimizer_behind(watcher, alarm), logged_step(sys._getframe(1))
-    if logged is not None or notes is None:
-        return Clock(counts.updates if logged is None else logged, tuple(update.step for update in past))
-    return Clock(notes.total_steps, tuple(update.step for update in past if update.optimizer_serial == notes.serial))
+    if counts.counts_passes:
+        return _with_resume(watcher, alarm, None, Clock(counts.step, tuple(range(counts.step)[-STEPS_KEPT:])))
+    if logged is not None:
+        return Clock(logged, tuple(update.step for update in past))
+    if notes is None:
+        return _with_resume(watcher, alarm, None, Clock(counts.updates, tuple(update.step for update in past)))
+    clock = Clock(notes.total_steps, tuple(update.step for update in past if update.optimizer_serial == notes.serial))
+    return clock if notes.earlier_steps else _with_resume(watcher, alarm, optimizer, clock)
 
 
-def _optimizer_behind(watcher: Watcher, alarm: Alarm) -> OptimizerNotes | None:
+def _with_resume(watcher: Watcher, alarm: Alarm, optimizer: Any, clock: Clock) -> Clock:
+    """Add the updates of the run before. Weights from a file do not make a resume: the script has to count on."""
+    provenance, since = watcher.provenance, clock.iteration_at(alarm.step)
+    is_restored = optimizer is not None and provenance.optimizer_loads.get(optimizer) is not None
+    if not (is_restored or provenance.has_loaded_file):
+        return clock
+    loads = (notes.loaded for _, notes in provenance.modules.items())
+    saved = [count for load in loads if load is not None and load.file is not None for count in load.file.counts]
+    counted = [count - since for count in step_counts.in_variables(sys._getframe(1))]
+    # Scripts save the step that is done or the next, and a loop that has ended leaves its last.
+    agreeing = [(stored, live) for stored in saved for live in counted if stored and abs(stored - live) <= 1]
+    if agreeing:
+        stored, live = agreeing[0]
+        earlier: int | None = live if alarm.optimizer is not None else stored
+    elif is_restored:
+        # A smaller number may count the batches of an epoch, or those of this run with its accumulation.
+        passes = since * math.ceil(watcher.counts.passes / max(watcher.counts.step, 1))
+        earlier = next(iter(saved or [live for live in counted if live + since > passes + 1]), None)
+    else:
+        return clock
+    return clock._replace(is_since_resume=True) if earlier is None else clock._replace(updates=clock.updates + earlier)
+
+
+def _optimizer_behind(watcher: Watcher, alarm: Alarm) -> Any:
     """The alarm's own; or else the busiest that trains a module on its tape; or else the newest."""
-    if (notes := watcher.optimizers.get(alarm.updater or alarm.optimizer)) is not None:
-        return notes
+    if watcher.optimizers.get(own := alarm.updater or alarm.optimizer) is not None:
+        return own
     weights = {id(weight) for module in alarm.tape.modules() for weight in module.parameters()}
-    seen = [notes for _, notes in watcher.optimizers.items()]
-    owners = [notes for notes in seen if not weights.isdisjoint(notes.parameter_ids)]
-    return max(owners, key=lambda notes: notes.total_steps, default=seen[-1] if seen else None)
+    seen = watcher.optimizers.items()
+    owners = [(optimizer, notes) for optimizer, notes in seen if not weights.isdisjoint(notes.parameter_ids)]
+    return max(owners, key=lambda pair: pair[1].total_steps, default=seen[-1] if seen else (None, None))[0]
 
 
 def names_of(watcher: Watcher) -> Names:

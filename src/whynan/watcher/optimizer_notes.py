@@ -30,6 +30,7 @@ class OptimizerNotes:
         # The thread that last cleared or applied its gradients.
         self.thread: int | None = None
         self.group_sites: list[Site | None] = []
+        self.given_rates: list[float | None] = []
         self.steps = 0
         # The updates that its parameters had before it: under another optimizer, or according to a checkpoint.
         self.earlier_steps = 0
@@ -52,7 +53,8 @@ class OptimizerNotes:
 
     def as_seen(self, optimizer: Any) -> SeenOptimizer:
         sites, moves = tuple(self.group_sites), self.moves.in_order()
-        return SeenOptimizer(optimizer, self.serial, self.steps, self.thread, sites, self.earlier_steps, moves)
+        rates = tuple(self.given_rates)
+        return SeenOptimizer(optimizer, self.serial, self.steps, self.thread, sites, self.earlier_steps, moves, rates)
 
     def review(self, optimizer: Any) -> None:
         parameters = [p for p in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(p)]

@@ -84,6 +84,7 @@ class Watcher:
         self.history = History()
         self.provenance = Provenance()
         self.provenance.numpy.step = lambda: self.counts.step
+        self.provenance.numpy.is_at_set_up = lambda: self.is_at_set_up
         self.provenance.numpy.on_error = self.disable_after_error
 
         self.fail_open = FailOpen(self.disable_after_error)
@@ -99,6 +100,12 @@ class Watcher:
     def is_demanding(self) -> bool:
         """Whether an update needs more than a look at its own loss and gradients."""
         return self.counts.is_thorough or self.settings.drops_updates or self.settings.spikes
+
+    @property
+    def is_at_set_up(self) -> bool:
+        """No optimizer has been built, no model called, and no batch asked for."""
+        tape = self.tapes.current
+        return not (len(self.optimizers) or tape.calls_before or tape.module_calls or len(self.loaders.iterations))
 
     @property
     def looks_for_spikes(self) -> bool:

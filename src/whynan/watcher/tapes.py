@@ -8,10 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from whynan.backend import torch_compat
-from whynan.capture import early_values
-from whynan.capture.early_values import EarlyValue
+from whynan.capture.kept_tapes import KeptTapes
 from whynan.capture.tape import Known, Tape
-from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.counts import Counts
 
 EARLIER_TAPES = 3
@@ -33,8 +31,7 @@ class Tapes:
         # Tensors from earlier tapes, or from outside any, that are still alive.
         self.older: dict[int, Known] = {}
         self._older_limit = 1024
-        # By storage: the tapes that left a non-finite value behind.
-        self.early_values: WeakIdMap[EarlyValue] = WeakIdMap()
+        self.kept = KeptTapes()
         # The first slot of the tape on which the first optimizer was built, and the number of the next entry.
         self.setup_ends = (0, 0)
 
@@ -56,7 +53,9 @@ class Tapes:
         is_setup = self.turns <= _SETUP_TAPES and not (old.step or old.passes_before or old.calls_before)
         if (is_setup or old.new_parameters or counts.is_rerun) and not is_dropping:
             with torch_compat.without_function_modes():
-                early_values.note(self.early_values, old, with_masks=counts.is_rerun)
+                self.kept.note_bad_values(old, with_masks=counts.is_rerun)
+                if is_setup:
+                    self.kept.note_set_up(old)
         self._carry_tensors_over(old, new)
         earlier = self.earlier
         earlier.append(old)

@@ -196,7 +196,8 @@ def _loss_table(report: Report, healed: Healed) -> Iterator[str]:
     yield f"\n  {'step':>7}  {'loss without':>14}  {'loss with':>14}"
     for step in sorted({*known[:: math.ceil(len(known) / (_ROWS - 3))], *nearby, known[-1]}):
         old, new = (number(losses[step]) if step in losses else "" for losses in (before, after))
-        yield f"  {step:>7}  {old:>14}  {new:>14}{'  the fault showed' if step == report.symptom.step else ''}"
+        mark = "  the fault showed" if step == report.symptom.step else ""
+        yield f"  {outline.iteration_at(report, step):>7}  {old:>14}  {new:>14}{mark}"
     yield ""
 
 

@@ -7,6 +7,7 @@ import statistics
 
 from whynan.commands.fix.run import CheckedRun
 from whynan.records import Fix, Reading, Report
+from whynan.report import outline
 from whynan.support import loss_range
 from whynan.support.loss_range import ROUNDING, ROUNDING_IN_HALF, Usual
 
@@ -23,6 +24,7 @@ class Baseline:
 
     def __init__(self, report: Report, run: CheckedRun) -> None:
         assert run.fault is not None
+        self._fault = run.fault
         self.run, self.failing_step = run, run.fault.symptom.step
         self._has_diverged = report.onset is not None or report.cause == "divergence"
         self._is_in_half = report.birth.dtype in ("float16", "bfloat16")
@@ -68,7 +70,8 @@ class Baseline:
             share = abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss))
             if not share <= max(rounding, _DRIFT * largest):
                 change = f"from {old.loss:.6g} to {new.loss:.6g}"
-                return f"it changes a healthy step: the loss of step {old.step} goes {change}"
+                step = outline.iteration_at(self._fault, old.step)
+                return f"it changes a healthy step: the loss of step {step} goes {change}"
             largest = max(largest, share)
         return ""
 

@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -18,6 +18,8 @@ from whynan.arrays.tensor_values import Measures, measure, non_finite_mask
 from whynan.arrays.unreadable import UnreadableFile
 from whynan.commands.scan.sources import Items, Source
 from whynan.commands.scan.user_code import error_words
+from whynan.rehearsal.opened_files import hearing_of_data_files
+from whynan.source import item_names
 
 # Fewer equal values than this are unremarkable.
 SMALLEST_CONSTANT = 8
@@ -48,12 +50,23 @@ class ItemSummary:
     without_numbers: tuple[tuple[Keys, str], ...] = ()
     notes: tuple[str, ...] = ()
     error: str = ""
+    name: str | None = None
 
 
 def examine(source: Source, position: int, seed: int) -> ItemSummary:
     # A seed for each item makes random augmentation the same whichever process loads it.
     _seed_everything(seed + position)
-    return _summarise(partial(source.read, position))
+    if type(source) is not Items:
+        return _summarise(partial(source.read, position))
+    loaded, files = list[object](), list[str]()
+
+    def read() -> Iterable[Leaf]:
+        with hearing_of_data_files(files.append):
+            loaded.append(source.dataset[position])
+        return source.unpack(loaded[0])
+
+    summary = _summarise(read)
+    return replace(summary, name=item_names.name_of(source.dataset, position, next(iter(loaded), None), files))
 
 
 def examine_in_order(source: Source, length: int, seed: int) -> Generator[ItemSummary, None, None]:
@@ -76,7 +89,7 @@ def examine_stream(source: Items, seed: int, unread: list[str]) -> Generator[Ite
                 unread.append(f"The stream raised an error at item {position}, so nothing after it was read.")
                 yield ItemSummary(error=error_words(error))
                 return
-            yield _summarise(partial(source.unpack, item))
+            yield replace(_summarise(partial(source.unpack, item)), name=item_names.in_fields(item))
 
 
 def _summarise(read: Callable[[], Iterable[Leaf]]) -> ItemSummary:

@@ -34,6 +34,8 @@ class FlaggedItem:
 
     index: Index
     detail: str
+    # As its owner knows it: a file, an id or a key.
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +90,7 @@ class ScanResult:
         lines = [f"{printable(self.source)}: {verdict} in {extent}"]
         for finding in self.findings:
             lines += ["", f"{finding.kind}  {printable(finding.field)}: {printable(finding.summary, 400)}"]
-            shown = [(printable(item.index), printable(item.detail, 400)) for item in finding.items[:items_shown]]
+            shown = [(_label(item), printable(item.detail, 400)) for item in finding.items[:items_shown]]
             lines += columns(shown, "  ")
             if finding.count > len(shown):
                 lines.append(f"  and {finding.count - len(shown):,} more")
@@ -101,3 +103,7 @@ class ScanResult:
 
     def __str__(self) -> str:
         return self.text()
+
+
+def _label(item: FlaggedItem) -> str:
+    return printable(item.index) + (f" ({printable(item.name)})" if item.name else "")

@@ -52,7 +52,9 @@ def findings(totals: ScanTallies, index_of: Callable[[int], Index], is_stacked: 
         count = sum(tally.count for tally in verdict.tallies)
         if count and verdict.kind not in totals.ignored and name not in totals.ignored:
             seen = sorted(entry for tally in verdict.tallies for entry in tally.seen.items())[: totals.max_listed]
-            items = tuple(FlaggedItem(index=index_of(position), detail=detail) for position, detail in seen)
+            items = tuple(
+                FlaggedItem(index=index_of(at), detail=detail, name=totals.names.get(at)) for at, detail in seen
+            )
             summary = f"{count:,} of {among:,} items {verdict.words}"
             found.append(Finding(kind=verdict.kind, field=name, summary=summary, count=count, items=items))
     return sorted(found, key=lambda finding: KINDS.index(finding.kind))

@@ -1,4 +1,4 @@
-"""Running tallies over all items. Their size depends on `max_listed`, not on how many items there are."""
+"""Running tallies over all items. Apart from the items' names, their size depends only on `max_listed`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ K = TypeVar("K", bound=Hashable)
 MOST_FIELDS = 4096
 BUCKETS_PER_OCTAVE = 2
 _MOST_GROUPS = 64
+_MOST_NAMES = 2_000_000
 
 
 @dataclass(slots=True)
@@ -145,11 +146,15 @@ class ScanTallies:
     file_notes: tuple[int, tuple[str, ...]] | None = None
     ignored_fields: set[str] = field(default_factory=set)
     has_too_many_fields: bool = False
+    # By position. Whether an item is listed is known only at the end, so all are kept, up to a bound.
+    names: dict[int, str] = field(default_factory=dict)
 
     def add(self, family: str, item: ItemSummary) -> None:
         position = self.scanned
         self.scanned += 1
         self.family_sizes[family] = self.family_sizes.get(family, 0) + 1
+        if item.name and len(self.names) < _MOST_NAMES:
+            self.names[position] = item.name
         if item.error:
             self.load_errors.setdefault(family, Tally()).add(position, item.error, self.max_listed)
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from whynan.backend import optimizers
@@ -15,11 +14,9 @@ from whynan.capture.capture import Capture
 from whynan.capture.provenance import Load, NumpyWarning
 from whynan.diagnose.diagnosis import Blame, at_line
 from whynan.diagnose.facts import BlindSpot, BlindSpotKind, Note, Reason, Sighting
-from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.diagnose.upstream import by_source, leaf_tensors, origins
 from whynan.records import CauseName, Phase
 from whynan.source.places import line_key
-from whynan.source.scopes import sole_value
-from whynan.source.syntax import site_of, variables_read_at
 from whynan.support.sites import Site
 from whynan.trace.elements import worst_element
 from whynan.trace.graph import Value, batch_part
@@ -49,6 +46,8 @@ def _blame_source(capture: Capture, value: Value, owned: Owned | None, reader: L
         return Blame(at_line(part.fetch.site, "data", step), "bad-input", reason._replace(kind="batch", name=part.name))
     if owned is not None and (found := blame_cast(capture, owned)) is not None:
         return found
+    if (found := blame_numpy_behind(capture, leaf_tensors.made_at(capture, value, owned), reason.number)) is not None:
+        return found
     if owned is not None:
         return _blame_state(capture, value, owned, reader, reason)
     if leaf_tensors.parameter_of(capture, value) is not None:
@@ -61,7 +60,7 @@ def _blame_source(capture: Capture, value: Value, owned: Owned | None, reader: L
             at_line(file.site, "data", step), "bad-input", reason._replace(kind="file", file=file.path, key=key)
         )
     held = value.memory.held
-    site = None if held is None else leaf_tensors.made_at(capture, value) or held[0].first_use
+    site = None if held is None else leaf_tensors.made_at(capture, value, owned) or held[0].first_use
     if (write := capture.provenance.writes.get(value.memory.storage())) is not None and write.step:
         site = write.site  # A tensor that is filled during training, as a replay buffer is.
     site = site or (None if reader is None else reader.point.op.where.site) or capture.alarm.site
@@ -113,18 +112,22 @@ def blame_numpy(warnings: list[NumpyWarning], reason: Reason, phase: Phase) -> B
     """None if no warning has a line. `reason` says what the bad value was when it reached torch."""
     if not warnings or warnings[0].site is None:
         return None
-    site, text, step = warnings[0]
-    found = Blame(at_line(site, phase, step), _cause_of_warning(text), reason._replace(numpy_warning=text))
-    return replace(found, sightings=tuple(_operands_at(site)))
+    site, text, step, library, _ = warnings[0]
+    where = at_line(site, phase, step)._replace(library=library)
+    found = Blame(where, _cause_of_warning(text), reason._replace(numpy_warning=text))
+    return replace(found, sightings=tuple(by_source.behind(site)))
 
 
-def _operands_at(site: Site | None) -> Iterator[Sighting]:
-    """NumPy leaves no trace, but the source says where the operands of the line that warned were computed."""
-    if site is None:
-        return
-    for name in variables_read_at(site):
-        if (value := sole_value(site, name)) is not None and value.lineno < name.lineno:
-            yield Sighting("assigns", site_of(site, value), "origin", name.id)
+def blame_numpy_behind(capture: Capture, site: Site | None, number: float) -> Blame | None:
+    """A line that NumPy has warned of, among those that compute what came into torch at `site`."""
+    warned = {line_key(warning.site): warning for warning in capture.provenance.numpy.first.values() if warning.site}
+    if site is None or not warned:
+        return None
+    lines = (line_key(line) for line in (site, *(sighting.site for sighting in by_source.all_behind(site))) if line)
+    warnings = sorted((warned[line] for line in lines if line in warned), key=list(warned.values()).index)
+    phase: Phase = "setup" if warnings and warnings[0].is_at_set_up else "data"
+    found = blame_numpy(warnings, Reason("input", number=number), phase)
+    return found and replace(found, number=number)
 
 
 def _cause_of_warning(text: str) -> CauseName:

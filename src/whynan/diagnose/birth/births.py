@@ -11,20 +11,23 @@ import torch
 
 from whynan import kernels
 from whynan.backend import optimizers
+from whynan.backend.tensors import has_nan
 from whynan.capture.batches import BatchPart
 from whynan.capture.capture import Capture
 from whynan.capture.provenance import NumpyWarning
-from whynan.diagnose.birth import bad_inputs, early_births, explaining
+from whynan.diagnose.birth import bad_inputs, explaining
 from whynan.diagnose.diagnosis import Blame, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Explanation, Note, Reason, Sighting
 from whynan.diagnose.history import changes
-from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.diagnose.upstream import leaf_tensors, origins, remaking
 from whynan.diagnose.upstream.leaf_tensors import InDataset
+from whynan.kernels.judgement import Judgement
 from whynan.records import CauseName
 from whynan.replay.refetch import Refetched
 from whynan.source import expressions
 from whynan.trace import slicing
-from whynan.trace.graph import Element, Trace, Value, batch_part
+from whynan.trace.elements import worst_element
+from whynan.trace.graph import Element, Point, Trace, Value, batch_part
 from whynan.trace.probe import operands_of
 from whynan.trace.slicing import Chain, Link
 from whynan.trace.trail import Lead
@@ -32,6 +35,8 @@ from whynan.trace.trail import Lead
 
 def blame(capture: Capture, trace: Trace, chain: Chain) -> Blame:
     found = _through_state(capture, chain, _blame_end(capture, trace, chain))
+    if chain.later_failures:
+        found = replace(found, notes=(*found.notes, Note("fails again", calls=chain.later_failures + 1)))
     return found if found.number is not None else replace(found, number=chain.number)
 
 
@@ -82,14 +87,17 @@ def _at_link(link: Link, cause: CauseName, reason: Reason | Explanation, **rest:
 def _blame_operator(trace: Trace, link: Link) -> Blame:
     point, op = link.point, link.point.op
     explanation, guilty = explaining.explain_birth(point)
-    args, kwargs = operands_of(op)
-    if op.is_native:
-        kernel = kernels.judge_native(op.function, args, kwargs)
-    else:
-        kernel = kernels.judge_operator(op.function, args, kwargs, point.output_number, point.element)
+    kernel = _judge(point)
     if kernel.verdict == "kernel":
         return _at_link(link, "kernel", Reason("kernel", op.label), kernel=kernel)
     return _at_link(link, explanation.cause, explanation, trace=trace, guilty=guilty, kernel=kernel)
+
+
+def _judge(point: Point) -> Judgement:
+    args, kwargs = operands_of(point.op)
+    if point.op.is_native:
+        return kernels.judge_native(point.op.function, args, kwargs)
+    return kernels.judge_operator(point.op.function, args, kwargs, point.output_number, point.element)
 
 
 def _blame_literal(capture: Capture, trace: Trace, chain: Chain) -> Blame:
@@ -140,12 +148,15 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
         if (found := _blame_dataset(capture, entered, inner, Reason("batch", part.name, chain.number))) is not None:
             return replace(found, where=found.where._replace(step=step), arrived=value)
         in_item += origins.through_item(capture, entered, inner)
-        if inner.end == "leaf" and inner.leaf is not None and (found := _blame_early(capture, *inner.leaf)):
+        if inner.end == "leaf" and inner.leaf is not None and (found := blame_earlier_making(capture, *inner.leaf)):
             return replace(found, arrived=value, notes=(Note("reached model", part.name),))
-    if part is None and (found := _blame_early(capture, value, element)) is not None:
+    if (found := _blame_original(capture, trace, chain, value, element)) is not None:
+        return found
+    if part is None and (found := blame_earlier_making(capture, value, element)) is not None:
         name = "" if owned is None else capture.names.of_owned(owned)
         use = capture.alarm.site if reader is None else reader.point.op.where.site
-        return replace(found, arrived=value, state=owned, notes=(Note("waited in" if name else "waited", name, use),))
+        waiting = Note("waited in" if name else "waited", name, use)
+        return replace(found, arrived=value, state=owned, notes=(*found.notes, waiting))
     is_mask = chain.number == -math.inf and (owned is None or not owned.is_parameter or chain.nan_maker is not None)
     is_mask &= part is None or _is_usually_masked(part)
     if is_mask and reader is not None and leaf_tensors.unwritten_site(capture, value) is None:
@@ -158,9 +169,47 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
     return replace(found, sightings=(*in_item, *found.sightings), blind_spots=unseen + found.blind_spots)
 
 
-def _blame_early(capture: Capture, leaf: Value, element: Element) -> Blame | None:
-    found = early_births.follow(capture, leaf, element)
-    return None if found is None else blame(capture, *found)
+def blame_earlier_making(capture: Capture, leaf: Value, element: Element) -> Blame | None:
+    """The birth of a value that was bad before the step, if its making can be run again."""
+    if (remade := remaking.of(capture, leaf, element)) is None:
+        return None
+    chain = slicing.follow(remade.trace, remade.value, remade.element)
+    found = None
+    if chain.end == "computed" or (chain.end == "empty" and remade.is_cached):
+        found = blame(capture, remade.trace, chain)
+    elif chain.end == "leaf" and chain.leaf is not None and chain.links:
+        found = bad_inputs.blame_numpy_behind(capture, chain.links[-1].point.op.where.site, chain.number)
+    notes = (Note("cached"),) if remade.is_cached else ()
+    return found and replace(found, notes=notes)
+
+
+def _blame_original(capture: Capture, trace: Trace, chain: Chain, copy: Value, element: Element) -> Blame | None:
+    """A moving average, or a target network, is not to blame for what it was copied from."""
+    original, owned = leaf_tensors.original_of(capture, copy, element), leaf_tensors.owner_of(capture, copy)
+    # Two modules may have been loaded from each other.
+    if original is None or owned is None or leaf_tensors.original_of(capture, *original[:2]) is not None:
+        return None
+    found = _blame_leaf(capture, trace, chain, original.value, original.element)
+    if isinstance(found.reason, Reason) and found.reason.kind == "state":
+        return None  # No more is known of the original than of its copy.
+    notes = [note for note in found.notes if note.kind != "waited in"]
+    notes.append(Note("copied", capture.names.of_owned(owned), original.site))
+    return replace(found, arrived=copy, state=owned, notes=tuple(notes))
+
+
+def from_first_faulty_kernel(trace: Trace, chain: Chain) -> Chain:
+    """A faulty kernel fails on finite operands too, which makes it look like the birth of a NaN that it was handed."""
+    while chain.end == "computed":
+        point = chain.links[-1].point
+        operands = [(value, value.data) for value in point.op.inputs if value.is_inexact and value.data is not None]
+        handed = [(value, start) for value, data in operands if has_nan(data) and (start := worst_element(data))]
+        if not handed or _judge(point).verdict != "kernel":
+            break
+        earlier = slicing.follow(trace, *handed[0])
+        if earlier.end != "computed":
+            break
+        chain = replace(earlier, links=chain.links + earlier.links, later_failures=chain.later_failures + 1)
+    return chain
 
 
 def _is_usually_masked(part: BatchPart) -> bool:

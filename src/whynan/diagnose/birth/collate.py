@@ -13,6 +13,7 @@ from whynan.diagnose.facts import RaggedItems, Sighting
 from whynan.diagnose.samples.attribution import item_of
 from whynan.records import Batch, BatchField, Sample
 from whynan.replay.refetch import neighbours, refetch
+from whynan.source import item_names
 from whynan.source.places import place_of
 
 _NEIGHBOURS = 16
@@ -47,7 +48,9 @@ def diagnose(capture: Capture, fetch: Fetch) -> Diagnosis | None:
         loader=place_of(fetch.notes.site),
         default_batch_size=fetch.notes.default_batch_size,
     )
-    samples = tuple(Sample(position=position, dataset_index=indices[position]) for position in odd if usual)
+    dataset = fetch.loader.dataset()
+    names = {at: item_names.name_of(dataset, fetch.indices[at], again.items[at], again.files.get(at, ())) for at in odd}
+    samples = tuple(Sample(position=at, dataset_index=indices[at], name=names[at]) for at in odd if usual)
     blame = Blame(where, "ragged-batch", reason, sightings=(returned,))
     return Diagnosis(
         capture, blame, blame.cause, details=Details(samples=samples, batch=batch, readings=capture.readings())

@@ -14,6 +14,7 @@ from whynan.diagnose.facts import Explanation, Reason
 from whynan.source import expressions
 from whynan.support.numbers import dtype_name
 from whynan.support.trees import leaves
+from whynan.trace import slicing
 from whynan.trace.elements import number_at
 from whynan.trace.graph import Op, Point, Trace, Value
 from whynan.trace.probe import Operand, Probe
@@ -24,6 +25,7 @@ from whynan.trace.trail import Lead, zero_passage
 # Scalars that stand where a tensor could.
 _NUMERIC_PARAMETERS = ("self", "other", "exponent")
 _MASKS = ("where", "masked_fill", "index", "masked_select", "tril", "triu", "clamp", "nan_to_num", "relu", "nansum")
+_PLACES_IN_ROW = 8
 _ARITHMETIC = ("mul", "add", "sub", "div")
 
 
@@ -118,7 +120,23 @@ def blamed_for_infinity(chain: Chain) -> Link:
 
 
 def mask_behind(trace: Trace, chain: Chain) -> Lead | None:
-    """The element of a boolean mask that chose a written infinity."""
+    """The element of a boolean mask that chose a written infinity.
+
+    Several masks may cover a row between them. One that depends on the batch is the likelier culprit.
+    """
+    chains, link = [chain], chain.nan_maker
+    if link is not None and "softmax" in link.point.op.name:
+        row = Probe(link.point).operands[0]
+        count = row.data.numel()
+        picks = range(0, count, max(1, count // _PLACES_IN_ROW))
+        chains += (slicing.find_one(trace, row.value, row.element(index)) for index in picks)
+    masks = [mask for each in chains if (mask := _mask_on(trace, each)) is not None]
+    of_batch = {id(seed.value.memory) for seed in trace.seeds if seed.from_loader or seed.value.dtype is not torch.bool}
+    varying = (mask for mask in masks if any(id(value.memory) in of_batch for value in trace.upstream_of([mask.value])))
+    return next(varying, masks[0] if masks else None)
+
+
+def _mask_on(trace: Trace, chain: Chain) -> Lead | None:
     for link in reversed(chain.links):
         if link.point.op.name in ("masked_fill", "where"):
             trace.load(link.point.op)

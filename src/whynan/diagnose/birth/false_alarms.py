@@ -7,7 +7,7 @@ import math
 from whynan.backend import optimizers
 from whynan.capture.capture import Capture
 from whynan.capture.symptoms import BadOutput, BadParameter, SavedCopy, SavedFromSetUp
-from whynan.diagnose.birth import early_births, spoiled_results
+from whynan.diagnose.birth import births, spoiled_results
 from whynan.trace.graph import Trace, batch_part
 from whynan.trace.slicing import Chain
 
@@ -23,7 +23,7 @@ def is_harmless(capture: Capture, trace: Trace, chain: Chain) -> bool:
     if alarm.is_after_update and optimizers.non_finite_rate(alarm.optimizer) is not None:
         return False  # An infinite learning rate reaches the operator as a literal, but nobody means it.
     if isinstance(symptom, SavedFromSetUp) and chain.end != "computed":
-        return chain.leaf is None or early_births.follow(capture, *chain.leaf) is None
+        return chain.leaf is None or births.blame_earlier_making(capture, *chain.leaf) is None
     is_untaped_write = isinstance(symptom, BadParameter) and (not chain.links or isinstance(symptom, SavedCopy))
     if is_untaped_write and chain.end == "leaf":
         return not symptom.stands_without_replay()

@@ -226,6 +226,15 @@ def _overflow(e: Evidence) -> Explanation | None:
     return None
 
 
+def _subnormal_divisor(e: Evidence) -> Explanation | None:
+    """A complex division squares its divisor on the way."""
+    divisor = e.nth(1)
+    if not e.dtype.startswith("complex") or not 0 < divisor.low**2 * e.limit < 1:
+        return None
+    detail = f"{divisor.text or 'The divisor'} is only {number(divisor.low)}{e.where}. Its square rounds to 0."
+    return Explanation("underflow", "a divisor too small to square", detail, 1, "small")
+
+
 def _lost_epsilon(e: Evidence) -> Explanation | None:
     epsilon = e.epsilon
     is_cured_by_width = e.true_value is not None and math.isfinite(e.true_value)
@@ -251,6 +260,7 @@ RULES = (
     Rule((*_NORMS, "native_group_norm", "miopen_batch_norm", "fused_rms_norm"), _flat_norm),
     Rule(("fused_adam", "fused_adamw", "fused_adagrad"), _fused_update),
     Rule(_MATRICES, _singular_matrix),
+    Rule(("div",), _subnormal_divisor),
     Rule((), _overflow),
     Rule((), _lost_epsilon),
 )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from whynan.backend import optimizers
@@ -26,6 +28,8 @@ RECENT_UPDATES = 10
 _OVERSIZED = 5.0
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
+_LEAP = 20.0
+_FAR_BEYOND_RATE = 100.0
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _LISTED = 3
 # The causes that weights which have grown out of range can lead to.
@@ -38,6 +42,10 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
     if diagnosis.cause not in _ARITHMETIC or diagnosis.blame.where.phase in ("setup", "data"):
         return None
     growth = changes.growth(capture.readings(), step)
+    if diagnosis.cause in ("divergence", "overflow") and (coarse := _with_coarse_moment(capture, step)) is not None:
+        return coarse
+    if growth is not None and (negative := _with_negative_rate(capture, growth.then_step)) is not None:
+        return negative
     if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
         return None
     start = step - RECENT_UPDATES if growth is None else growth.then_step
@@ -51,6 +59,30 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
     trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
     first = next((move for seen, move in measured if seen is trainer), None)
     return _onset(capture, trainer, start, first)._replace(is_gradual=True)
+
+
+def _with_negative_rate(capture: Capture, start: int) -> Onset | None:
+    """From the first update at a rate below 0, if the rate was so when the loss began to grow."""
+    rates = [(reading.step, reading.learning_rate or 0) for reading in capture.readings() if reading.step <= start + 1]
+    negative = list(itertools.takewhile(lambda pair: pair[1] < 0, reversed(rates)))
+    trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
+    if not negative or trainer is None:
+        return None
+    plain = _plain_onset(capture, trainer, negative[-1][0], None)
+    return plain._replace(kind="negative rate", site=plain.rate_site)
+
+
+def _with_coarse_moment(capture: Capture, step: int) -> Onset | None:
+    """An update far beyond the rate, by an optimizer whose float16 averages of squares can be seen to round to 0."""
+    for seen, move in _moves(capture):
+        for moved in _moved(capture, seen, move)[:1] if move.step < step else ():
+            state = seen.optimizer.state.get(moved.parameter, {})
+            squares = next((state[key] for key in _SECOND_MOMENTS if key in state), None)
+            is_coarse = squares is not None and squares.dtype is torch.float16 and bool((squares == 0).any())
+            if is_coarse and moved.rate and moved.change > _FAR_BEYOND_RATE * moved.rate:
+                plain = _plain_onset(capture, seen, move.step, move)
+                return plain._replace(kind="coarse moment", name=moved.name, number=moved.change / moved.rate)
+    return None
 
 
 def since(capture: Capture, step: int) -> Onset:
@@ -101,34 +133,49 @@ def _last_adam_step(optimizer: Any, group: int, parameter: Tensor) -> float:
 def _onset(capture: Capture, seen: SeenOptimizer | None, step: int, move: Move | None) -> Onset:
     if seen is None:
         return Onset("rate", step, capture.alarm.site, counted_as=step)
-    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
-    updates = [past for past in map(PastUpdate._make, capture.history.updates) if past.optimizer_serial == seen.serial]
-    earlier, later = [past for past in updates if past.step <= step], [past for past in updates if past.step > step]
+    plain, updates = _plain_onset(capture, seen, step, move), _updates_of(capture, seen)
     moved = [] if move is None else _moved(capture, seen, move)
-    rate = earlier[-1].learning_rate if earlier else None
-    group = moved[0].group if moved else 0
-    plain = Onset(
-        "rate",
-        step,
-        next(iter(seen.group_sites[group:] or seen.group_sites), None) or capture.alarm.site,
-        moved[0].rate if move is not None and move.step == step else rate,
-        tuple(moved[:_LISTED]),
-        None if move is None else move.step,
-        optimizer=seen.optimizer,
-        update_site=None if move is None else move.site,
-        counted_as=max((other for other in with_loss if other <= step), default=step),
-        schedule=capture.provenance.schedulers.get(seen.optimizer),
-    )
-    plain = plain._replace(rate_site=plain.site)
     # The history holds the failing step too, if it got as far as the optimizer.
-    number = seen.steps - 1 - sum(past.step < capture.alarm.step for past in later)
+    number = seen.steps - 1 - sum(step < past.step < capture.alarm.step for past in updates)
+    risen = list(_after_rise(capture, seen, plain, [past for past in updates if past.step <= step]))
     reasons = (
-        _after_resume(capture, seen, plain, number),
         _after_unfreezing(capture, seen, plain, move, moved),
-        _after_rise(capture, seen, plain, earlier),
+        # A warm-up rises too, so only a leap of the rate counts for more than a resume just before it.
+        (onset for onset in risen if (onset.rate or 0) > _LEAP * onset.number > 0),
+        _after_resume(capture, seen, plain, number),
+        risen,
         _with_low_second_moment(seen, plain, moved, number),
     )
     return next((onset for each in reasons for onset in each), plain)
+
+
+def _updates_of(capture: Capture, seen: SeenOptimizer) -> list[PastUpdate]:
+    return [past for past in map(PastUpdate._make, capture.history.updates) if past.optimizer_serial == seen.serial]
+
+
+def _plain_onset(capture: Capture, seen: SeenOptimizer, step: int, move: Move | None) -> Onset:
+    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
+    moved = [] if move is None else _moved(capture, seen, move)
+    # The history has only the first group's rate.
+    rates = [past.learning_rate for past in _updates_of(capture, seen) if past.step <= step]
+    is_measured = move is not None and move.step == step
+    group, rate = (moved[0].group, moved[0].rate) if is_measured else (0, rates[-1] if rates else None)
+    site = next(iter(seen.group_sites[group:] or seen.group_sites), None) or capture.alarm.site
+    schedule = capture.provenance.schedulers.get(seen.optimizer)
+    is_as_given = rate is not None and rate in seen.given_rates[group : group + 1]
+    return Onset(
+        "rate",
+        step,
+        site,
+        rate,
+        tuple(moved[:_LISTED]),
+        None if move is None else move.step,
+        rate_site=site if is_as_given else syntax.sole_store_under("lr", capture.alarm.site) or schedule,
+        optimizer=seen.optimizer,
+        update_site=None if move is None else move.site,
+        counted_as=max((other for other in with_loss if other <= step), default=step),
+        schedule=schedule,
+    )
 
 
 def _after_resume(capture: Capture, seen: SeenOptimizer, plain: Onset, number: int) -> Iterator[Onset]:
@@ -167,10 +214,10 @@ def _after_rise(capture: Capture, seen: SeenOptimizer, plain: Onset, earlier: li
     if group:
         rates = [(m.step, m.rates[group]) for m in seen.moves if m.step <= plain.step and group < len(m.rates)]
     known = [(rate, -step) for step, rate in rates[-RECENT_UPDATES:] if rate is not None]
-    if known and plain.rate is not None and plain.rate > RATE_RISE * min(known)[0]:
-        site = syntax.sole_store_under("lr", capture.alarm.site) or plain.schedule or plain.site
+    if known and plain.rate is not None and plain.rate > RATE_RISE * max(min(known)[0], 0):
+        site = syntax.sole_store_under("lr", capture.alarm.site) or plain.schedule
         low, step = min(known)
-        yield plain._replace(kind="schedule", site=site, rate_site=site, number=low, then_step=-step)
+        yield plain._replace(kind="schedule", site=site or plain.site, rate_site=site, number=low, then_step=-step)
 
 
 def _with_low_second_moment(seen: SeenOptimizer, plain: Onset, moved: list[Moved], number: int) -> Iterator[Onset]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from whynan.capture import calls
 from whynan.capture.tape import Entry
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.facts import Reason
 from whynan.diagnose.samples import batch_fields
 from whynan.records import Stage
 
 
 def stage_of(diagnosis: Diagnosis) -> Stage:
     capture, symptom = diagnosis.capture, diagnosis.capture.alarm.symptom
-    if diagnosis.blame.where.phase == "setup":
+    if diagnosis.blame.where.phase == "setup" and not _came_in_a_checkpoint(diagnosis):
         return "setup"
     entries = map(Entry._make, reversed(capture.alarm.tape.entries))
     last_call = next((entry for entry in entries if entry.kind == calls.MODULE), None)
@@ -27,10 +28,18 @@ def iteration_of(diagnosis: Diagnosis) -> int | None:
     capture, where = diagnosis.capture, diagnosis.blame.where
     if diagnosis.cause == "bad-update" and diagnosis.onset is not None:
         return capture.clock.iteration_at(diagnosis.onset.counted_as)
+    if stage_of(diagnosis) == "setup":
+        return 0
     if stage_of(diagnosis) != "inference":
-        return capture.clock.iteration_at(where.step)
+        return capture.clock.iteration_at(capture.alarm.step if _came_in_a_checkpoint(diagnosis) else where.step)
     if (fetch := batch_fields.at_birth(diagnosis)[0]) is not None:
         return fetch.number - 1
     if where.module_calls is None and diagnosis.chain is not None and diagnosis.chain.links:
         where = diagnosis.chain.links[-1].point.op.where
     return where.module_calls if len(capture.alarm.tape.modules()) == 1 else None
+
+
+def _came_in_a_checkpoint(diagnosis: Diagnosis) -> bool:
+    """Such a value was born in another run. In this one it became a fault when it was used."""
+    reason = diagnosis.blame.reason
+    return isinstance(reason, Reason) and reason.kind == "checkpoint"

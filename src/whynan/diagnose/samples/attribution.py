@@ -12,11 +12,13 @@ from whynan.diagnose.diagnosis import Culprits, Diagnosis
 from whynan.records import Sample
 from whynan.trace.axes import Axes, Label, MicroBatch
 from whynan.trace.elements import comparable
-from whynan.trace.graph import Point, Trace, Value
+from whynan.trace.graph import Point, Trace, Value, batch_part
 from whynan.trace.trail import Trail
 
 # A sample this many times larger than the typical one carries the overflow.
 _DOMINANT = 5.0
+# A fresh tensor of fewer batches than this is likely one step's, to be cut into micro-batches.
+_BATCHES_IN_TABLE = 10
 
 
 def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
@@ -39,7 +41,11 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
     if found is None or (is_nobodys and found.are_all and found.batch.size > 1):
         return None
     if birth is None or diagnosis.blame.arrived is not None:
-        return found
+        # A value that was born earlier, and has waited outside the batch, only meets the samples.
+        is_met = (
+            birth is not None and diagnosis.blame.arrived is not None and diagnosis.blame.arrived.memory.held is None
+        )
+        return None if is_met and lookup_in(diagnosis) is None else found
     trace, seed = diagnosis.trace, found.batch.seed
     of_batch = {id(other.value.memory) for other in trace.seeds if other.shares_batch_with(seed)}
     upstream = list(trace.upstream_of(birth.point.op.inputs))
@@ -51,7 +57,28 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
     hops = diagnosis.upstream.trail.hops
     if hops and hops[-1].op.traits.is_random and hops[-1].sought != "value":
         is_drawn |= not any(id(hop.value.memory) in of_batch for hop in hops)
+    if found.are_all and not is_drawn and _is_of_the_code(diagnosis, found, of_batch):
+        return None
     return found._replace(is_by_position=is_drawn)
+
+
+def _is_of_the_code(diagnosis: Diagnosis, everyone: Culprits, of_batch: set[int]) -> bool:
+    """Where every sample fails, none is to blame unless the abnormal value is seen to come with the batch."""
+    trace, trail, blame = diagnosis.trace, diagnosis.upstream.trail, diagnosis.blame
+    operand = blame.guilty or blame.mask
+    if everyone.batch.size > 1:
+        values = [*(hop.value for hop in trail.hops), *([trail.leaf.value] if trail.leaf else [])]
+        return not any(batch_part(value) is not None for value in values[-1:]) or not _stays_abnormal(trail)
+    is_from_python = bool(trail.hops) and trail.hops[-1].op.name == "lift_fresh"
+    sources = [] if operand is None else list(trace.upstream_of([operand.value]))
+    # A tensor that the script handed in may be a part of the sample that no loader gave.
+    is_given = any(id(value.memory) in of_batch or value.memory.held is not None for value in sources)
+    return operand is not None and not is_from_python and not is_given
+
+
+def _stays_abnormal(trail: Trail) -> bool:
+    """Past its origin a value is only followed, unless it was a count or a label all along."""
+    return trail.leaf is not None and (trail.leaf.sought != "value" or not trail.leaf.value.is_inexact)
 
 
 def lookup_in(diagnosis: Diagnosis) -> Point | None:
@@ -128,7 +155,21 @@ def dataset_indices(trace: Trace, group: MicroBatch) -> list[int | str | None]:
         is_row_choice = rows is not None and rows.shape == (group.size,) and written.size[1:] == op.inputs[0].size[1:]
         if rows is not None and is_row_choice and op.inputs[-1].dtype.itemsize > 1:
             return list(rows.tolist())
-    return [None] * group.size
+    return _rows_of_slice(trace, seed.value, group.size)
+
+
+def _rows_of_slice(trace: Trace, batch: Value, size: int) -> list[int | str | None]:
+    """For a batch that is cut out of a table which the script keeps, and not out of something made for this step."""
+    held, writers = batch.memory.held, trace.writers_of(batch)
+    rows = batch.memory.nbytes // max(1, batch.view.stride[0] * batch.dtype.itemsize) if batch.size else 0
+    is_kept = (held is not None and held[0].origin is not None and not writers) or any(
+        op.where.phase == "setup" for op, _ in writers[:1]
+    )
+    is_row_major = bool(batch.size) and batch.size[0] == size and batch.view.stride[0] == max(batch.view.stride) > 0
+    if not (is_row_major and rows > size and (is_kept or rows >= _BATCHES_IN_TABLE * size)):
+        return [None] * size
+    first = batch.view.offset // batch.view.stride[0]
+    return list(range(first, first + size))
 
 
 def item_of(dataset: Any, key: Any) -> int | str | None:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy
 from torch import Tensor
 
-from whynan.backend.tensors import has_storage
+from whynan.backend.tensors import has_storage, storage_of
+from whynan.capture.batches import string_columns
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Oddity
 from whynan.diagnose.samples import attribution, batch_fields, datasets
 from whynan.records import Sample
 from whynan.replay.refetch import Refetched
-from whynan.source import syntax
+from whynan.source import item_names, syntax
 from whynan.trace.elements import number_at
 
 _DESCRIBED, _FIELDS, _FILES, _CHARACTERS = 6, 6, 4, 200
@@ -32,6 +34,7 @@ def records(diagnosis: Diagnosis, fetched: Refetched | None) -> tuple[Sample, ..
         return tuple(found)
     seed, size = diagnosis.culprits.batch
     fields, tokenizer = batch_fields.at_birth(diagnosis)[1], _tokenizer()
+    batch = _batch_around(diagnosis) if not seed.from_loader else {}
     for number, sample in enumerate(found[:_DESCRIBED]):
         position, item, files = sample.position, None, tuple[str, ...]()
         row = {name: tensor[position] for name, tensor in fields if tensor.dim() and len(tensor) == size}
@@ -41,11 +44,16 @@ def records(diagnosis: Diagnosis, fetched: Refetched | None) -> tuple[Sample, ..
             sample = replace(sample, dataset_index=datasets.row_holding(seed.group, list(row.values())))
         keys = seed.group.indices if seed.from_loader else None
         key = keys[position] if isinstance(keys, list | tuple) and len(keys) == size else None
-        strings = seed.group.strings if seed.from_loader else {}
+        strings = seed.group.strings if seed.from_loader else string_columns(batch)
         row_with_strings = row | {name: column[position] for name, column in strings.items() if len(column) == size}
         texts = dict(_texts(row_with_strings if item is None else item, "", tokenizer))
+        dataset = seed.group.loader.dataset() if seed.from_loader else None
+        named = {name.removeprefix('batch["').removesuffix('"]'): part for name, part in row_with_strings.items()}
+        named |= {name: part[position] for name, part in batch.items() if name not in named and _has_rows(part, size)}
         found[number] = replace(
             sample,
+            name=item_names.name_of(dataset, key, named if item is None else item, files)
+            or _in_tuple(strings, position),
             index_in_split=key if type(key) is int and key != sample.dataset_index else None,
             fields={name: text[:_CHARACTERS] for name, text in list(texts.items())[:_FIELDS]},
             files=files,
@@ -53,6 +61,40 @@ def records(diagnosis: Diagnosis, fetched: Refetched | None) -> tuple[Sample, ..
             token=None if number else _token(diagnosis, tokenizer),
         )
     return tuple(found)
+
+
+def _batch_around(diagnosis: Diagnosis) -> dict[str, Any]:
+    """With no loader: the dict that holds both a tensor which the step read and the names of its rows."""
+    trace, seeds = diagnosis.trace, diagnosis.trace.seeds
+    assert diagnosis.culprits is not None
+    inputs = [seed.value for seed in seeds if seed.shares_batch_with(diagnosis.culprits.batch.seed)]
+    storages = {id(value.memory.storage()) for value in trace.upstream_of(inputs) if value.memory.held is not None}
+    known = diagnosis.capture.known_tensors
+    alive = {key: tensor for key, (reference, _, _) in known.items() if (tensor := reference()) is not None}
+    # Of a small tensor whose memory is NumPy's, the step read a copy.
+    copied = diagnosis.capture.alarm.tape.foreign
+    tensors = [tensor for key, tensor in alive.items() if id(storage_of(tensor)) in storages or key in copied]
+    tables = (
+        [each for each in gc.get_referrers(*tensors) if type(each) is dict and "__name__" not in each]
+        if tensors
+        else []
+    )
+    size = diagnosis.culprits.batch.size
+    named = [
+        table for table in tables if any(item_names.is_naming(key) and _has_rows(table[key], size) for key in table)
+    ]
+    return named[0] if len(named) == 1 else {}
+
+
+def _has_rows(column: Any, size: int) -> bool:
+    is_column = isinstance(column, list | tuple) or (isinstance(column, Tensor | numpy.ndarray) and column.ndim == 1)
+    return is_column and len(column) == size
+
+
+def _in_tuple(columns: Mapping[str, Sequence[str]], position: int) -> str | None:
+    """A batch that is a tuple has no names for its columns."""
+    plain = [column for name, column in columns.items() if name.startswith("item[") and position < len(column)]
+    return item_names.in_fields(tuple(column[position] for column in plain))
 
 
 def _texts(value: Any, name: str, tokenizer: Any, depth: int = 0) -> Iterator[tuple[str, str]]:

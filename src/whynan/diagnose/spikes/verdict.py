@@ -20,7 +20,7 @@ from whynan.diagnose.history import onsets
 from whynan.diagnose.samples import batch_fields, items
 from whynan.diagnose.spikes import culprits, departure, steps
 from whynan.diagnose.spikes.departure import Departure, Healthy
-from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.diagnose.upstream import by_source, leaf_tensors, origins
 from whynan.replay.experiments import Measurement, measure
 from whynan.replay.refetch import Refetched
 from whynan.replay.reproducer import Reproducer
@@ -165,9 +165,11 @@ def _outlier(
     elif found.culprits is None:
         return found
     elif fetched is not None:
-        sightings.append(Sighting("returns item", fetched.returns.get(found.culprits.positions[0])))
+        returning = fetched.returns.get(found.culprits.positions[0])
+        sightings += (Sighting("returns item", returning), *by_source.behind(returning))
     fetch, lines = batch_fields.at_birth(found)[0], [sighting for sighting in sightings if sighting.site is not None]
-    makers = [sighting.site for sighting in lines if sighting.role == "origin"] or [each.site for each in lines]
+    seen = [sighting for sighting in lines if sighting.kind not in (*by_source.KINDS, "chosen")]
+    makers = [sighting.site for sighting in seen if sighting.role == "origin"] or [each.site for each in seen]
     site = next(filter(None, (*reversed(makers), fetch and fetch.site, _model_call(found))), capture.alarm.site)
     blame = Blame(at_line(site, "data", capture.alarm.step), "outlier-sample", Reason("spike"))
     upstream, evidence = Upstream(sightings=tuple(lines)), found.spike._replace(outlier=outlier)

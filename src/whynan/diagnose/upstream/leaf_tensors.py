@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,10 +14,13 @@ from whynan.capture.batches import BatchPart
 from whynan.capture.capture import Capture
 from whynan.capture.provenance import Load, Write
 from whynan.replay.refetch import Refetched, refetch
+from whynan.replay.tracer import Tracer
 from whynan.source import expressions
 from whynan.support.sites import Site
+from whynan.trace.elements import number_at
 from whynan.trace.graph import Element, Value
 from whynan.trace.slicing import Link
+from whynan.trace.view import View
 
 
 class InDataset(NamedTuple):
@@ -26,6 +30,7 @@ class InDataset(NamedTuple):
     field: Value
     element: Element
     position: int | None
+    loader_site: Site | None
 
 
 def owner_of(capture: Capture, value: Value) -> Owned | None:
@@ -79,7 +84,7 @@ def can_rerun_reach(capture: Capture, value: Value) -> bool:
     held, write = value.memory.held, capture.provenance.writes.get(value.memory.storage())
     is_taped = write is not None or (held is not None and held[0].origin is not None)
     has_been_trained = capture.trainer_of(parameter_of(capture, value))[0] > 0
-    is_new = capture.early_values.get(value.memory.storage()) is None
+    is_new = not capture.kept_tapes.makers_of(value.memory.storage())
     return not capture.is_rerun and (has_been_trained or (is_taped and is_new))
 
 
@@ -92,17 +97,20 @@ def enter_dataset(capture: Capture, value: Value, element: Element, part: BatchP
         return None
     field, count = fetched.fields[part.name], len(part.fetch.indices) if part.fetch.loader.is_batching else 1
     position = 0 if count == 1 else inside[field.size.index(count)] if count in field.size[:2] else None
-    return InDataset(fetched, field, inside, position)
+    return InDataset(fetched, field, inside, position, part.fetch.notes.site)
 
 
-def made_at(capture: Capture, value: Value) -> Site | None:
+def made_at(capture: Capture, value: Value, owned: Owned | None) -> Site | None:
     """The line that made it, if the tape saw that."""
     if value.memory.held is not None:
         source = value.memory.held[0].source
     else:
-        tensor = None if value.memory.tensor is None else value.memory.tensor()
-        alive, _, source = capture.known_tensors.get(id(tensor), (None, None, None))
-        source = source if alive is not None and alive() is tensor else None
+        known = capture.known_tensors.values()
+        sources = (source for alive, _, source in known if storage_of(alive()) is value.memory.storage())
+        source = next(sources, None)
+    notes = None if owned is None else capture.provenance.modules.get(owned.module)
+    if source is None and owned is not None and notes is not None and not owned.tensor.requires_grad:
+        source = notes.registered.get(owned.attribute)
     return None if isinstance(source, BatchPart) else source
 
 
@@ -118,3 +126,36 @@ def unwritten_site(capture: Capture, value: Value) -> Write | None:
     tensor = owned.tensor if owned is not None else None if held is None else held[0].fetch()
     # A write inside a module is not on the tape, but it shows in the version.
     return write if tensor is not None and not tensor.is_inference() and version_of(tensor) == write.version else None
+
+
+class Original(NamedTuple):
+    """The tensor that a parameter or buffer was copied from, the same element in it, and the line that copied it."""
+
+    value: Value
+    element: Element
+    site: Site | None
+
+
+def original_of(capture: Capture, value: Value, element: Element) -> Original | None:
+    """For a deep copy of a module, or one that was loaded from another's state, while both hold the same number."""
+    owned = owner_of(capture, value)
+    if owned is None or value.data is None:
+        return None
+    notes, loaded = capture.provenance.modules.get(owned.module), load_of(capture, owned)
+    if loaded is not None:
+        source = capture.names.owner_of(loaded[0].sources[loaded[1]]())
+        tensor, site = None if source is None or source.module is owned.module else source.tensor, loaded[0].site
+    elif notes is not None and notes.copied is not None:
+        tensor, site = getattr(notes.copied[0](), owned.attribute, None), notes.copied[1]
+    else:
+        return None
+    original = Tracer(0).observe(tensor) if isinstance(tensor, Tensor) and tensor.shape == owned.tensor.shape else None
+    same = None if original is None else View.of(owned.tensor, 0).element_at(value.view.address(element))
+    if original is None or same is None:
+        return None
+    here, there = number_at(value, element), number_at(original, same)
+    # An average of equal numbers can be off in its last digits.
+    is_same = math.isclose(here, there, rel_tol=1e-4, abs_tol=1e-42) or not (
+        math.isfinite(here) or math.isfinite(there)
+    )
+    return Original(original, same, site) if is_same else None

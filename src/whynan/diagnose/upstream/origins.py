@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,17 +14,20 @@ from whynan.capture.batches import BatchPart
 from whynan.capture.capture import Capture
 from whynan.diagnose.diagnosis import Blame, Upstream
 from whynan.diagnose.facts import Sighting
-from whynan.diagnose.upstream import leaf_tensors
+from whynan.diagnose.upstream import by_source, leaf_tensors, remaking
 from whynan.diagnose.upstream.leaf_tensors import InDataset
+from whynan.source import syntax
+from whynan.support.sites import Site
 from whynan.trace import trail
 from whynan.trace.elements import number_at
-from whynan.trace.graph import batch_part
+from whynan.trace.graph import Value, batch_part
 from whynan.trace.probe import Probe
 from whynan.trace.slicing import Chain
 from whynan.trace.trail import Lead, Trail
 
 # Initialisations stay below about 5, and healthy training seldom goes far past that.
 _LARGE_WEIGHT = 20.0
+_FROM_OUTSIDE = ("tensor", "as_tensor", "asarray", "from_numpy", "Tensor", "FloatTensor")
 
 
 def follow(capture: Capture, blame: Blame) -> Upstream:
@@ -90,16 +94,50 @@ def along(capture: Capture, found: Trail) -> Iterator[Sighting]:
             edits = (op for op, _ in hop.value.memory.writes if op and hop.op.index < op.index < later.op.index)
             yield from (Sighting("sets other part", op.where.site, "origin", op=op) for op in edits)
         yield Sighting("hop", hop.op.where.site, "origin" if hop.is_origin else "passage", op=hop.op, hop=hop)
+    last = found.hops[-1] if found.hops else None
     if found.leaf is not None:
-        yield from of_leaf(capture, found.leaf)
+        yield from of_leaf(capture, found.leaf, None if last is None else last.op.where.site)
+    elif last is not None and last.op.name == "lift_fresh" and last.op.where.library_line is None:
+        yield from by_source.behind(last.op.where.site)
 
 
-def of_leaf(capture: Capture, leaf: Lead) -> Iterator[Sighting]:
-    """The lines that made, wrote, loaded or trained a tensor from before the replay."""
+def of_leaf(capture: Capture, leaf: Lead, reader: Site | None = None) -> Iterator[Sighting]:
+    """The way of a tensor from before the replay, which the line `reader` read."""
     value, element, sought = leaf
     if (part := batch_part(value)) is not None:
         yield from _of_batch(capture, leaf, part)
         return
+    parameter, owned = leaf_tensors.parameter_of(capture, value), leaf_tensors.owner_of(capture, value)
+    is_fixed = element is not None and sought != "bad" and (parameter is None or not parameter.requires_grad)
+    original = leaf_tensors.original_of(capture, value, element) if is_fixed and element is not None else None
+    if original is not None and owned is not None and leaf_tensors.original_of(capture, *original[:2]) is None:
+        yield Sighting("copies", original.site, name=capture.names.of_owned(owned))
+        yield from of_leaf(capture, Lead(original.value, original.element, sought))
+        return
+    is_loaded = owned is not None and leaf_tensors.load_of(capture, owned) is not None
+    remade = remaking.of(capture, value, element) if is_fixed and element is not None and not is_loaded else None
+    making = None if remade is None else trail.follow(remade.trace, remade.value, remade.element, sought)
+    # Unwritten memory can hold the same number twice by chance.
+    if making is not None and making.hops and making.hops[-1].kind != "unwritten":
+        yield from along(capture, making)
+        return
+    yield from _as_noted(capture, leaf)
+    if parameter is None and not is_loaded and _is_from_outside_torch(capture, value):
+        yield from by_source.behind(leaf_tensors.made_at(capture, value, owned) or reader)
+
+
+def _is_from_outside_torch(capture: Capture, value: Value) -> bool:
+    site = leaf_tensors.made_at(capture, value, leaf_tensors.owner_of(capture, value))
+    storage = value.memory.storage()
+    if site is None:
+        return storage is not None and not storage.resizable()  # NumPy owns its memory.
+    calls = ast.walk(syntax.value_at(site) or ast.Pass())
+    return any(syntax.callee(call) in _FROM_OUTSIDE for call in calls if isinstance(call, ast.Call))
+
+
+def _as_noted(capture: Capture, leaf: Lead) -> Iterator[Sighting]:
+    """The lines that the watcher saw make, write, load or train it."""
+    value, element, sought = leaf
     provenance, storage = capture.provenance, value.memory.storage()
     write = None if storage is None else provenance.writes.get(storage)
     owned = capture.names.owner_of(storage)
@@ -115,7 +153,7 @@ def of_leaf(capture: Capture, leaf: Lead) -> Iterator[Sighting]:
     if write is not None:
         seen = functools.partial(seen, iteration=capture.clock.iteration_at(write.step))
     if owned is None:
-        site = leaf_tensors.made_at(capture, value)
+        site = leaf_tensors.made_at(capture, value, None)
         yield seen("makes", site)
         if write is not None and write.site is not site:
             yield seen("allocates" if write.unwritten else "wrote", write.site)
@@ -130,15 +168,16 @@ def of_leaf(capture: Capture, leaf: Lead) -> Iterator[Sighting]:
         is_telling = sought in ("zero", "bad") or write.step > capture.alarm.step - steps
         if is_telling and (write.step or sought in ("zero", "bad")):
             yield seen("wrote", write.site)
-    if sought == "value":
+    is_trained = steps and parameter is not None and parameter.requires_grad
+    if sought == "value" and (parameter is not None or load is None):
         return
-    if steps:
+    if is_trained:
         yield seen("trains", optimizer_site, role="setting")
         trainers = (each.optimizer for each in capture.optimizers if optimizer_site in each.group_sites)
         for restored in filter(None, map(provenance.optimizer_loads.get, trainers)):
             yield seen("restores optimizer", restored.site, role="setting", iteration=steps)
     elif load is not None:
-        yield seen("loads", load.site, file="" if load.file is None else load.file.path)
+        yield seen("loads", load.site, role="origin", file="" if load.file is None else load.file.path)
     if (notes := provenance.modules.get(owned.module)) is not None:
         yield seen("creates", notes.registered.get(owned.attribute), role="passage")
 
@@ -158,6 +197,8 @@ def _of_batch(capture: Capture, leaf: Lead, part: BatchPart) -> Iterator[Sightin
         site = fetched.returns.get(entered.position)
         yield Sighting("returns field", site, "origin" if is_only_clue else "passage", part.name)
     yield from along(capture, in_item)
+    if in_collate and not in_item.hops and in_collate[-1].op.name == "lift_fresh" and leaf.sought != "value":
+        yield from by_source.behind(_giver_of_item(entered))
 
 
 def through_item(capture: Capture, entered: InDataset, chain: Chain) -> Iterator[Sighting]:
@@ -168,3 +209,12 @@ def through_item(capture: Capture, entered: InDataset, chain: Chain) -> Iterator
         yield Sighting("returns item", entered.fetched.returns.get(entered.position))
     if chain.leaf is not None and chain.leaf[0].memory.is_leaf:
         yield from of_leaf(capture, Lead(*chain.leaf, "bad"))
+    elif chain.links and chain.links[-1].point.op.name == "lift_fresh":
+        entry = chain.links[-1].point.op
+        is_in_collate = entry.index >= entered.fetched.first_collate_op
+        yield from by_source.behind(_giver_of_item(entered) if is_in_collate else entry.where.site)
+
+
+def _giver_of_item(entered: InDataset) -> Site | None:
+    """The Dataset's `return`; or for a plain list, the line that gave it to the loader."""
+    return entered.fetched.returns.get(entered.position or 0) or entered.loader_site

@@ -30,9 +30,8 @@ from whynan.fixes.proposals import Proposal, Situation
 from whynan.fixes.trials import run_trial
 from whynan.replay import experiments, refetch
 from whynan.replay.sandbox import isolated
-from whynan.source.places import short_path
+from whynan.source import item_names
 from whynan.support.numbers import plural
-from whynan.support.trees import leaves
 from whynan.trace.graph import batch_part
 
 # With more than a few items at fault, and more than this share of the data, it is the code that has to change.
@@ -124,12 +123,9 @@ def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _
 
 
 def _name_of(fetch: Fetch, index: int) -> str | None:
-    """What lasts from run to run: the files that it is read from, or else the one short string that it holds."""
+    """Unlike an index, it lasts from run to run."""
     fetched = refetch.one_item(fetch, index)
-    if files := list(dict.fromkeys(fetched.files.get(0, ()))):
-        return " + ".join(map(short_path, files[:2]))
-    strings = [text for item in fetched.items for text in leaves(item, str)]
-    return strings[0] if len(strings) == 1 and len(strings[0].split()) == 1 else None
+    return item_names.name_of(fetch.loader.dataset(), index, next(iter(fetched.items), None), fetched.files.get(0, ()))
 
 
 def _summary(noun: str, listed: list[str]) -> Phrase:

@@ -38,7 +38,7 @@ def _at_birth(situation: Situation, written: WrittenCalls) -> Iterator[Proposal]
     diagnosis = situation.diagnosis
     blame, script = diagnosis.blame, script_at(diagnosis.blame.where.site)
     call = None if script is None else written.at(script)
-    if script is None or call is None:
+    if script is None or call is None or upstream.mistaken_setting(diagnosis) is not None:
         return
     if diagnosis.cause == "uninitialized" and call.name in ("empty", "empty_like", "new_empty"):
         yield from rewriting(Rewrite(script, call, rename=call.name.replace("empty", "zeros")), written, "cures")

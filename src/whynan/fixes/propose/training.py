@@ -18,14 +18,11 @@ from whynan.source import scopes, syntax
 from whynan.source.settings.setting import Scalar, Setting
 from whynan.source.syntax import argument, callee
 from whynan.source.user_file import UserFile, call_at, script_at
-from whynan.support.sites import Site
 
 # torch's default for Adam and its kin, whose updates have about the size of the rate whatever the gradient.
 _ADAPTIVE_RATE = 1e-3
 _WARM_UP_STEPS = 100
 _MOST_SOURCES = 3
-# In the keywords by which a trainer is told to resume.
-_RESUMING = ("resume", "ckpt_path")
 
 
 def for_updates(situation: Situation) -> Iterator[Proposal]:
@@ -46,7 +43,7 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         return
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     is_recent = restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES)
-    if restored is not None and is_recent and _loads_state(restored.site):
+    if restored is not None and is_recent:
         # Advice, since a patch would drop the state at every later resume too.
         yield Proposal(phrase("without state"), phrase("just restored"))
         if kind == "restored state":
@@ -54,6 +51,8 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
     if isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
         yield from optimizer_keyword(situation, "line_search_fn", "strong_wolfe")
         return
+    if onset is not None and kind == "schedule" and onset.number and onset.rate:
+        yield from _decay_for_growth(diagnosis, onset.rate / onset.number)
     if kind == "lost state":
         yield Proposal(phrase("load state"))
     if kind == "second moment" and getattr(diagnosis.optimizer, "defaults", {}).get("amsgrad") is False:
@@ -68,12 +67,12 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         yield from list(_own_clipping(situation)) or [Proposal(phrase("clip"), edits=_clipped(diagnosis))]
 
 
-def _loads_state(site: Site | None) -> bool:
-    """A framework may load an optimizer's own state back into it, as Accelerate does to move it."""
-    found = call_at(site)
-    return found is not None and (
-        "load" in callee(found[1]) or any(word in ast.unparse(found[1]) for word in _RESUMING)
-    )
+def _decay_for_growth(diagnosis: Diagnosis, growth: float) -> Iterator[Proposal]:
+    """A factor of 10 in a schedule is easily written for one of 0.1."""
+    for setting in filter(None, (sighting.setting for sighting in diagnosis.details.settings)):
+        if isinstance(setting.value, int | float) and math.isclose(setting.value, growth, rel_tol=1e-5):
+            proposal = changing([(setting, 1 / growth)])
+            yield replace(proposal, summary=phrase("decay", change=proposal.summary))
 
 
 def _step_statement(diagnosis: Diagnosis) -> tuple[UserFile, ast.stmt, str] | None:

@@ -11,6 +11,7 @@ from whynan.diagnose.upstream.leaf_tensors import parameter_of
 from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Proposal, Situation
 from whynan.source.places import place_of
+from whynan.source.settings.setting import InFile, Setting
 from whynan.source.syntax import callee, node_at
 
 _SELECTIONS = ("index", "gather", "index_select")
@@ -26,6 +27,29 @@ def no_guard(diagnosis: Diagnosis, figures: Phrase | None) -> Proposal:
         place = place_of(origins[-1].site)
         summary = phrase("mistake upstream from", file=place.file, line=place.line)
     return Proposal(summary, figures, is_at_origin=True)
+
+
+def mistaken_setting(diagnosis: Diagnosis) -> Setting | None:
+    """The one setting that the operand is computed from, with no part for the data or the weights."""
+    settings = [each.setting for each in diagnosis.details.settings if each.kind == "starts from"]
+    trace, operand = diagnosis.blame.trace, diagnosis.blame.guilty or diagnosis.blame.mask
+    if trace is not None and operand is not None:
+        of_batch = {id(seed.value.memory) for seed in trace.seeds if seed.from_loader or seed.value.is_inexact}
+        sources = list(trace.upstream_of([operand.value]))
+        weights = (parameter_of(diagnosis.capture, value) for value in sources)
+        if any(id(value.memory) in of_batch for value in sources) or any(
+            w is not None and w.requires_grad for w in weights
+        ):
+            return None
+    return settings[0] if len(settings) == 1 else None
+
+
+def for_setting(situation: Situation) -> Iterator[Proposal]:
+    """Only its owner knows which value was meant."""
+    if (setting := mistaken_setting(situation.diagnosis)) is not None:
+        place = f"at {setting.file.name}:{setting.line}" if isinstance(setting, InFile) else "on the command line"
+        name = setting.key if isinstance(setting, InFile) else setting.flag
+        yield Proposal(phrase("other value", name=name, place=place), phrase("computed from it"), is_at_origin=True)
 
 
 def is_infinite_target(diagnosis: Diagnosis) -> bool:
@@ -53,7 +77,7 @@ def for_bad_values(situation: Situation) -> Iterator[Proposal]:
     if diagnosis.cause == "uninitialized" and site is not None and callee(node_at(site)) == "to_empty":
         yield Proposal(phrase("not on meta", name=name or "it"), is_at_origin=True)
     elif name and isinstance(reason, Reason) and reason.kind == "checkpoint":
-        yield Proposal(phrase("earlier state", name=name), phrase("lost values"))
+        yield Proposal(phrase("earlier state", name=reason.name), phrase("lost values"))
     elif diagnosis.cause == "bad-input" and name is None:
         yield Proposal(phrase("mend data"), phrase("invented values"))
 

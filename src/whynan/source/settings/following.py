@@ -40,7 +40,7 @@ def leads_of(script: UserFile, node: ast.expr, project: Sequence[UserFile]) -> L
             waiting += ((holder, value, "") for holder, value in _returned_by(called, project, is_property=False))
         elif computed := list(_returned_by(key, project, is_property=True)):
             waiting += ((holder, value, "") for holder, value in computed)
-        elif own := _values_of_own_attribute(script, node):
+        elif own := values_of_own_attribute(script, node):
             waiting += ((script, value, key) for value in own)
         elif not _is_of_torch(script, node):
             leads.keys.append(key)
@@ -87,7 +87,7 @@ def _is_of_torch(script: UserFile, node: ast.expr) -> bool:
     return isinstance(node, ast.Name) and (script.imported_as(node.id) or "").partition(".")[0] == "torch"
 
 
-def _values_of_own_attribute(script: UserFile, node: ast.expr) -> list[ast.expr]:
+def values_of_own_attribute(script: UserFile, node: ast.expr) -> list[ast.expr]:
     if not (isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"):
         return []
     classes = [outer for outer in ast.walk(script.tree) if isinstance(outer, ast.ClassDef) and node in ast.walk(outer)]
@@ -109,7 +109,7 @@ def _values_of_variable(
     yield from ((script, value) for value in variable.values)
     for binding in variable.bindings:
         if isinstance(binding, ast.arg) and isinstance(variable.scope, ast.FunctionDef):
-            yield from _arguments_for(script, variable.scope, name.id, project)
+            yield from arguments_for(script, variable.scope, name.id, project)
         elif isinstance(binding, ast.alias):
             module = (script.imported_as(name.id) or "").rpartition(".")[0].rpartition(".")[2]
             for other in project:
@@ -117,7 +117,7 @@ def _values_of_variable(
                 yield from ((other, value) for target, value in pairs if ast.unparse(target) == binding.name)
 
 
-def _arguments_for(
+def arguments_for(
     script: UserFile, function: ast.FunctionDef, parameter: str, project: Sequence[UserFile]
 ) -> Iterator[tuple[UserFile, ast.expr]]:
     """What its callers give, and its default if one of them gives nothing."""

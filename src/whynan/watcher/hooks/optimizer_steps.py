@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from whynan.backend import torch_compat
+from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.torch_compat import current_node
 from whynan.support.sites import calling_site
@@ -269,6 +270,8 @@ class UpdateHooks:
                     self.updates.pass_over_failed_test()
                     notes = self.updates.notes_of(optimizer)
                     notes.group_sites.append(calling_site())
+                    own = param_group if isinstance(param_group, dict) else {}
+                    notes.given_rates.append(rate_of(getattr(optimizer, "defaults", {}) | own))
                     notes.needs_review = True
             with OWN_FRAME_HIDDEN:
                 original(optimizer, param_group)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,12 +31,13 @@ from whynan.backend.tensors import (
     squared_norms,
     storage_of,
 )
+from whynan.capture import step_counts
 from whynan.capture.frameworks import calling_framework
 from whynan.capture.provenance import CastOverflow, Load, LoadedFile, Write, building_site
 from whynan.support.excerpts import printable
 from whynan.support.import_hooks import when_imported
 from whynan.support.numbers import plural
-from whynan.support.sites import calling_site
+from whynan.support.sites import calling_site, is_own
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.listener import BUSY
 from whynan.watcher.wrap import noting_hook, paused_hook
@@ -68,6 +72,7 @@ class SetupHooks:
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
         paused(Module, torch_compat.MODULE_CAST, self._cast)
         noting(Module, "to_empty", self._emptied)
+        noting(Module, "__setstate__", self._copied)
         noting(torch.nn.Parameter, "__new__", self._made_parameter)
         paused(Module, "load_state_dict", self._load_state)
         paused(torch, "load", self._load_file)
@@ -89,6 +94,28 @@ class SetupHooks:
         if name not in registered or name not in torch_compat.buffer_table(module):
             registered[name] = calling_site()
             self.watcher.roots.changed(module)
+            tensor = args[2] if len(args) > 2 else kwargs.get("tensor", kwargs.get("param"))
+            if isinstance(tensor, Tensor) and (slot := self._slot_that_made(tensor)) is not None:
+                self.provenance.of_module(module).slots[name] = slot
+
+    def _slot_that_made(self, tensor: Tensor) -> int | None:
+        tape = self.watcher.tapes.current
+        alive, slot, _ = tape.known.get(id(tensor), (None, None, None))
+        if alive is not None and alive() is tensor:
+            return slot
+        with torch_compat.without_function_modes():
+            is_fixed = not tensor.requires_grad and has_storage(tensor)
+            # It was made just now, if it is a parameter.
+            made = tape.new_parameters[-1:] if is_fixed else ()
+            return next((slot for slot, storage, _ in made if storage() is tensor.untyped_storage()), None)
+
+    def _copied(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
+        """Only `copy.deepcopy` itself knows what the new module is a copy of."""
+        caller: FrameType | None = sys._getframe(1)
+        while caller is not None and (is_own(caller.f_code) or caller.f_code.co_name == "__setstate__"):
+            caller = caller.f_back
+        if caller is not None and caller.f_globals is vars(copy) and isinstance(caller.f_locals.get("x"), Module):
+            self.provenance.of_module(args[0]).copied = weakref.ref(caller.f_locals["x"]), calling_site()
 
     def _module_assigned(self, module: Module, name: str, child: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
@@ -144,8 +171,7 @@ class SetupHooks:
         write = Write(calling_site(), self.watcher.counts.step, unwritten=True)
         with torch_compat.without_function_modes():
             for tensor in filter(has_storage, (*args[0].parameters(), *args[0].buffers())):
-                version = 0 if tensor.is_inference() else torch_compat.version_of(tensor)
-                self.provenance.note_write(tensor, write._replace(version=version))
+                self.provenance.note_write(tensor, write)
 
     def _made_parameter(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         """The result that it was made from dies at once, and no function mode hears of the new object."""
@@ -173,9 +199,8 @@ class SetupHooks:
 
         def finish(loaded: Any) -> None:
             if isinstance(path, str | os.PathLike):
-                self.provenance.note_file(
-                    LoadedFile(os.fsdecode(path), calling_site()), tensors_by_path(loaded, objects=0)
-                )
+                file = LoadedFile(os.fsdecode(path), calling_site(), step_counts.in_checkpoint(loaded))
+                self.provenance.note_file(file, tensors_by_path(loaded, objects=0))
 
         return finish
 
@@ -219,9 +244,12 @@ class SetupHooks:
         state = args[1] if len(args) > 1 else kwargs["state_dict"]
         with torch_compat.without_function_modes():
             load = self._describe_load(list(tensors_by_path(state.get("state", {}), "state", objects=0)))
-        self.provenance.optimizer_loads.set(args[0], load)
+            own = {id(storage_of(tensor)) for _, tensor in tensors_by_path(list(args[0].state.values()), objects=0)}
         notes = self.recorder.updates.notes_of(args[0])
         notes.needs_review = True
+        if all(id(storage()) in own for storage in load.sources.values()):
+            return  # Nothing is restored. Accelerate loads an optimizer's own state back into it, to move it.
+        self.provenance.optimizer_loads.set(args[0], load)
         counts = (saved.get("step") for saved in state.get("state", {}).values() if isinstance(saved, dict))
         count = next((count for count in counts if type(count) in (int, Tensor)), None)
         if count is not None and not notes.steps and math.isfinite(steps := as_float(torch.as_tensor(count))):
@@ -232,7 +260,8 @@ class SetupHooks:
         is_clean = all_finite(read_scalars([squared_norms(list(tensors.values()))])[0])
         bad = {} if is_clean else {key: self._bad_in_file(value) for key, value in tensors.items() if is_bad(value)}
         file = next(filter(None, map(self.provenance.file_of, tensors.values())), None)
-        return Load(calling_site(), self.watcher.counts.step, file, frozenset(tensors), bad)
+        sources: dict[str, Callable[[], Any]] = {key: weakref.ref(t.untyped_storage()) for key, t in tensors.items()}
+        return Load(calling_site(), self.watcher.counts.step, file, frozenset(tensors), bad, sources)
 
     def _bad_in_file(self, tensor: Tensor) -> tuple[LoadedFile, str] | None:
         """The script may have cast or moved what it read."""

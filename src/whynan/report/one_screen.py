@@ -1,0 +1,200 @@
+"""A report in about twenty lines, which end on one thing to do. Whatever does not fit is left to `show --full`."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich.text import Text
+
+from whynan.records import Fix, Place, Report, Stop
+from whynan.report import layout, outline, pattern_map
+from whynan.report.layout import BLANK, clean
+
+# The verdict is printed before fixes are tried, so it has to leave them room.
+_SCREEN_ROWS, _VERDICT_ROWS, _DIFF_LINES = 23, 16, 4
+_NEEDS_RERUN = ("no tape", "lost device", "earlier step for rerun", "untaped", "lost weights")
+
+
+class Need(enum.IntEnum):
+    """The order in which parts get their room."""
+
+    ALWAYS = enum.auto()
+    # Where the user chose the value, which is the end of the trail.
+    SETTING = enum.auto()
+    # The mistake and the sample.
+    ANSWER = enum.auto()
+    # What keeps the answer from being misread.
+    CAVEAT = enum.auto()
+    EVIDENCE = enum.auto()
+    IF_ROOM = enum.auto()
+
+
+class Part(NamedTuple):
+    """Lines that are shown together or not at all. A title is drawn above the first part that has it."""
+
+    need: Need
+    lines: list[Text]
+    title: str = ""
+
+
+def verdict(report: Report, width: int) -> list[Text]:
+    parts = [part for part in (*_of_the_birth(report, width), *_of_the_trail(report, width)) if part.lines]
+    chosen: set[int] = set()
+    for number in sorted(range(len(parts)), key=lambda number: parts[number].need):
+        with_it = [parts[other] for other in sorted({*chosen, number})]
+        if parts[number].need is Need.ALWAYS or _rows(_drawn(with_it), width) <= _VERDICT_ROWS:
+            chosen.add(number)
+    return _drawn([parts[number] for number in sorted(chosen)])
+
+
+def _rows(lines: list[Text], width: int) -> int:
+    """A headline or a command is left whole, for the terminal to wrap."""
+    return sum(max(1, math.ceil(line.cell_len / width)) for line in lines)
+
+
+def _drawn(parts: list[Part]) -> list[Text]:
+    lines, title = list[Text](), ""
+    for part in parts:
+        if part.title != title:
+            title = part.title
+            lines += [BLANK, Text(title, "bold")]
+        lines += part.lines
+    return lines
+
+
+def _of_the_birth(report: Report, width: int) -> Iterator[Part]:
+    def said(need: Need, text: str) -> Part:
+        return Part(need, layout.paragraph(text, width))
+
+    birth, onset = report.birth, report.onset
+    yield Part(Need.ALWAYS, [layout.headline(report), BLANK, *layout.birth(birth, width, with_operator=False)])
+    if birth.library is not None and outline.is_library_line(birth.library):
+        yield Part(Need.CAVEAT, layout.inside(birth.library, width))
+    yield said(Need.ALWAYS, " ".join(filter(None, (report.detail, outline.samples(report)))))
+    findings = () if onset is None else onset.findings
+    for finding in findings:
+        # The last is how far the weights moved.
+        is_measure = onset is not None and bool(onset.moves) and finding is findings[-1]
+        yield said(Need.EVIDENCE if is_measure else Need.ANSWER, finding)
+    for number, sentence in enumerate(outline.sample_contents(report)):
+        yield said(Need.ANSWER if number < 2 else Need.IF_ROOM, sentence)
+    yield from (said(Need.CAVEAT, note) for note in report.notes)
+    if (pattern := outline.bad_elements(report)) and report.cause in ("kernel", "bad-input", "unknown"):
+        yield said(Need.EVIDENCE if report.cause == "kernel" else Need.IF_ROOM, pattern)
+    if report.pattern is not None and report.cause == "kernel":
+        yield Part(Need.IF_ROOM, [Text("    " + line) for line in pattern_map.draw(report.pattern, ascii_only=True)])
+    is_plain = report.symptom.kind in ("loss", "gradient") and report.symptom.step <= report.step and bool(birth.op)
+    if not is_plain:
+        yield said(Need.EVIDENCE, outline.symptom(report))
+    yield from (said(Need.EVIDENCE, sentence) for sentence in (report.spike.experiments if report.spike else ()))
+    yield from (said(Need.EVIDENCE, change) for change in report.changes)
+    if report.loss_term is not None and report.loss_term.expression:
+        yield said(Need.IF_ROOM, outline.loss_term(report))
+    if report.batch is not None and report.batch.default_batch_size and report.batch.loader is not None:
+        yield said(Need.IF_ROOM, outline.loader(report.batch))
+
+
+def _of_the_trail(report: Report, width: int) -> Iterator[Part]:
+    stops = _telling_stops(report)
+    origins = [stop for stop in stops if stop.role == "origin"]
+    for stop, lines in zip(stops, layout.stops(stops, width), strict=True):
+        if stop.is_choice:
+            need = Need.SETTING
+        elif report.onset is not None:
+            # The onset has named the lines that matter. The others only show weights that had grown already.
+            need = Need.IF_ROOM
+        elif stop.role == "setting" or stop in origins[:1] + origins[-2:]:
+            need = Need.ANSWER
+        else:
+            need = Need.EVIDENCE if stop.role == "origin" else Need.IF_ROOM
+        yield Part(need, lines, outline.SCREEN_TITLES["trail"])
+    for number, sentence in enumerate(report.unseen):
+        need = Need.EVIDENCE if number else Need.CAVEAT
+        yield Part(need, layout.paragraph(sentence, width), outline.SCREEN_TITLES["unseen"])
+
+
+def _telling_stops(report: Report) -> list[Stop]:
+    birth = _line_of(report.birth.library, report.birth.file, report.birth.line)
+    # A line that only hands the value on, with no operator of its own, tells nothing.
+    stops = [
+        stop
+        for stop in report.trail
+        if stop.role != "passage" or (stop.op and _line_of(stop.library, stop.file, stop.line) != birth)
+    ]
+    if report.cause == "bad-update":
+        return [stop for stop in stops if stop.is_choice]
+    # Past the last origin the lines only show a healthy value on its way.
+    last = max((index for index, stop in enumerate(stops) if stop.role == "origin"), default=len(stops))
+    return [stop for index, stop in enumerate(stops) if index <= last or stop.role == "setting"]
+
+
+def _line_of(library: Place | None, file: str, line: int) -> tuple[str, int]:
+    return (library.file, library.line) if library is not None and outline.is_library_line(library) else (file, line)
+
+
+def ending(report: Report, width: int, incident: str | None, action: str, pointer: str) -> list[Text]:
+    """`action` is what becomes of the run, and `pointer` where the rest of the report is."""
+    useful = [fix for fix in outline.ranked(report.fixes) if _is_worth_showing(fix)]
+    patches = [fix for fix in useful if fix.is_patch]
+    advice = next((fix for fix in useful if not fix.is_patch), None)
+    # Advice that leads the list is about the origin, which a patch further down would only hide.
+    is_advice_first = advice is not None and advice is useful[0]
+    state = " ".join(filter(None, (outline.footer(report, is_brief=True), action)))
+    status = [f"{state} {pointer}".strip()] if len(state) + len(pointer) < width else [state, pointer]
+    to_do = _next(report, width, incident, advice if is_advice_first else None)
+    last = [BLANK, *(Text(clean(line)) for line in status if line), *to_do]
+    if not patches or is_advice_first:
+        return last
+    # A path is as long as it is, so the lines that hold one count once.
+    room = _SCREEN_ROWS - _rows(verdict(report, width), width) - len(last) - 1
+    forms = _forms_of(patches, width)
+    return [BLANK, *next((form for form in forms if len(form) <= room), forms[-1]), *last]
+
+
+def _is_worth_showing(fix: Fix) -> bool:
+    """An experiment that is no patch leaves the reader nothing to do, unless it lists the items to remove."""
+    is_bare_experiment = outline.fix_label(fix) == "experiment" and not fix.items
+    return not (fix.is_harmful or fix.outcome == "no help" or is_bare_experiment)
+
+
+def _forms_of(patches: list[Fix], width: int) -> list[list[Text]]:
+    """Ways to show the best patch, the fullest first."""
+    best, title = patches[0], outline.fix_title(patches[0])
+    how = "it ran on this step" if best.verified else "" if best.helped else "not tried yet"
+    remark = "; ".join(filter(None, (how, outline.fix_remark(best, is_brief=True))))
+    described = layout.paragraph(f"Fix: {title} ({remark})", width, "")
+    forms = [described, layout.paragraph(f"Fix: {title} ({how or 'it helped in an experiment'})", width, "")]
+    diff = [Text("  " + clean(line), "cyan") for line in (best.diff or "").splitlines() if not line.startswith("#")]
+    if diff and _rows(diff, width) == len(diff) <= _DIFF_LINES:
+        # The diff of a fix to one expression says all that its title does.
+        placed = layout.paragraph(f"Fix at {outline.fix_places(best)}: {remark}", width, "")
+        forms.insert(0, (placed if best.is_expression else described) + diff)
+    others = [fix for fix in patches[1:] if not (fix.is_expression and best.is_expression)]
+    if others:
+        forms.insert(0, forms[0] + layout.paragraph(f"Or: {outline.fix_title(others[0])}", width, ""))
+    return forms
+
+
+def _next(report: Report, width: int, incident: str | None, advice: Fix | None) -> list[Text]:
+    """Without an incident to name, no command is offered: it would act on some other incident."""
+    outcomes = {fix.outcome for fix in report.fixes if fix.is_patch and not fix.is_harmful}
+    needs_rerun = not set(report.unseen_kinds).isdisjoint(_NEEDS_RERUN) and (not outcomes or not report.birth.op)
+    command = ""
+    if incident is not None and needs_rerun:
+        command = f"whynan rerun {incident}"
+    elif advice is not None:
+        remark = (
+            outline.fix_remark(advice, is_brief=True) if outline.fix_label(advice) == "not tried" else advice.remark
+        )
+        text = outline.fix_title(advice) + (f" ({remark})" if remark else "")
+        return layout.paragraph(f"Next: {text}", width, "", style="bold")
+    elif incident is not None and outcomes:
+        command = f"whynan fix --check {'' if outcomes == {'no help'} else '--apply '}{incident}"
+    elif outline.can_be_scanned_for(report):
+        command = "run `whynan scan` with your script and its arguments, to find other items like this"
+    elif report.cause != "unknown":
+        command = f"whynan explain {report.cause}"
+    return [Text(clean(f"Next: {command}"), "bold")] if command else []
