@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import diagnose_script, run_whynan
 
-from scripts import screen_of
+from whynan.report import terminal
 
 START = """\
 import sys, tempfile, pathlib, torch
@@ -105,7 +105,7 @@ def test_both_splits_of_a_trainer_are_scanned(scan):
 def test_a_report_that_blames_an_item_says_how_to_find_the_others(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(START + "train(DataLoader(Rows(5), 4))")
-    assert "To find other items like this, run `whynan scan`" in screen_of(diagnose_script("train.py"))
+    assert "Next: run `whynan scan`" in terminal.as_text(diagnose_script("train.py"))
 
 
 @pytest.mark.slow

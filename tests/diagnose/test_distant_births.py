@@ -198,7 +198,8 @@ def test_a_native_birth_names_the_line_that_passes_the_address(tmp_path):
 
 
 def test_a_value_that_waited_in_numpy_is_linked_to_the_only_warning_and_no_further(tmp_path):
-    body = "fit(2)\nmemory = numpy.log(numpy.zeros(1)) * -1\nfit(5)\nfit(1, lambda: torch.tensor(memory).sum())"
+    body = "import queue\nmemory = queue.Queue()\nfit(2)\nput = memory.put\nput(numpy.log(numpy.zeros(1)) * -1)\n"
+    body += "fit(5)\nfit(1, lambda: torch.tensor(memory.get()).sum())"
     report = report_of(tmp_path, START + body)
     assert report.birth.expression == "numpy.log(numpy.zeros(1))"
     assert "here, earlier in the run." in report.detail

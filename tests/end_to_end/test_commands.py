@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,10 +32,14 @@ def test_the_demo_trains_fails_and_is_diagnosed(demo):
     assert len(done.stderr.strip().splitlines()) <= 40
 
 
+def _without_incident(screen):
+    """Its folder differs from run to run, and with that where lines break."""
+    return " ".join(re.sub(r"\S*/incident-\S+", "", screen).split())
+
+
 def test_the_readme_shows_what_the_demo_prints(demo):
     shown = (ROOT / "README.md").read_text().split("```text\n")[1].split("```")[0]
-    verdict = shown.split("\nThe batch")[0].split("\nFixes")[0]
-    assert verdict in demo[1].stderr
+    assert _without_incident(shown) in _without_incident(demo[1].stderr)
 
 
 def test_show_prints_the_same_report_without_torch(demo):
@@ -42,7 +47,7 @@ def test_show_prints_the_same_report_without_torch(demo):
     code = "import sys; from whynan.cli.main import main; main(['show']); assert 'torch' not in sys.modules"
     environment = {**os.environ, "COLUMNS": "120"}
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment, text=True)
-    assert shown.split("  To try it")[0] in done.stderr
+    assert _without_incident(shown) in _without_incident(done.stderr)
 
 
 def test_the_demos_incident_replays_and_exports(demo, monkeypatch, capsys):
@@ -170,7 +175,8 @@ def test_native_code_gets_its_operand_named_a_next_step_and_a_replay_that_admits
     write_script(tmp_path, script)
     report = " ".join(run_whynan("train.py", cwd=tmp_path).stderr.split())
     assert "The kernel is to blame" in report and "reads past the end of `staged`" in report
-    assert "whynan.check_kernel(Shift.apply, ...)" in report
+    assert "Next: mend the kernel's indexing" in report
+    assert "whynan.check_kernel(Shift.apply, ...)" in run_whynan("show", "--full", cwd=tmp_path).stdout
     replayed = run_whynan("replay", cwd=tmp_path)
     assert replayed.returncode == 0
     assert "Shift.apply is not part of the incident and was not run" in replayed.stdout
@@ -188,7 +194,7 @@ def test_the_last_line_points_to_the_report_even_after_a_parents_traceback(start
         """
     write_script(tmp_path, script)
     said = run_whynan("train.py", cwd=tmp_path).stderr
-    assert "More: whynan show .whynan" in said.splitlines()[-1]
+    assert "More: whynan show" in "".join(said.splitlines()[-2:])
     assert ("see the report above: step 0 could not make a batch" in said) == ("spawn" in start)
 
 

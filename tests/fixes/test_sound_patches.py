@@ -200,7 +200,7 @@ def test_no_patch_takes_the_optimizers_state_from_every_later_resume(tmp_path):
     body = """
         opt = t.optim.Adam(net.parameters(), 1e-2)
         update(net(t.ones(3)).exp().sum())
-        saved = opt.state_dict()
+        saved = __import__("copy").deepcopy(opt.state_dict())
         saved["state"][0]["exp_avg_sq"].zero_()
         saved["state"][0]["exp_avg"].fill_(-1e3)
         opt.load_state_dict(saved)

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 
 import fast_start
+import screens
 import torch
 from harness import ENVIRONMENT
 
@@ -53,7 +54,7 @@ class Program:
 
     def _run(self, launcher, **variables):
         command = [sys.executable, *launcher, "train.py", *self._arguments]
-        variables |= {"PYTHONPATH": str(self.folder / "site-packages"), "COLUMNS": "100"}
+        variables |= {"PYTHONPATH": str(self.folder / "site-packages"), "COLUMNS": str(screens.COLUMNS)}
         return fast_start.run(command, self.folder, os.environ | ENVIRONMENT | variables)
 
 

@@ -1,10 +1,8 @@
 """Grade generated programs, and report the results by axis: `make sweep`."""
 
 import argparse
-import itertools
 import json
 import random
-import re
 import shutil
 import sys
 import tempfile
@@ -14,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness import reports_in
+from screens import screen_in
 
 from generated import claims, truth
 from generated.design import AXES, Design, draw
@@ -57,18 +56,6 @@ def grade(seed, folder, flags=()):
         result.wrong_fields = truth.mistakes_in(faulty, reports[0], result.screen)
         result.false_sentences = claims.false_sentences(faulty, reports[0], result.screen)
     return result
-
-
-def screen_in(errors):
-    """From the first word of the fault to the report's last line."""
-    lines = errors.splitlines()
-    starts = [at for at, line in enumerate(lines) if line.startswith("whynan: ") and lines[at + 1 : at + 2] == [""]]
-    ends = [at for at, line in enumerate(lines) if line.startswith("Next: ") or "More: whynan show" in line]
-    ends = [at for at in ends if "see the report above" not in lines[at]]
-    if not (starts and ends):
-        return errors
-    wrapped = itertools.takewhile(lambda line: re.match(r"  \S", line), lines[ends[-1] + 1 :])
-    return "\n".join([*lines[starts[0] : ends[-1] + 1], *wrapped])
 
 
 def table_of(results):

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import screens
+
 from generated import data_code
 
-TRAIL_LIMIT, SCREEN_LINES = 8, 26
+TRAIL_LIMIT = 8
 _MODULES = {"nested module": "gate", "hook": "encoder"}
 # The causes that are blamed on another line than the expression's.
 _MARKS_OF_CAUSES = {
@@ -62,7 +64,7 @@ def mistakes_in(program, report, screen):
         "phase": phase in (None, report["phase"]),
         "iteration": iteration_of(design) in (None, report["iteration"]),
         "stage": report["stage"] == stage,
-        "screen": len(screen.splitlines()) <= SCREEN_LINES,
+        "screen": screens.rows_of(screen) <= screens.MOST_ROWS,
         **_samples(design, report, screen),
         **_upstream(program, report, screen),
     }

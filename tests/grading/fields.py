@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import screens
+
 TRAIL_LIMIT = 8
 
 
@@ -38,6 +40,8 @@ def mistakes_in(case, report, output):
         wrong["mentions"] = f"the screen lacks {lacking}"
     if false := [said[0] for pattern in truth.get("never", []) if (said := re.search(pattern, screen))]:
         wrong["never"] = f"the screen says {false}"
+    if (rows := screens.rows_of(screens.screen_in(output))) > screens.MOST_ROWS:
+        wrong["length"] = f"the screen takes {rows} rows"
     return wrong
 
 

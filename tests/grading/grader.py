@@ -8,6 +8,7 @@ import statistics
 import sys
 
 import fast_start
+import screens
 
 from grading import fields
 
@@ -24,7 +25,8 @@ class Grader:
     """A mistake is a sentence under the name of what is wrong. A run that takes too long raises."""
 
     def __init__(self, case, scratch, environment):
-        self.case, self.truth, self._scratch, self._environment = case, case.truth, scratch, environment
+        self.case, self.truth, self._scratch = case, case.truth, scratch
+        self._environment = environment | {"COLUMNS": str(screens.COLUMNS)}
 
     def mistakes_in_report(self):
         """Less than `mistakes`, for a case that is run a second time in other surroundings."""

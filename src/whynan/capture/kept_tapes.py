@@ -19,6 +19,7 @@ from whynan.capture import calls
 from whynan.capture.batches import BatchPart
 from whynan.capture.context import NO_GRAD
 from whynan.capture.tape import Entry, Tape
+from whynan.support.trees import leaves
 from whynan.support.weak_ids import WeakIdMap, strong
 
 _BAD_VALUES_KEPT = 8
@@ -50,6 +51,9 @@ class KeptTapes:
         """The tape that made it non-finite first, and then the latest."""
         bad = self._made_bad.get(storage)
         return [*([] if bad is None else [bad]), *reversed(self._made_at_set_up.get(storage) or [])]
+
+    def has_seen_go_bad(self, storage: object) -> bool:
+        return self._made_bad.get(storage) is not None
 
     def note_set_up(self, tape: Tape) -> None:
         kept = _lightened(tape)
@@ -83,9 +87,10 @@ def _lightened(tape: Tape) -> Tape:
     kept.entries = [entry if entry[0] in _COMPUTING else _LEFT_OUT for entry in tape.entries]
     kept.held, kept.written, kept.deferred_frees, kept.large_inputs = {}, {}, [], ()
     kept.weights_before = kept.loss_scale = None
-    storages = set[int]()
+    storages, used = set[int](), set(leaves([entry[2:4] for entry in kept.entries], Slot))
     for slot, held in tape.held.items():
-        tensor = None if held.live or isinstance(held.source, BatchPart) else held.fetch()
+        is_needed = slot in used and not held.live and not isinstance(held.source, BatchPart)
+        tensor = held.fetch() if is_needed else None
         if tensor is not None and has_storage(tensor) and tensor.untyped_storage().nbytes() <= room:
             room -= tensor.untyped_storage().nbytes()
             storages.add(id(tensor.untyped_storage()))

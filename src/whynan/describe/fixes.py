@@ -94,8 +94,8 @@ PHRASES: dict[PhraseKind, str] = {
     "changes healthy": "it changes healthy batches",
     "mistake upstream": "mend what computes this operand, and add no guard",
     "mistake upstream from": "mend what computes this operand, from {file}:{line} on, and add no guard",
-    "far outside": "it reaches {number}, and {count:,} of its {total:,} values lie outside the domain by more "
-    "than rounding",
+    "far outside": "it reaches {number}, which is outside the domain by more than rounding, in {count:,} of "
+    "{total:,} places",
     "earlier state": "go back to a checkpoint from before `{name}` went bad",
     "lost values": "its values are lost, and no patch can bring them back",
     "mend data": "mend the data where it is made; a missing target can also be masked out of the loss",

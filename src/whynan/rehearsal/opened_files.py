@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
-import functools
+import io
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +13,6 @@ from whynan.rehearsal import in_process
 from whynan.support.sites import IS_USER_FILE
 
 _CODE = (".py", ".pyc", ".so", ".pyd")
-_listeners: list[Callable[[str], object]] = []
 
 
 @contextlib.contextmanager
@@ -26,24 +25,28 @@ def hearing_of_data_files(listener: Callable[[str], object]) -> Iterator[None]:
             listener(path)
 
     if (view := in_process.current_view()) is None:
-        _install_audit_hook()
-    else:
-        view.on_open = hear
-    _listeners.append(hear)
+        with _hearing_of_open(hear):
+            yield
+        return
+    view.on_open = hear
     try:
         yield
     finally:
-        _listeners.remove(hear)
-        if view is not None:
-            view.on_open = None
+        view.on_open = None
 
 
-@functools.cache
-def _install_audit_hook() -> None:
-    """It can never be taken off, so a watched run does not get it."""
+@contextlib.contextmanager
+def _hearing_of_open(hear: Callable[[str], None]) -> Iterator[None]:
+    """Not with an audit hook, which can never be taken off, and slows the whole process down."""
+    original = builtins.open
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and _listeners and isinstance(arguments[0], str | os.PathLike):
-            _listeners[-1](os.fsdecode(arguments[0]))
+    def open_file(file: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str | os.PathLike):
+            hear(os.fsdecode(file))
+        return original(file, *args, **kwargs)
 
-    sys.addaudithook(audit)
+    builtins.open = io.open = open_file
+    try:
+        yield
+    finally:
+        builtins.open = io.open = original

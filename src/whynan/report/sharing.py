@@ -128,10 +128,15 @@ def _place_or_none(place: Place | None) -> Place | None:
 
 
 def _bare_stop(stop: Stop) -> Stop:
-    library = _place_or_none(stop.library)
-    return Stop(
-        **_bare_place(stop), seen=stop.op or "", module=stop.module, op=stop.op, role=stop.role, library=library
-    )
+    place, library = _bare_place(stop), _place_or_none(stop.library)
+    if not stop.op:
+        # Plain Python made the value there, and may spell it out.
+        place |= {field: re.sub(r"(?<![\w.])\d[\w.]*", _stars, place[field]) for field in ("source", "expression")}
+    return Stop(**place, seen=stop.op or "", module=stop.module, op=stop.op, role=stop.role, library=library)
+
+
+def _stars(found: re.Match[str]) -> str:
+    return "*" * len(found[0])
 
 
 def _bare_batch(batch: Batch) -> Batch:
@@ -179,7 +184,7 @@ def _bare_code(code: str) -> str:
             return ""
         return found[0] if _SETTING.fullmatch(found[2]) else f"{found[1]}{'*' * len(found[2])}{found[3]}"
 
-    return _ROW_OF_NUMBERS.sub(lambda found: "*" * len(found[0]), _STRING_OR_COMMENT.sub(blank, code)).rstrip()
+    return _ROW_OF_NUMBERS.sub(_stars, _STRING_OR_COMMENT.sub(blank, code)).rstrip()
 
 
 def _with_texts(value: Any, change: Callable[[str, str], str], field: str = "") -> Any:

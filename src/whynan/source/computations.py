@@ -119,7 +119,7 @@ def _of_call(project: Project, call: ast.Call, entered: set[ast.AST]) -> Iterato
 
 def _branches_around(script: UserFile, node: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
     """The test of each `if` that the node lies in, and what that test has to give."""
-    for branching in ast.walk(script.tree):
+    for branching in script.nodes:
         if isinstance(branching, ast.If) and branching.body[0].lineno <= node.lineno <= (branching.end_lineno or 0):
             is_main_guard = "__name__" in ast.unparse(branching.test)
             if not is_main_guard:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from whynan.source import syntax
@@ -42,13 +43,14 @@ def value_or_itself(site: Site, node: ast.expr) -> ast.expr:
     return sole_value(site, node) or node
 
 
-def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+@functools.lru_cache(maxsize=4096)
+def own_nodes(scope: ast.AST) -> Sequence[ast.AST]:
     """With the scopes inside it, but without their contents."""
-    waiting = list(ast.iter_child_nodes(scope))
-    for node in waiting:
-        yield node
+    found = list(ast.iter_child_nodes(scope))
+    for node in found:
         if not isinstance(node, _SCOPES):
-            waiting += ast.iter_child_nodes(node)
+            found += ast.iter_child_nodes(node)
+    return found
 
 
 def _nested_in(scopes: list[ast.AST]) -> Iterator[list[ast.AST]]:

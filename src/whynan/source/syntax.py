@@ -6,6 +6,7 @@ import ast
 import functools
 import itertools
 import linecache
+from collections.abc import Sequence
 
 from whynan.support.sites import Site
 
@@ -46,7 +47,7 @@ def import_lines(site: Site, name: str) -> list[int]:
 def statements_around(site: Site) -> list[ast.stmt]:
     """The statements that span the site's line, outermost first."""
     line = span_of(site)[0]
-    statements = (node for node in ast.walk(tree_of(site)) if isinstance(node, ast.stmt))
+    statements = (node for node in nodes_in(tree_of(site)) if isinstance(node, ast.stmt))
     return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)]
 
 
@@ -106,6 +107,12 @@ def parsed(text: str) -> ast.Module:
     except (SyntaxError, ValueError):
         # A notebook cell with magics, or a file that changed since it was imported.
         return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=512)
+def nodes_in(tree: ast.Module) -> Sequence[ast.AST]:
+    """As `ast.walk` gives them. The search for a setting goes through every file of a project many times."""
+    return list(ast.walk(tree))
 
 
 @functools.lru_cache(maxsize=512)
@@ -178,7 +185,7 @@ def sole_store_under(key: str, near: Site | None) -> Site | None:
     """The one `table[key] = ...` in the site's file."""
     if near is None:
         return None
-    items = (node for node in ast.walk(tree_of(near)) if isinstance(node, ast.Subscript))
+    items = (node for node in nodes_in(tree_of(near)) if isinstance(node, ast.Subscript))
     stores = [item for item in items if isinstance(item.ctx, ast.Store) and getattr(item.slice, "value", "") == key]
     return site_in_file(near, stores[0]) if len(stores) == 1 else None
 

@@ -29,15 +29,16 @@ class UserFile(TextFile):
     def __init__(self, site: Site) -> None:
         super().__init__(site[0].co_filename, syntax.file_text(site))
         self.site, self.tree = site, syntax.tree_of(site)
+        self.nodes = syntax.nodes_in(self.tree)
 
     def text_of(self, node: ast.AST) -> str:
         return syntax.text_of(self.site, node)
 
     def calls(self) -> list[ast.Call]:
-        return [node for node in ast.walk(self.tree) if isinstance(node, ast.Call)]
+        return [node for node in self.nodes if isinstance(node, ast.Call)]
 
     def functions(self) -> list[ast.FunctionDef]:
-        return [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
+        return [node for node in self.nodes if isinstance(node, ast.FunctionDef)]
 
     def spelled(self, template: str) -> str:
         """With the names that the file gives to modules, such as `F` or `np`."""
@@ -52,7 +53,7 @@ class UserFile(TextFile):
 
     def imported_as(self, name: str) -> str | None:
         """The dotted name that an import anywhere in the file binds to `name`."""
-        for dotted, bound in _imports_in(ast.walk(self.tree)):
+        for dotted, bound in _imports_in(self.nodes):
             if bound.partition(".")[0] == name:
                 return name if "." in bound else dotted
         return None

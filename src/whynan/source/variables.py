@@ -19,7 +19,7 @@ def scope_of(script: UserFile) -> ast.AST:
 
 def assignment_reaching(script: UserFile, use: ast.Name) -> ast.Assign | None:
     """The statement whose value the variable is sure to have at `use`, with no change in place since."""
-    around = [node for node in ast.walk(script.tree) if isinstance(node, ast.stmt) and use in ast.walk(node)]
+    around = [node for node in script.nodes if isinstance(node, ast.stmt) and use in ast.walk(node)]
     for statement in reversed(around):
         is_loop = isinstance(statement, ast.For | ast.While)
         if isinstance(statement, _SCOPES) or (is_loop and is_changed(use.id, [statement])):

@@ -84,7 +84,7 @@ def can_rerun_reach(capture: Capture, value: Value) -> bool:
     held, write = value.memory.held, capture.provenance.writes.get(value.memory.storage())
     is_taped = write is not None or (held is not None and held[0].origin is not None)
     has_been_trained = capture.trainer_of(parameter_of(capture, value))[0] > 0
-    is_new = not capture.kept_tapes.makers_of(value.memory.storage())
+    is_new = not capture.kept_tapes.has_seen_go_bad(value.memory.storage())
     return not capture.is_rerun and (has_been_trained or (is_taped and is_new))
 
 

@@ -239,7 +239,7 @@ def _casts_changed(scripts: list[UserFile], narrow: torch.dtype, wide: torch.dty
     """Not where a dtype is compared or looked up in a table: that is the handling of an option, and no choice."""
     edits = []
     for script in scripts:
-        nodes = list(ast.walk(script.tree))
+        nodes = list(script.nodes)
         others = [n for n in nodes if isinstance(n, ast.Compare | ast.Dict)]
         left_alone = {
             part for n in (*others, *(c for c in script.calls() if callee(c) == "autocast")) for part in ast.walk(n)

@@ -91,9 +91,7 @@ def _step_statement(diagnosis: Diagnosis) -> tuple[UserFile, ast.stmt, str] | No
 def _own_clipping(situation: Situation) -> Iterator[Proposal]:
     """The program may have a switch for it."""
     for script in situation.project.scripts:
-        tests = (
-            (node for node in ast.walk(script.tree) if isinstance(node, ast.If)) if "clip_grad" in script.text else ()
-        )
+        tests = (node for node in script.nodes if isinstance(node, ast.If)) if "clip_grad" in script.text else ()
         for test in tests:
             calls = (node.value for node in test.body if isinstance(node, ast.Expr | ast.Assign))
             if any("clip_grad" in callee(call) for call in calls):
@@ -221,7 +219,7 @@ def _rates_in_source(situation: Situation) -> Iterator[tuple[UserFile, ast.expr]
     if diagnosis.capture.counts_passes:
         # An update written by hand, such as `weight -= rate * weight.grad`.
         for script in filter(None, [script_at(diagnosis.capture.alarm.site)]):
-            steps = (node.value for node in ast.walk(script.tree) if isinstance(node, ast.AugAssign))
+            steps = (node.value for node in script.nodes if isinstance(node, ast.AugAssign))
             for step in steps:
                 if isinstance(step, ast.BinOp) and isinstance(step.op, ast.Mult) and "grad" in ast.unparse(step.right):
                     yield script, step.left

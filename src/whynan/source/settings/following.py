@@ -90,7 +90,7 @@ def _is_of_torch(script: UserFile, node: ast.expr) -> bool:
 def values_of_own_attribute(script: UserFile, node: ast.expr) -> list[ast.expr]:
     if not (isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"):
         return []
-    classes = [outer for outer in ast.walk(script.tree) if isinstance(outer, ast.ClassDef) and node in ast.walk(outer)]
+    classes = [outer for outer in script.nodes if isinstance(outer, ast.ClassDef) and node in ast.walk(outer)]
     pairs = scopes.assigned_pairs(classes[-1]) if classes else ()
     return [value for target, value in pairs if ast.unparse(target) == ast.unparse(node)]
 
@@ -121,9 +121,7 @@ def arguments_for(
     script: UserFile, function: ast.FunctionDef, parameter: str, project: Sequence[UserFile]
 ) -> Iterator[tuple[UserFile, ast.expr]]:
     """What its callers give, and its default if one of them gives nothing."""
-    owner = next(
-        (node for node in ast.walk(script.tree) if isinstance(node, ast.ClassDef) and function in node.body), None
-    )
+    owner = next((node for node in script.nodes if isinstance(node, ast.ClassDef) and function in node.body), None)
     called = owner.name if owner is not None and function.name == "__init__" else function.name
     signature = function.args
     positional = [each.arg for each in (*signature.posonlyargs, *signature.args)]

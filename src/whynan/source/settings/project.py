@@ -81,9 +81,7 @@ class Project:
 
     @functools.cached_property
     def _in_files(self) -> list[InFile]:
-        constants = (
-            node for script in self.scripts for node in ast.walk(script.tree) if isinstance(node, ast.Constant)
-        )
+        constants = (node for script in self.scripts for node in script.nodes if isinstance(node, ast.Constant))
         words = [node.value for node in constants if isinstance(node.value, str)]
         words += (part for argument in sys.argv[1:] for part in argument.split("="))
         paths = [word for word in words if 0 < len(word) <= _LONGEST_PATH and word.isprintable()]
@@ -113,8 +111,8 @@ def _literal(script: UserFile, node: ast.expr, key: str) -> InFile:
 
 
 def _given_in_code(script: UserFile, key: str) -> Iterator[InFile]:
-    classes = {node.name for node in ast.walk(script.tree) if isinstance(node, ast.ClassDef)}
-    for node in ast.walk(script.tree):
+    classes = {node.name for node in script.nodes if isinstance(node, ast.ClassDef)}
+    for node in script.nodes:
         values: list[ast.expr] = []
         if isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
@@ -138,7 +136,7 @@ def _scalars_in_string(script: UserFile, node: ast.expr) -> Iterator[InFile]:
 
 def _class_defaults(script: UserFile, key: str) -> Iterator[InFile]:
     """Of a dataclass, or of a module that serves as one."""
-    holders = [node for node in ast.walk(script.tree) if isinstance(node, ast.ClassDef | ast.Module)]
+    holders = [node for node in script.nodes if isinstance(node, ast.ClassDef | ast.Module)]
     for statement in (statement for holder in holders for statement in holder.body):
         pairs = scopes.assigned_pairs(statement) if isinstance(statement, ast.Assign | ast.AnnAssign) else ()
         for target, value in pairs:
