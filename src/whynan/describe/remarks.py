@@ -13,7 +13,7 @@ NOTES: dict[NoteKind, str] = {
     "waited": "The value stayed in a tensor until {site} used it.",
     "waited in": "The value stayed in `{name}` until {site} used it.",
     "cached": "That line ran earlier, and its result was kept in a cache. With the cache emptied it gives the same.",
-    "copied": "The step read it from `{name}`, which {site} made as a copy.",
+    "copied": "The step read it from a copy, `{name}`, which {site} made.",
     "fails again": "This is the first of {calls} calls that fail. The others do so on finite operands too.",
     "written into": "{site} wrote the value into `{name}`.",
     "made bad": "No operator has written to it since it was made, so it was made from values like these.",

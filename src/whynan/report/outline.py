@@ -160,6 +160,9 @@ def samples(report: Report) -> str:
         return ""
     if len(report.samples) == size != 1:
         return "Every sample of the batch."
+    if size and len(report.samples) > max(_LISTED_SAMPLES, size / 4):
+        # With so many, it is no single item that has to be looked at.
+        return f"It is so for {len(report.samples)} of the batch's {size} samples."
     more = f" and {len(report.samples) - len(shown)} more" if len(report.samples) > len(shown) else ""
     ending = "s" if len(report.samples) > 1 else ""
     text = f"Sample{ending} {', '.join(str(sample.position) for sample in shown)}{more} of the batch"

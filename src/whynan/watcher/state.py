@@ -75,7 +75,8 @@ class Watcher:
         self.counts = Counts()
         self.tapes = Tapes()
         self.pending = PendingUpdate()
-        self.stretches = Stretches(self.listener, self.tapes, self.pending)
+        self.fail_open = FailOpen(self.disable_after_error)
+        self.stretches = Stretches(self.listener, self.tapes, self.pending, self.fail_open)
 
         # Notes on the script's objects.
         self.roots = Roots()
@@ -87,7 +88,6 @@ class Watcher:
         self.provenance.numpy.is_at_set_up = lambda: self.is_at_set_up
         self.provenance.numpy.on_error = self.disable_after_error
 
-        self.fail_open = FailOpen(self.disable_after_error)
         self.progress = Progress()
         # A fault has been reported that left weights non-finite, so finding them so is no news.
         self.has_reported_bad_weights = False

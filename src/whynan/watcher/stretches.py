@@ -2,7 +2,8 @@
 
 A stretch runs from an update, a batch, a backward pass or a module call without gradients to the next of whynan's
 hooks. Those hooks need no function mode, so it can be off in between. A stretch goes untaped only while everything
-that was checked is finite, so the script's answer to a bad value is always taped.
+that was checked is finite, so the script's answer to a bad value is always taped. Where one function makes most of a
+stretch's calls, the stretch ends when that returns, and what follows is judged by itself.
 """
 
 from __future__ import annotations
@@ -10,7 +11,11 @@ from __future__ import annotations
 import sys
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from types import CodeType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +27,7 @@ from whynan.support.sites import Site
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.listener import Listener
 from whynan.watcher.pending import PendingUpdate
+from whynan.watcher.returns import ReturnListener
 from whynan.watcher.tapes import Tapes
 
 # Everything is taped until both have passed, so that a short script is taped in full.
@@ -32,10 +38,16 @@ _CALLS_BETWEEN_REVIEWS = 250
 # One visit in this many is taped all the same, to keep up with what the stretch writes to.
 _VISITS_BETWEEN_LOOKS = 512
 _STRETCHES_KEPT = 256
+# Hearing a function return costs as much as taping a few calls. One that is called in a loop ends a stretch each time.
+_CALLS_WORTH_A_SPLIT, _MOST_SPLITS = 100, 2
 
 
 class _Event:
     """Something that a stretch can follow, where no object of the script's stands for it."""
+
+    def __init__(self, splits: int = 0) -> None:
+        # For the return of a function: how many such lie between here and the last hook, with this one.
+        self.splits = splits
 
 
 BACKWARD_PASS = _Event()
@@ -44,7 +56,7 @@ BACKWARD_PASS = _Event()
 class Stretch:
     """What is known of the code that follows one kind of event."""
 
-    def __init__(self, follows_a_model: bool) -> None:
+    def __init__(self, follows_a_model: bool, splits: int) -> None:
         # Since the last review.
         self.calls = 0
         self.visits = 0
@@ -61,6 +73,9 @@ class Stretch:
         self.lines: tuple[Site | None, Site | None] = None, None
         # The numbers of the autograd nodes that were made in its last untaped visit.
         self.nodes = range(0)
+        self.busiest_function: CodeType | None = None
+        # None where the stretch cannot be ended by that function's return.
+        self.its_return = _Event(splits + 1) if splits < _MOST_SPLITS and not follows_a_model else None
 
     @property
     def needs_taping(self) -> bool:
@@ -78,12 +93,15 @@ class _TapedVisit(NamedTuple):
 class Stretches:
     """Decides when the function mode is off. Stretches begin and end inside hooks, with the listener paused."""
 
-    def __init__(self, listener: Listener, tapes: Tapes, pending: PendingUpdate) -> None:
-        self._listener, self._tapes, self._pending = listener, tapes, pending
+    def __init__(
+        self, listener: Listener, tapes: Tapes, pending: PendingUpdate, fail_open: AbstractContextManager[None]
+    ) -> None:
+        self._listener, self._tapes, self._pending, self._fail_open = listener, tapes, pending, fail_open
         # By the optimizer, loader, module or event that it follows.
         self._known: WeakIdMap[Stretch] = WeakIdMap()
         self.current: Stretch | None = None
         self._taped_visit: _TapedVisit | None = None
+        self._return_listener: ReturnListener | None = None
         # Those that have gone untaped, oldest first.
         self.untaped: dict[Stretch, None] = {}
         self._are_outputs_finite: Callable[[], bool] | None = None
@@ -109,7 +127,8 @@ class Stretches:
         if stretch is None:
             if self._are_outputs_finite is None or len(self._known) >= _STRETCHES_KEPT:
                 return
-            stretch = self._known.set(event, Stretch(follows_a_model=spared_calls > 0))
+            splits = event.splits if isinstance(event, _Event) else 0
+            stretch = self._known.set(event, Stretch(follows_a_model=spared_calls > 0, splits=splits))
             self._first_begun = self._first_begun or time.perf_counter()
         awaits_backward = len(tape.training_calls) > tape.calls_before_backward
         if stretch.needs_taping or awaits_backward:
@@ -118,6 +137,10 @@ class Stretches:
         stretch.visits += 1
         if stretch.is_costly and self._may_go_untaped(stretch, confirm):
             self._go_untaped(stretch)
+            if stretch.busiest_function is not None and stretch.its_return is not None and confirm is None:
+                self._return_listener = ReturnListener(
+                    stretch.busiest_function, partial(self._split, stretch, stretch.visits)
+                )
         else:
             self._taped_visit = _TapedVisit(tape, len(tape.entries) - spared_calls, len(tape.entries))
 
@@ -142,11 +165,25 @@ class Stretches:
         if tape.known:
             self._tapes.distrust_results()
 
+    def _split(self, stretch: Stretch, visit: int) -> None:
+        if self.current is stretch and stretch.visits == visit and self._listener.is_listening:
+            depth = self._listener.pause()
+            try:
+                with self._fail_open:
+                    self.begin(stretch.its_return)
+            finally:
+                self._listener.resume(depth)
+
     def end(self, carries_gradients: bool = False) -> None:
         stretch, visit = self.current, self._taped_visit
         self.current = self._taped_visit = None
         if stretch is None:
             return
+        if (return_listener := self._return_listener) is not None:
+            self._return_listener = None
+            return_listener.stop()
+            if not return_listener.was_called:
+                stretch.busiest_function = None
         stretch.carries_gradients |= carries_gradients
         if visit is None:
             self._listener.end_untaped()
@@ -170,6 +207,9 @@ class Stretches:
             # After the first visit, a longer one is the end of a loop, where gathered outputs may be scored.
             is_end_of_loop, stretch.most_calls = stretch.most_calls > 0, calls
             stretch.computes_a_score |= flows.computes_a_score(entries[visit.first_own :], is_end_of_loop)
+        if calls >= _CALLS_WORTH_A_SPLIT and stretch.its_return is not None:
+            codes = Counter(entry[5][0] for entry in entries[first:] if entry[5] is not None)
+            stretch.busiest_function = next((code for code, count in codes.most_common(1) if 2 * count > calls), None)
         stretch.updates_by_hand |= tape.updated_by_hand
         stretch.written.update(tape.written)
         self._calls += calls

@@ -41,6 +41,8 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
     if rates and min(rates) < 0:
         yield Proposal(phrase("negative rate", number=min(rates)), phrase("climbs"))
         return
+    if onset is not None and onset.kind == "coarse moment":
+        return  # The dtype is to blame, at any rate.
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     is_recent = restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES)
     if restored is not None and is_recent:
