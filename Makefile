@@ -9,7 +9,7 @@ ON_TWO_CORES := -n 2 --dist worksteal
 # These look for a device in their own process, so they run a second time with the stand-in for CUDA loaded.
 ACCELERATOR := tests/end_to_end/test_accelerator.py
 
-.PHONY: demo test test-all test-real test-stacks lint bench gpu-check
+.PHONY: demo test test-all test-real test-stacks sweep lint bench gpu-check
 
 demo: $(VENV)/.whynan
 	$(BIN)/whynan demo
@@ -38,6 +38,10 @@ test-stack-%: tests/stacks/%/requirements.txt
 	$(PYTHON) -m venv $(VENV)/stacks/$*
 	$(VENV)/stacks/$*/bin/python -m pip install -q pytest -r $< -e .
 	$(VENV)/stacks/$*/bin/python -m pytest -q tests/grading -k test_a_case --cases $(<D)
+
+# Programs that nobody has run before. SWEEP takes options, such as --count 60 or a list of seeds.
+sweep: $(VENV)/.tools
+	cd tests && $(abspath $(BIN))/python -m generated.sweep $(SWEEP)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

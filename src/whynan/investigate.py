@@ -56,7 +56,7 @@ def with_fixes(report: Report, diagnosis: Diagnosis, seconds: float) -> Report:
 def _diagnose(capture: Capture, is_together: bool) -> Diagnosis | None:
     alarm = capture.alarm
     if isinstance(alarm.symptom, FailedFetch):
-        return collate.diagnose(capture, alarm.symptom.fetch)
+        return collate.diagnose(capture, alarm.symptom.fetch, alarm.symptom.error)
     if alarm.symptom.has_lost_device:
         blame = Blame(at_line(alarm.site, "unknown", alarm.step), "unknown", Reason("lost device"))
         return Diagnosis(capture, blame, blind_spots=(BlindSpot("lost device"),))

@@ -204,3 +204,86 @@ def _the_argument_is_so(program, value):
     design = program.design
     # Ahead of its use, the operand is the whole table, whose other levels may be out of range too.
     return design.is_ahead or _is_near(value, design.mechanism.bad)
+
+
+@claim(r"loss grew from NUMBER at step NUMBER to NUMBER at step NUMBER")
+def _the_log_shows_those_losses(program, then, then_step, now, now_step):
+    # With accumulation the log has each micro-batch, and whynan their sum.
+    pairs = () if program.design.micro_batches > 1 else ((then, then_step), (now, now_step))
+    return all(_is_near(loss, program.logged_losses[_number(step)]) for loss, step in pairs)
+
+
+@claim(r"The loss was NUMBER, which is")
+def _the_log_shows_that_spike(program, loss):
+    is_logged = any(_is_near(loss, logged) for logged in program.logged_losses.values())
+    return program.design.mechanism.is_spike and (is_logged or program.design.micro_batches > 1)
+
+
+@claim(r"last update is not to blame|With another sample in place|far out of range|amplified an ordinary value")
+def _a_sample_spiked(program):
+    return program.design.mechanism.is_spike and program.design.source == "data"
+
+
+@claim(r"The weights are to blame|had changed and were put back")
+def _an_update_did_harm(program):
+    return program.design.mechanism.is_of_updates
+
+
+@claim(r"cannot be stacked: item \d+ has shape \[(\d+)\]|pad the items to a common shape")
+def _an_item_is_short(program, length):
+    return program.design.mechanism.cause == "ragged-batch" and length in (None, "6")
+
+
+@claim(r"first of NUMBER calls that fail")
+def _the_kernel_fails_twice(program, count):
+    return program.design.mechanism.cause == "kernel" and count == "2"
+
+
+@claim(r"read it from a copy")
+def _it_was_copied(program):
+    return program.design.route == "moving average"
+
+
+@claim(r"was kept in a cache")
+def _it_was_cached(program):
+    return program.design.route == "cache"
+
+
+@claim(r"The value stayed in")
+def _it_was_made_ahead(program):
+    return _the_state_held_it(program)
+
+
+@claim(r"this setting reaches")
+def _a_setting_is_at_fault(program):
+    return program.design.has_setting
+
+
+@claim(r"choose another value for `(\S+)`")
+def _that_setting_is_at_fault(program, name):
+    return program.design.has_setting and name.strip("-").replace("-", "_").lower() == program.design.key
+
+
+@claim(r"of (?:item|sample) \d+ (?:holds|is) ")
+def _the_item_is_odd(program):
+    return program.design.source == "data"
+
+
+@claim(r"Training goes on")
+def _it_was_only_evaluated(program):
+    return program.design.age == "evaluation"
+
+
+_SENTENCES_OF_CAUSES = {
+    "has no elements": "empty-reduction",
+    "Every entry of a row is masked": "inf-arithmetic",
+    "has no finite derivative": "singular-gradient",
+    "which rounds to 0 in": "underflow",
+    "takes values from -1 to 1": "domain",
+    "It overflows past": "overflow",
+}
+
+
+@claim(f"({'|'.join(_SENTENCES_OF_CAUSES)})")
+def _that_is_the_mechanism(program, words):
+    return program.design.mechanism.cause == _SENTENCES_OF_CAUSES[words]

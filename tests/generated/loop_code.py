@@ -25,6 +25,7 @@ loss_average, delays = torch.zeros(4), [float(os.environ.get("SLOW_START", 0))]
 
 def loss_of(batch, is_late):
     x, level = {unpacking}  # @arrival
+    {wrapping}
     return ({prediction} - x[:, :1]).square().mean()  # @loss
 
 
@@ -174,6 +175,7 @@ def files_and_arguments(design, value):
         argument="None" if mechanism.is_of_updates else "" if is_default else setting,
         loading="\n".join(loading),
         unpacking='batch["x"], batch["level"]' if design.data in IN_DICTS else "batch",
+        wrapping="level = torch.autograd.Variable(level)" * (design.variant == 1),
         prediction="models.predict(model, x, level, is_late)" if is_outside else "model(x, level, is_late)",
         default=f", {design.key}={value!r}" if is_default and mechanism.is_of_updates else "",
         default_mark="  # @setting" if is_default and mechanism.is_of_updates else "",

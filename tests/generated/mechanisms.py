@@ -1,5 +1,6 @@
 """The ways in which a generated program goes wrong. Most turn one number, the level, from `healthy` to `bad`."""
 
+import math
 from dataclasses import dataclass
 
 # Where the mistake can lie: in a setting, in one item of the data, or in a checkpoint.
@@ -41,6 +42,14 @@ MECHANISMS = (
     Mechanism("root", "singular-gradient", "((1 + hidden.square()) * level).sqrt()", 0.0, phase="backward"),
     Mechanism("steep logarithm", "overflow", "torch.log((2 + hidden.tanh()) * level)", 1e-44, phase="backward"),
     Mechanism("NaN in an item", "bad-input", _SCALED, float("nan"), phase="data", sources=_OF_DATA),
+    Mechanism(
+        "-inf in an item",
+        "bad-input",
+        "hidden + level @ torch.tensor([[1.0, -1.0] * 4])",
+        -math.inf,
+        phase="data",
+        sources=_OF_DATA,
+    ),
     Mechanism("NaN in a checkpoint", "bad-state", _SCALED, float("nan"), phase="setup", sources=("checkpoint",)),
     Mechanism("unwritten row", "uninitialized", _SCALED, 4, 5, phase="setup", sources=_OF_SETTING),
     Mechanism("faulty kernel", "kernel", _CONVOLUTION, 2.0, sources=_OF_SETTING),

@@ -14,6 +14,7 @@ from generated import data_code, loop_code, model_code
 
 _MARKS = re.compile(r"  # (@\w+ ?)+$")
 _LOSSES = re.compile(r"(?:step \d+|validation) loss (\S+)")
+_STEPS = re.compile(r"step (\d+) loss (\S+)")
 # Longer than whynan tapes everything for.
 _SLOW_START_SECONDS = 3.1
 
@@ -26,6 +27,8 @@ class Program:
         files, self._arguments = loop_code.files_and_arguments(design, value)
         # By mark, the file names and numbers of the lines that have it.
         self.lines = defaultdict(set)
+        # By step, from its last run under plain Python.
+        self.logged_losses = {}
         for name, text in (files | model_code.files_of(design, value) | data_code.files_of(design)).items():
             self._write(name, text)
         data_code.write_items(design, folder, is_fixed)
@@ -45,7 +48,9 @@ class Program:
         path.write_text("\n".join(_MARKS.sub("", line) for line in lines))
 
     def run_plain(self):
-        return self._run([])
+        done = self._run([])
+        self.logged_losses = {int(step): float(loss) for step, loss in _STEPS.findall(done.stdout)}
+        return done
 
     def run_watched(self, *flags):
         flags += ("--spikes",) if self.design.mechanism.is_spike else ()

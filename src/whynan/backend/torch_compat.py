@@ -572,3 +572,9 @@ def call_backend_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -
     """Run the device's kernel for `op` directly, so that an active dispatch mode sees the operators inside it."""
     key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def items_being_collated(frame: FrameType) -> list[Any] | None:
+    """In the frame of a DataLoader's fetcher."""
+    is_fetcher = frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch"
+    return frame.f_locals.get("data") if is_fetcher else None

@@ -112,6 +112,7 @@ PHRASES: dict[PhraseKind, str] = {
     "any nan": "it makes 0 of any NaN in this term, whatever the cause",
     "source not found": "whynan did not find where it is set",
     "other value": "choose another value for `{name}`, {place}",
+    "multiplies rate": "the schedule multiplies the learning rate by {number}",
     "computed from it": "the value that fails is computed from it",
     "decay": "a schedule that lowers the rate, {change}",
 }

@@ -103,7 +103,7 @@ def kernel_record(blame: Blame) -> KernelEvidence | None:
 
 def _worded(reason: Reason, blame: Blame) -> tuple[str, str]:
     if reason.numpy_warning:
-        when = ", for the first time in the run, just before" if reason.is_first_warning else ""
+        when = ", for the first time in the run, on this step" if reason.is_first_warning else ""
         if reason.is_old_warning:
             when = ", earlier in the run. No other line has warned since training began"
         rest = ' was already {number} when it reached torch. NumPy warned "{numpy_warning}" here{when}.'

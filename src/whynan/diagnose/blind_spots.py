@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from whynan.backend import free_memory, torch_compat
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.diagnose.facts import BlindSpot
+from whynan.diagnose.facts import BlindSpot, Reason
 from whynan.replay.reproducer import Reproduction
 from whynan.replay.result import Missing
 from whynan.replay.undo_mode import NeedsOtherRanks
@@ -52,7 +52,9 @@ def with_untaped(diagnosis: Diagnosis, unseen: list[BlindSpot]) -> list[BlindSpo
         batch = diagnosis.details.batch
         is_in_batch = diagnosis.cause in ("outlier-sample", "near-singularity")
         is_from_outside &= is_in_batch and batch is not None and batch.loader is None
-    if not (untaped and is_from_outside) or diagnosis.cause == "ragged-batch":
+    reason = diagnosis.blame.reason
+    is_in_numpy = isinstance(reason, Reason) and bool(reason.numpy_warning) and not reason.is_old_warning
+    if not (untaped and is_from_outside) or diagnosis.cause == "ragged-batch" or is_in_numpy:
         return unseen
     ends = [[f"{(place := place_of(site)).file}:{place.line}" for site in lines if site] for lines in untaped]
     spans = dict.fromkeys(f"from {e[0]} to {e[-1]}" if e[0] != e[-1] else f"at {e[0]}" for e in ends if e)

@@ -212,6 +212,8 @@ class Onset(NamedTuple):
     name: str = ""
     number: float = math.nan
     then_step: int = 0
+    # Where a schedule raised the rate: the factor of its latest change.
+    factor: float = math.nan
 
     @property
     def is_after_resume(self) -> bool:

@@ -105,6 +105,9 @@ def _blame_old_warning(capture: Capture, reason: Reason, step: int) -> Blame | N
 def blame_first_warning(capture: Capture, reason: Reason, phase: Phase, step: int) -> Blame | None:
     """A line of NumPy that warned on this step, and on no healthy one."""
     warnings = [warning for warning in capture.provenance.numpy.first.values() if warning.step == step]
+    warnings = [
+        warning for warning in warnings if phase != "data" or reason.kind != "batch" or not warning.is_at_set_up
+    ]
     return blame_numpy(warnings, reason._replace(is_first_warning=True), phase)
 
 
@@ -123,11 +126,16 @@ def blame_numpy_behind(capture: Capture, site: Site | None, number: float) -> Bl
     warned = {line_key(warning.site): warning for warning in capture.provenance.numpy.first.values() if warning.site}
     if site is None or not warned:
         return None
-    lines = (line_key(line) for line in (site, *(sighting.site for sighting in by_source.all_behind(site))) if line)
+    behind = list(by_source.all_behind(site))
+    lines = [line and line_key(line) for line in (site, *(sighting.site for sighting in behind))]
     warnings = sorted((warned[line] for line in lines if line in warned), key=list(warned.values()).index)
     phase: Phase = "setup" if warnings and warnings[0].is_at_set_up else "data"
     found = blame_numpy(warnings, Reason("input", number=number), phase)
-    return found and replace(found, number=number)
+    if found is None:
+        return None
+    # Inside a lambda, only the way from torch leads on to the operand.
+    further = by_source.nearest(behind[lines.index(line_key(warnings[0].site or site)) :])
+    return replace(found, number=number, sightings=found.sightings or tuple(further))
 
 
 def _cause_of_warning(text: str) -> CauseName:

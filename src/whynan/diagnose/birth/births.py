@@ -32,6 +32,9 @@ from whynan.trace.probe import operands_of
 from whynan.trace.slicing import Chain, Link
 from whynan.trace.trail import Lead
 
+_MOVES = ("_to_copy", "clone", "copy", "cat", "stack", "index", "index_select", "constant_pad_nd")
+_LAYERS = ("convolution", "mm", "addmm", "native_batch_norm", "native_layer_norm", "native_group_norm")
+
 
 def blame(capture: Capture, trace: Trace, chain: Chain) -> Blame:
     found = _through_state(capture, chain, _blame_end(capture, trace, chain))
@@ -142,6 +145,10 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
     unseen: tuple[BlindSpot, ...] = ()
     if part is not None and (entered := leaf_tensors.enter_dataset(capture, value, element, part)) is None:
         unseen = (BlindSpot("stream" if part.fetch.indices is None else "other batch"),)
+        arrival = Reason("batch", part.name, chain.number)
+        if (found := bad_inputs.blame_first_warning(capture, arrival, "data", part.fetch.step)) is not None:
+            step = part.fetch.step if reader is None else reader.point.op.where.step
+            return replace(found, where=found.where._replace(step=step), arrived=value)
     elif part is not None and entered is not None:
         inner = slicing.follow(entered.fetched.trace, entered.field, entered.element)
         step = part.fetch.step if reader is None else reader.point.op.where.step
@@ -158,7 +165,7 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
         waiting = Note("waited in" if name else "waited", name, use)
         return replace(found, arrived=value, state=owned, notes=(*found.notes, waiting))
     is_mask = chain.number == -math.inf and (owned is None or not owned.is_parameter or chain.nan_maker is not None)
-    is_mask &= part is None or _is_usually_masked(part)
+    is_mask &= (part is None or _is_usually_masked(part)) and not _goes_straight_into_a_layer(chain)
     if is_mask and reader is not None and leaf_tensors.unwritten_site(capture, value) is None:
         found = _blame_infinity(trace, chain, origins.of_leaf(capture, Lead(value, element, "value")))
     else:
@@ -177,7 +184,7 @@ def blame_earlier_making(capture: Capture, leaf: Value, element: Element) -> Bla
     found = None
     if chain.end == "computed" or (chain.end == "empty" and remade.is_cached):
         found = blame(capture, remade.trace, chain)
-    elif chain.end == "leaf" and chain.leaf is not None and chain.links:
+    elif chain.leaf is not None and chain.links:
         found = bad_inputs.blame_numpy_behind(capture, chain.links[-1].point.op.where.site, chain.number)
     notes = (Note("cached"),) if remade.is_cached else ()
     return found and replace(found, notes=notes)
@@ -212,6 +219,12 @@ def from_first_faulty_kernel(trace: Trace, chain: Chain) -> Chain:
     return chain
 
 
+def _goes_straight_into_a_layer(chain: Chain) -> bool:
+    """A mask is added to scores or picks among them. It is never a layer's input."""
+    names = (link.point.op.name for link in reversed(chain.links))
+    return next((name for name in names if name not in _MOVES), "") in _LAYERS
+
+
 def _is_usually_masked(part: BatchPart) -> bool:
     """Whether this field held -inf in an earlier batch too, as an attention mask does."""
     past = part.fetch.notes.inputs.fields.get(part.name)
@@ -222,7 +235,7 @@ def _blame_dataset(capture: Capture, entered: InDataset, chain: Chain, arrival: 
     """The birth, if it is in the code that made the batch."""
     if chain.end in ("computed", "empty") and chain.links[-1].point.op.where.site is not None:
         return replace(blame(capture, entered.fetched.trace, chain), notes=(Note("reached model", arrival.name),))
-    warnings = _warnings_for(entered.fetched, entered.position) if chain.end == "leaf" else []
+    warnings = _warnings_for(entered.fetched, entered.position) if chain.leaf is not None else []
     return bad_inputs.blame_numpy(warnings, arrival, "data")
 
 

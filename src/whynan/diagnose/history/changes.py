@@ -41,8 +41,16 @@ def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> Diffe
     lowest = max(min(lowest, values[0]) if len(values) <= _WINDOW else lowest, 1e-12)
     if values[-1] < _GROWTH * lowest or values[-1] < _GROWTH_FROM_START * values[0]:
         return None
-    start, level = next((point for point in reversed(series) if point[1] <= 2 * lowest), series[0])
+    start, level = series[_start_of_growth(values, lowest)]
     return Difference("growth", name, values[-1], level, start, series[-1][0])
+
+
+def _start_of_growth(values: list[float], lowest: float) -> int:
+    """The last one near the lowest; or in a noisy figure a later dip, down to a level that was usual before."""
+    last_low = max((at for at, value in enumerate(values) if value <= 2 * lowest), default=0)
+    usual = max(values[max(0, last_low - 2 * _WINDOW) : last_low + 1])
+    dips = (at for at in range(last_low + 1, len(values)) if values[at] < values[at - 1] and values[at] <= 2 * usual)
+    return max(dips, default=last_low)
 
 
 def batch_and_differences(diagnosis: Diagnosis) -> tuple[Batch | None, tuple[Difference, ...]]:

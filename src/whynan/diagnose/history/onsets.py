@@ -154,7 +154,6 @@ def _updates_of(capture: Capture, seen: SeenOptimizer) -> list[PastUpdate]:
 
 
 def _plain_onset(capture: Capture, seen: SeenOptimizer, step: int, move: Move | None) -> Onset:
-    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
     moved = [] if move is None else _moved(capture, seen, move)
     # The history has only the first group's rate.
     rates = [past.learning_rate for past in _updates_of(capture, seen) if past.step <= step]
@@ -173,9 +172,14 @@ def _plain_onset(capture: Capture, seen: SeenOptimizer, step: int, move: Move | 
         rate_site=site if is_as_given else syntax.sole_store_under("lr", capture.alarm.site) or schedule,
         optimizer=seen.optimizer,
         update_site=None if move is None else move.site,
-        counted_as=max((other for other in with_loss if other <= step), default=step),
+        counted_as=_counted_as(capture, step),
         schedule=schedule,
     )
+
+
+def _counted_as(capture: Capture, step: int) -> int:
+    with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
+    return max((other for other in with_loss if other <= step), default=step)
 
 
 def _after_resume(capture: Capture, seen: SeenOptimizer, plain: Onset, number: int) -> Iterator[Onset]:
@@ -217,7 +221,9 @@ def _after_rise(capture: Capture, seen: SeenOptimizer, plain: Onset, earlier: li
     if known and plain.rate is not None and plain.rate > RATE_RISE * max(min(known)[0], 0):
         site = syntax.sole_store_under("lr", capture.alarm.site) or plain.schedule
         low, step = min(known)
-        yield plain._replace(kind="schedule", site=site or plain.site, rate_site=site, number=low, then_step=-step)
+        before = next(rate for rate, _ in reversed(known) if rate != plain.rate)
+        risen = plain._replace(kind="schedule", site=site or plain.site, rate_site=site, number=low)
+        yield risen._replace(then_step=_counted_as(capture, -step), factor=plain.rate / before if before else math.nan)
 
 
 def _with_low_second_moment(seen: SeenOptimizer, plain: Onset, moved: list[Moved], number: int) -> Iterator[Onset]:

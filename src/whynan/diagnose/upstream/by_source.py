@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from whynan.diagnose.facts import Sighting
 from whynan.source import computations, syntax
@@ -28,9 +28,13 @@ def all_behind(site: Site | None) -> Iterator[Sighting]:
 
 
 def behind(site: Site | None) -> Iterator[Sighting]:
-    """The nearest few. Further back, the source no longer tells which operand matters."""
+    return nearest(all_behind(site))
+
+
+def nearest(sightings: Iterable[Sighting]) -> Iterator[Sighting]:
+    """The first few. Further back, the source no longer tells which operand matters."""
     lines = 0
-    for sighting in all_behind(site):
+    for sighting in sightings:
         lines += sighting.kind != "chosen"
         if lines > _LINES:
             return

@@ -122,15 +122,17 @@ def of_leaf(capture: Capture, leaf: Lead, reader: Site | None = None) -> Iterato
         yield from along(capture, making)
         return
     yield from _as_noted(capture, leaf)
-    if parameter is None and not is_loaded and _is_from_outside_torch(capture, value):
+    if parameter is None and not is_loaded and _is_from_outside_torch(capture, value, reader):
         yield from by_source.behind(leaf_tensors.made_at(capture, value, owned) or reader)
 
 
-def _is_from_outside_torch(capture: Capture, value: Value) -> bool:
+def _is_from_outside_torch(capture: Capture, value: Value, reader: Site | None) -> bool:
     site = leaf_tensors.made_at(capture, value, leaf_tensors.owner_of(capture, value))
     storage = value.memory.storage()
-    if site is None:
-        return storage is not None and not storage.resizable()  # NumPy owns its memory.
+    if site is None and storage is not None and not storage.resizable():
+        return True  # NumPy owns its memory.
+    if (site := site or reader) is None:
+        return False
     calls = ast.walk(syntax.value_at(site) or ast.Pass())
     return any(syntax.callee(call) in _FROM_OUTSIDE for call in calls if isinstance(call, ast.Call))
 

@@ -13,6 +13,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.history.onsets import RECENT_UPDATES
 from whynan.fixes.phrases import joined, phrase
 from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
+from whynan.fixes.propose import upstream
 from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword
 from whynan.source import scopes, syntax
 from whynan.source.settings.setting import Scalar, Setting
@@ -23,6 +24,7 @@ from whynan.source.user_file import UserFile, call_at, script_at
 _ADAPTIVE_RATE = 1e-3
 _WARM_UP_STEPS = 100
 _MOST_SOURCES = 3
+_INVERTED_DECAYS = (2, 4, 5, 10, 100)
 
 
 def for_updates(situation: Situation) -> Iterator[Proposal]:
@@ -53,8 +55,10 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
     if isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
         yield from optimizer_keyword(situation, "line_search_fn", "strong_wolfe")
         return
-    if onset is not None and kind == "schedule" and onset.number and onset.rate:
-        yield from _decay_for_growth(diagnosis, onset.rate / onset.number)
+    if onset is not None and kind == "schedule" and (mends := list(_for_growing_schedule(diagnosis, onset.factor))):
+        # From a lower rate it would grow just as far, only later.
+        yield from mends
+        return
     if kind == "lost state":
         yield Proposal(phrase("load state"))
     if kind == "second moment" and getattr(diagnosis.optimizer, "defaults", {}).get("amsgrad") is False:
@@ -69,12 +73,15 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         yield from list(_own_clipping(situation)) or [Proposal(phrase("clip"), edits=_clipped(diagnosis))]
 
 
-def _decay_for_growth(diagnosis: Diagnosis, growth: float) -> Iterator[Proposal]:
-    """A factor of 10 in a schedule is easily written for one of 0.1."""
+def _for_growing_schedule(diagnosis: Diagnosis, factor: float) -> Iterator[Proposal]:
+    """Where a setting is the factor by which the rate grows. 10 is easily written for 0.1, but 999 may be 0.999."""
     for setting in filter(None, (sighting.setting for sighting in diagnosis.details.settings)):
-        if isinstance(setting.value, int | float) and math.isclose(setting.value, growth, rel_tol=1e-5):
-            proposal = changing([(setting, 1 / growth)])
-            yield replace(proposal, summary=phrase("decay", change=proposal.summary))
+        if isinstance(setting.value, int | float) and math.isclose(setting.value, factor, rel_tol=1e-5):
+            if setting.value in _INVERTED_DECAYS:
+                proposal = changing([(setting, 1 / setting.value)])
+                yield replace(proposal, summary=phrase("decay", change=proposal.summary))
+            else:
+                yield upstream.other_value_for(setting, phrase("multiplies rate", number=factor))
 
 
 def _step_statement(diagnosis: Diagnosis) -> tuple[UserFile, ast.stmt, str] | None:

@@ -47,9 +47,13 @@ def mistaken_setting(diagnosis: Diagnosis) -> Setting | None:
 def for_setting(situation: Situation) -> Iterator[Proposal]:
     """Only its owner knows which value was meant."""
     if (setting := mistaken_setting(situation.diagnosis)) is not None:
-        place = f"at {setting.file.name}:{setting.line}" if isinstance(setting, InFile) else "on the command line"
-        name = setting.key if isinstance(setting, InFile) else setting.flag
-        yield Proposal(phrase("other value", name=name, place=place), phrase("computed from it"), is_at_origin=True)
+        yield other_value_for(setting, phrase("computed from it"))
+
+
+def other_value_for(setting: Setting, reason: Phrase) -> Proposal:
+    place = f"at {setting.file.name}:{setting.line}" if isinstance(setting, InFile) else "on the command line"
+    name = setting.key if isinstance(setting, InFile) else setting.flag
+    return Proposal(phrase("other value", name=name, place=place), reason, is_at_origin=True)
 
 
 def is_infinite_target(diagnosis: Diagnosis) -> bool:

@@ -34,6 +34,10 @@ class CallHooks:
             "__call__",
             lambda call: paused_hook(self.watcher, call, self._script_function, "call_script"),
         )
+        # No function mode hears of `Variable(x)`, with which older code wraps each batch.
+        patches.wrap(
+            type(torch.autograd.Variable), "__call__", lambda call: paused_hook(self.watcher, call, self._variable)
+        )
         apply = paused_hook(self.watcher, _native_apply, self._custom_function, "apply_function")
         apply.__name__ = "apply"  # The compiler knows an alias of it by this name.
         patches.replace(torch_compat.FunctionBase, "apply", classmethod(torch_compat.hide_from_compiler(apply)))
@@ -50,6 +54,11 @@ class CallHooks:
 
     def _custom_function(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._tape_whole(args[0].apply, args[1:], kwargs)
+
+    def _variable(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_being_traced() or self.watcher.listener.is_untaped:
+            return None
+        return self.recorder.record(calls.PURE, args[0], args[1:], kwargs, sys._getframe(1))
 
     def _script_function(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._tape_whole(args[0], args[1:], kwargs)

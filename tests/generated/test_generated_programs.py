@@ -1,0 +1,42 @@
+"""A fixed set of seeds, with each mechanism once. `make sweep` draws fresh ones."""
+
+from collections import Counter
+
+import pytest
+
+from generated import claims, sweep
+from generated.design import AXES, draw
+from generated.mechanisms import MECHANISMS
+from generated.program import Program
+
+SEEDS = range(1000, 1000 + len(MECHANISMS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: f"{seed} {draw(seed).mechanism.name}")
+def test_the_report_is_right_however_the_program_is_written(seed, tmp_path):
+    result = sweep.grade(seed, tmp_path)
+    assert (result.wrong_fields, result.false_sentences, result.twin) == ([], [], ""), result.screen
+
+
+def test_a_sweep_has_each_value_of_each_axis():
+    drawn = Counter(pair for seed in range(300) for pair in draw(seed).by_axis.items())
+    assert [(axis, value) for axis, values in AXES.items() for value in values if drawn[axis, value] < 10] == []
+
+
+def test_a_false_sentence_is_caught(tmp_path):
+    design = next(design for design in map(draw, range(99)) if design.has_setting and design.age == "early")
+    report = {
+        "detail": "",
+        "symptom": {"text": ""},
+        "notes": [],
+        "changes": [],
+        "unseen": [],
+        "onset": None,
+        "trail": [],
+    }
+    screen = "It was just after a resume. Sample 0 of the batch. Next: this setting reaches train.py:3"
+    assert claims.false_sentences(Program(design, tmp_path), report, screen) == [
+        "Sample 0 of the batch",
+        "after a resume",
+    ]
