@@ -224,7 +224,13 @@ def _a_sample_spiked(program):
     return program.design.mechanism.is_spike and program.design.source == "data"
 
 
-@claim(r"The weights are to blame|had changed and were put back")
+@claim(r"had changed and were put back")
+def _an_update_was_made(program):
+    # An update by hand is judged only once it has been made.
+    return program.design.mechanism.is_of_updates or program.design.loop == "by hand"
+
+
+@claim(r"The weights are to blame")
 def _an_update_did_harm(program):
     return program.design.mechanism.is_of_updates
 

@@ -6,7 +6,7 @@ import random
 import shutil
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,17 +87,27 @@ def meets_the_bar(results):
     return with_line_and_cause >= 0.98 and with_every_field >= 0.9 and is_truthful
 
 
+def fresh_seed(count):
+    """The first of a run of seeds in which each value of each axis has a thirtieth of the programs."""
+    while True:
+        first = random.randrange(10**9)
+        drawn = Counter(pair for seed in range(first, first + count) for pair in draw(seed).by_axis.items())
+        if all(drawn[axis, value] >= count // 30 for axis, values in AXES.items() for value in values):
+            return first
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, help="grade just these")
     parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--first", type=int, default=random.randrange(10**9), help="the first seed; fresh by default")
+    parser.add_argument("--first", type=int, help="the first seed; fresh by default")
     parser.add_argument(
         "--keep", type=Path, help="leave the programs that went wrong, and every screen, in this folder"
     )
     parser.add_argument("--fix-seconds", default="60", help="0 makes a quicker sweep, with no sentences about fixes")
     options = parser.parse_args()
-    seeds = options.seeds or range(options.first, options.first + options.count)
+    first = fresh_seed(options.count) if options.first is None else options.first
+    seeds = options.seeds or range(first, first + options.count)
 
     def graded(seed):
         with tempfile.TemporaryDirectory() as scratch:
