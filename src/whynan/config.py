@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     light: bool = False
     fix_seconds: float = 90.0
     max_skips: int = 20
-    save_state: bool = False
+    save_state: bool = True
     tape_all: bool = False
     spikes: bool = False
     spike_factor: float = 20.0
@@ -70,7 +70,7 @@ def add_flags(parser: argparse.ArgumentParser, *, with_light: bool = True) -> No
     parser.add_argument("--spike-factor", metavar="X", help="a spike is X times the recent largest (default: 20)")
     parser.add_argument("--fix-seconds", metavar="S", help="time for trying fixes; 0 tries none (default: 90)")
     parser.add_argument("--max-skips", metavar="N", help="with skip, give up after N in a row (default: 20)")
-    parser.add_argument("--save-state", action=Switch, help="on stop, save the last good weights and optimizer state")
+    parser.add_argument("--save-state", action=Switch, help="at a stop, save what the job needs to go on (default)")
 
 
 def from_flags(options: argparse.Namespace) -> Settings:

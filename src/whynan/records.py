@@ -305,6 +305,32 @@ class OnsetRecord:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Checkpoint:
+    """One that the job wrote or resumed from, and the updates that it holds."""
+
+    path: str
+    iteration: int
+    is_spoiled: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resume:
+    """What a stopped job can go on from."""
+
+    # What whynan saved, as of just before the failing step.
+    state: str | None = None
+    # The job's own newest good checkpoint, and how many updates lie between that and the fault.
+    checkpoint: str | None = None
+    steps_back: int | None = None
+    checkpoints: tuple[Checkpoint, ...] = ()
+    # The code that loads the state, in the script's own names.
+    lines: tuple[str, ...] = ()
+    # What the state lacks; or why there is none.
+    missing: tuple[str, ...] = ()
+    not_saved: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """One fault, with no tensors. docs/incident-format.md describes each field."""
 
@@ -347,6 +373,7 @@ class Report:
     onset: OnsetRecord | None = None
     replay: str = "none"
     weights: str = "unknown"
+    resume: Resume = field(default_factory=Resume)
     # How often this cause was seen in a run that went on.
     occurrences: int = 1
     # Under `--on-fault skip`: the responsible dataset items of all the updates that were dropped for this cause.

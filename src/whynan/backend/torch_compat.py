@@ -578,3 +578,8 @@ def items_being_collated(frame: FrameType) -> list[Any] | None:
     """In the frame of a DataLoader's fetcher."""
     is_fetcher = frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch"
     return frame.f_locals.get("data") if is_fetcher else None
+
+
+def own_rank() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_distributed else 0

@@ -101,6 +101,11 @@ class Loaders:
         self.notes: WeakIdMap[LoaderNotes] = WeakIdMap()
         self.iterations: WeakIdMap[Iteration] = WeakIdMap()
         self.failure: tuple[Fetch, int] | None = None
+        # In a rehearsal that starts at the failure: may put another batch in the place of the one that was fetched.
+        self.feeder: Callable[[Fetch, Any], tuple[Fetch, Any]] | None = None
+
+    def feed_from(self, feeder: Callable[[Fetch, Any], tuple[Fetch, Any]]) -> None:
+        self.feeder = feeder
 
     def note_index(self, iterator: Any, indices: Any) -> None:
         """Called after the sampler has drawn, so that the random state is the one in which the dataset is called."""

@@ -34,4 +34,8 @@ def in_variables(frame: FrameType | None) -> Iterator[int]:
 
 def _counts_in(table: Mapping[Any, Any]) -> list[int]:
     numbers = ((name, value) for name, value in list(table.items()) if type(value) is int and type(name) is str)
-    return [value for name, value in numbers if _COUNTER.fullmatch(name)]
+    return [value for name, value in numbers if is_counter(name)]
+
+
+def is_counter(name: str) -> bool:
+    return _COUNTER.fullmatch(name) is not None

@@ -12,10 +12,13 @@ REFUSED = "refused"
 UNCAUGHT = "uncaught"
 # There was a fault in evaluation, and training went on.
 WENT_ON = "went-on"
+# A rehearsal was given the saved state.
+JUMPED = "jumped"
 # How a watched process ended.
 ENDED_WELL, ENDED_BADLY = "ended-well", "ended-badly"
 # Holds the id of the process that printed the report (0 if it was one of several ranks), and a line that points to it.
 _LAST_WORD = "last-word"
+_LOADED = "loaded"
 
 
 def was_read(number: int) -> str:
@@ -46,3 +49,15 @@ def last_word(folder: str, command_id: int) -> str:
         writer, _, line = file.read().partition(" ")
         return "" if writer == str(command_id) else line
     return ""
+
+
+def leave_loaded(folder: str, path: str) -> None:
+    """The job has read tensors from this file before its first update."""
+    with contextlib.suppress(OSError), open(os.path.join(folder, _LOADED), "ab") as file:
+        file.write(os.fsencode(os.path.abspath(path)) + b"\0")
+
+
+def loaded(folder: str) -> list[str]:
+    with contextlib.suppress(OSError), open(os.path.join(folder, _LOADED), "rb") as file:
+        return [os.fsdecode(path) for path in file.read().split(b"\0") if path]
+    return []

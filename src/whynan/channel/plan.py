@@ -24,6 +24,24 @@ class Job(NamedTuple):
     secret_names: tuple[str, ...] = ()
 
 
+class Jump(NamedTuple):
+    """After `after` updates a rehearsal is given the saved state, and goes on as of `step`."""
+
+    after: int
+    step: int
+    iteration: int
+    incident: str
+    state: str
+    has_framework: bool
+
+
+class Handover(NamedTuple):
+    """The checkpoint that the job's trainer is to resume from, and the rates that the failed job was given."""
+
+    checkpoint: str
+    given_rates: tuple[float, ...]
+
+
 class Plan(NamedTuple):
     """The job, and what is special about this run of it."""
 
@@ -44,6 +62,10 @@ class Plan(NamedTuple):
     survey_steps: int | None = None
     # A process that reads one of these says so with a mark.
     patched_files: tuple[str, ...] = ()
+    # In a rehearsal these do not exist.
+    hidden_files: tuple[str, ...] = ()
+    jump: Jump | None = None
+    handover: Handover | None = None
 
 
 def write(folder: str, plan: Plan) -> None:
@@ -59,4 +81,5 @@ def read(folder: str) -> Plan | None:
             fields = json.load(file)
     except (OSError, ValueError):
         return None
-    return Plan(**fields | {"job": Job(**fields["job"])})
+    jump, handover = fields["jump"] and Jump(*fields["jump"]), fields["handover"] and Handover(*fields["handover"])
+    return Plan(**fields | {"job": Job(**fields["job"]), "jump": jump, "handover": handover})

@@ -22,13 +22,12 @@ from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
 from whynan.channel import loss_log, marks, rerun_file
 from whynan.channel import plan as plans
-from whynan.child import seeds, stopping, tracebacks
+from whynan.child import failing, seeds, stopping, tracebacks
 from whynan.errors import FAULT_STATUS
 from whynan.incident import store
 from whynan.incident.files import RERUN
 from whynan.records import Report
 from whynan.report import outline
-from whynan.session.ranks import own_rank
 from whynan.session.session import Session
 from whynan.support.excerpts import printable
 
@@ -55,6 +54,7 @@ class WatchedProcess:
         self._session.start()
         marks.leave(self._folder, marks.WATCHED)
         tracebacks.hide_own_lines(self._end)
+        self._own_excepthook = sys.excepthook
         atexit.register(lambda: self._end(getattr(sys, "last_value", None)))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
@@ -71,6 +71,14 @@ class WatchedProcess:
             from whynan.child import thorough
 
             thorough.arm(watcher, plan.thorough_from, plan.checks_asserts)
+        if plan.jump is not None:
+            from whynan.resuming.jump import Jumper
+
+            Jumper(watcher, plan.jump, self._folder).arm()
+        if plan.handover is not None:
+            from whynan.resuming.handover import Giver
+
+            Giver(plan.handover).arm()
         if plan.survey_steps is not None:
             from whynan.child import survey
 
@@ -83,7 +91,7 @@ class WatchedProcess:
 
         def after_update() -> None:
             nonlocal deadline
-            writer.write(own_rank())
+            writer.write(torch_compat.own_rank())
             if watcher.counts.step > last_step:
                 deadline = min(deadline, time.monotonic() + seconds_past)
             if time.monotonic() >= deadline:
@@ -172,6 +180,7 @@ class WatchedProcess:
             self._leave_last_word(report, folder, is_last=True)
             if not self._is_ending:
                 self._spread_stop()
+                failing.tell_at_exit(failing.Notice(outline.headline(report), report, folder), self._own_excepthook)
         finally:
             if not self._is_ending:
                 self._raise_stop()
@@ -192,4 +201,5 @@ class WatchedProcess:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stdout.flush()
             os._exit(FAULT_STATUS)
-        raise SystemExit(FAULT_STATUS)
+        # A tracker learns the status by wrapping this function.
+        sys.exit(FAULT_STATUS)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
+from whynan.child.failing import Notice
 from whynan.support.sites import OWN_FOLDER, is_own
 
 # While a function mode is active, a torch function written in Python calls this function of `torch.overrides`, which
@@ -21,6 +22,8 @@ def hide_own_lines(after_crash: Callable[[BaseException], None]) -> None:
     print_error, show_warning = sys.excepthook, warnings.showwarning
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, Notice):
+            return  # Passed on by the script's own hook. The report has been printed.
         link: BaseException | None = error
         for _ in range(_LONGEST_CHAIN):
             if link is None:

@@ -107,6 +107,22 @@ def rerun(parser: ArgumentParser, words: list[str]) -> int:
     return rerun_incident(folder.absolute(), options.from_step, options.out, options.trust, options.unfenced)
 
 
+def resume(parser: ArgumentParser, words: list[str]) -> int:
+    from whynan.commands.resume import Request, resume_job
+
+    parser.usage = "whynan resume [options] [INCIDENT] [-- COMMAND ...]"
+    parser.add_argument("--force", action="store_true", help="go on although the code and its settings are the same")
+    parser.add_argument("--trust", action="store_true", help="run the job of an incident that you did not make here")
+    _add_unfenced(parser)
+    config.add_flags(parser)
+    own = words[: words.index("--")] if "--" in words else words
+    options, folder = _parse_with_incident(parser, own, "an incident folder")
+    # A new incident goes beside the old one.
+    options.out = options.out or folder.parent
+    request = Request(config.from_flags(options), words[len(own) + 1 :], options.force, options.trust, options.unfenced)
+    return resume_job(folder.absolute(), request)
+
+
 def replay(parser: ArgumentParser, words: list[str]) -> int:
     from whynan.commands.replay import replay_incident
 

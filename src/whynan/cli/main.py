@@ -17,6 +17,7 @@ COMMANDS = {
     "run": (commands.run, "watch any command, such as torchrun"),
     "show": (commands.show, "print an incident again"),
     "fix": (commands.fix, "print the best fix as a patch, check it on the whole run, or apply it"),
+    "resume": (commands.resume, "start the job again from its saved state or its last good checkpoint"),
     "rerun": (commands.rerun, "run the script again, watching the failing step in full"),
     "replay": (commands.replay, "reproduce an incident without the user's code or data"),
     "export": (commands.export, "pack an incident for a bug report"),

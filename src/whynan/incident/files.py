@@ -22,7 +22,7 @@ PAGE = "report.html"
 RERUN = "rerun.json"
 SUMMARY = "summary.md"
 SCRIPT = "reproduce.py"
-STATE = "state.pt"
+JOB_NOTES = "job.json"
 STARTER = "starter.json"
 IGNORE_FILE = ".gitignore"
 # What a manifest lists. Any other file in the folder was added afterwards, or is the user's.
@@ -49,15 +49,20 @@ def staged(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         yield scratch
-        # Without this a power cut can leave the new name on an empty file, and a full network disk goes unnoticed.
-        with scratch.open("r+b") as written:
-            os.fsync(written.fileno())
-        with suppress(OSError):  # Some network and FAT file systems have no modes.
-            scratch.chmod(0o600)
+        make_durable(scratch)
         os.replace(scratch, path)
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def make_durable(path: Path) -> None:
+    """And private. Else a power cut can leave a new name on an empty file, and a full network disk goes unnoticed."""
+    if not path.is_dir():
+        with path.open("r+b") as written:
+            os.fsync(written.fileno())
+        with suppress(OSError):  # Some network and FAT file systems have no modes.
+            path.chmod(0o600)
 
 
 def write_bytes(path: Path, data: bytes) -> None:

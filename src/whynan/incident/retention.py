@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from whynan.incident import files
+from whynan.incident import files, saved_states
 from whynan.incident.files import GIB, MANIFEST, STARTER
 from whynan.support.excerpts import printable
 from whynan.support.messages import say
@@ -26,7 +26,7 @@ WRITING_SECONDS = 3600
 
 _NAME_FORMAT = "incident-%Y%m%d-%H%M%S-%f"
 _NAME = re.compile(r"incident-[0-9]{8}-[0-9]{6}-[0-9]{6}")
-_WRITTEN_HERE = (*files.LISTED, MANIFEST, STARTER, files.IGNORE_FILE)
+_WRITTEN_HERE = (*files.LISTED, MANIFEST, STARTER, files.JOB_NOTES, files.IGNORE_FILE)
 _SCRATCH_OR_LOG = re.compile(r"\.[0-9a-f]{12}\.partial|rehearsal-\d+\.log")
 _SWEEP_VARIABLES = ("SLURM_ARRAY_JOB_ID", "WANDB_SWEEP_ID")
 
@@ -53,25 +53,33 @@ def note_starter(folder: Path) -> None:
     files.write_bytes(folder / STARTER, json.dumps(starter).encode())
 
 
+def incidents_in(out: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((path for path in out.iterdir() if is_our_name(path.name)), reverse=True)
+
+
 def prune(out: Path, *, keep_count: int, keep_bytes: int) -> None:
     """Keep the newest incidents that fit both limits. One that was renamed, or given any file, is the user's."""
     count = total = 0
     removed: list[str] = []
-    for folder in sorted((path for path in out.iterdir() if is_our_name(path.name)), reverse=True):
+    has_kept_a_state = False
+    for folder in incidents_in(out):
         # Another job may be pruning the same folder.
         with suppress(OSError):
             if folder.is_symlink():
                 continue
-            entries = list(os.scandir(folder))
+            state = saved_states.files_in(folder)
+            entries = [entry for entry in os.scandir(folder) if Path(entry) not in state]
+            is_newest_state, has_kept_a_state = bool(state) and not has_kept_a_state, has_kept_a_state or bool(state)
             if not all(map(_is_whynans, entries)):
                 continue
             count += 1
             total += sum(entry.stat().st_size for entry in entries)
-            if (count <= keep_count and total <= keep_bytes) or _may_be_in_use(folder, entries):
+            if (count <= keep_count and total <= keep_bytes) or is_newest_state or _may_be_in_use(folder, entries):
                 continue
             # One by one, so that a file which the user adds at this moment stays.
-            for entry in entries:
-                os.unlink(entry)
+            for path in (*state, *map(Path, entries)):
+                saved_states.remove(path)
             folder.rmdir()
             removed.append(folder.name)
     if removed:

@@ -27,8 +27,12 @@ Runner = Callable[[Job, dict[str, str]], tuple[int, int]]
 
 def launch(command: list[str], settings: config.Settings, folder: str | None = None) -> int:
     """Run the user's own job, watched, in their own files."""
+    return launch_plan(Plan(Job(command, folder or os.getcwd())), settings)
+
+
+def launch_plan(plan: Plan, settings: config.Settings) -> int:
     with temporary_folder() as scratch:
-        status = watch(Plan(Job(command, folder or os.getcwd())), settings, scratch, _run_in_the_open)
+        status = watch(plan, settings, scratch, _run_in_the_open)
     return exit_status(status)
 
 

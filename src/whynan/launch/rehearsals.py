@@ -74,11 +74,14 @@ class Rehearsal:
         with contextlib.ExitStack() as ending:
             try:
                 layer = _layer_with(ending.enter_context(janitor.scratch_folder("whynan-")), patched or {})
+                for path in filter(os.path.exists, plan.hidden_files):
+                    _hide(layer, Path(path))
                 os.mkdir(scratch := os.path.join(layer.folder, "run"))
             except OSError as error:
                 raise launcher.no_temporary_folder(error) from None
             log = JobLog(self._incident, is_shown=meanwhile is None)
             runner = functools.partial(_run, layer, log, meanwhile and functools.partial(meanwhile, scratch))
+            settings = settings._replace(save_state=False)
             plan = plan._replace(patched_files=tuple(map(str, patched or ())))
             if meanwhile is not None:
                 settings = settings._replace(out=Path(scratch))
@@ -111,11 +114,16 @@ def _layer_with(folder: Path, patched: Mapping[Path, bytes]) -> Layer:
     layer.mirror_temporary_folder(tempfile.gettempdir())
     for cache in Path(tempfile.gettempdir()).glob("torchinductor_*"):
         # Inductor keeps headers there whatever its variable says. Python would find them, and the C++ compiler not.
-        with contextlib.suppress(OSError):
-            layer.rename(layer.find(str(cache), follows_link=False), layer.find(str(cache.with_name(f".{cache.name}"))))
+        _hide(layer, cache)
     for path, text in patched.items():
         Path(layer.place_for(layer.find(str(path)), "replace")).write_bytes(text)
     return layer
+
+
+def _hide(layer: Layer, path: Path) -> None:
+    with contextlib.suppress(OSError):
+        hidden = os.path.join(layer.temporary, f".{os.urandom(8).hex()}")
+        layer.rename(layer.find(str(path), follows_link=False), layer.find(hidden))
 
 
 def _run(

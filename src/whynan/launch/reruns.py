@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from whynan.channel.plan import Job, Plan
-from whynan.channel.rerun_file import is_own
+from whynan.channel.rerun_file import WITHOUT_BIRTH, is_own
 from whynan.config import Settings
 from whynan.errors import UsageError
 from whynan.incident import store
@@ -64,3 +64,15 @@ def own_job_of(folder: Path) -> FailedJob | None:
         return job_of(folder, is_trusted=False)
     except UsageError:
         return None
+
+
+def is_same_fault(recorded: Report, again: Report, is_strict: bool) -> bool:
+    """A rehearsal tapes everything, so it may find a birth that the run did not. A job that resumes fails sooner.
+
+    After a jump to the failure the step proves nothing, and a state that fits badly can cause a fault of its own.
+    """
+    is_same_birth = (recorded.birth.file, recorded.birth.line) == (again.birth.file, again.birth.line)
+    if is_strict:
+        return (is_same_birth and recorded.cause == again.cause) or recorded.cause in WITHOUT_BIRTH
+    is_same_step = recorded.symptom.step == again.symptom.step
+    return is_same_birth or is_same_step or recorded.cause in (*WITHOUT_BIRTH, again.cause)

@@ -55,11 +55,7 @@ def refetch(
     """The first attempt that gives `expected` for the field `name`; or, with neither, the first that raises."""
     if fetch.indices is None or fetch.loader.is_gone:
         return None
-    rings = (WorkerStates(capture.shared_folder, os.getpid(), worker) for worker in range(fetch.loader.workers))
-    states: list[tuple[Any, ...] | None] = (
-        [fetch.random] if fetch.random is not None else [state for ring in rings for state in ring.find(fetch.indices)]
-    )
-    for state in states[::-1] or [None]:
+    for state in random_states_for(fetch, capture.shared_folder)[::-1] or [None]:
         attempt = _attempt(fetch, state)
         if name is None or expected is None:
             if attempt.error is not None:
@@ -67,6 +63,14 @@ def refetch(
         elif name in attempt.fields and same_bits(expected, attempt.fields[name].data):  # type: ignore[arg-type]
             return attempt
     return None
+
+
+def random_states_for(fetch: Fetch, shared_folder: str | None) -> list[Any]:
+    """Those in which the dataset may have been called for it. A worker has one for each epoch with the same batch."""
+    if fetch.random is not None:
+        return [fetch.random]
+    rings = (WorkerStates(shared_folder, os.getpid(), worker) for worker in range(fetch.loader.workers))
+    return [state for ring in rings for state in ring.find(fetch.indices)]
 
 
 def one_item(fetch: Fetch, index: int) -> Refetched:

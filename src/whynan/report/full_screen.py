@@ -56,6 +56,11 @@ def ending(report: Report, width: int, incident: str | None, action: str) -> Ite
         if outcomes == {"no help"}:
             purpose = "To try them with further fixes, on the whole run: whynan fix --check"
         yield Text(clean(f"  {purpose} {incident}"))
+    if work := outline.saved_work(report):
+        yield from (BLANK, Text(outline.TITLES["resume"], "bold"), *layout.paragraph(work, width))
+        yield from (Text("    " + clean(line), "cyan") for line in report.resume.lines)
+        if incident is not None:
+            yield Text(clean(f"  Once the cause is mended: whynan resume {incident}"))
     cures = "" if report.cause == "unknown" else f"Usual cures: whynan explain {report.cause}"
     yield BLANK
     yield from (Text(clean(line)) for line in (outline.footer(report), action, cures) if line)

@@ -45,6 +45,8 @@ def _blocks(report: Report) -> Iterator[str]:
         "batch": _bullets(_batch(report.batch)) if report.batch else "",
         "kernel": _bullets(_kernel(report.kernel)) if report.kernel else "",
         "fixes": _bullets(map(_fix, report.fixes)),
+        # Its paths mean nothing to whoever reads a bug report.
+        "resume": "",
         "unseen": _bullets(map(_prose, report.unseen)),
         "environment": _fenced(environment) if environment else "",
     }

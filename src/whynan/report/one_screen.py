@@ -142,8 +142,10 @@ def ending(report: Report, width: int, incident: str | None, action: str, pointe
     advice = next((fix for fix in useful if not fix.is_patch), None)
     # Advice that leads the list is about the origin, which a patch further down would only hide.
     is_advice_first = advice is not None and advice is useful[0]
-    state = " ".join(filter(None, (outline.footer(report, is_brief=True), action)))
-    status = [f"{state} {pointer}".strip()] if len(state) + len(pointer) < width else [state, pointer]
+    state = " ".join(filter(None, (outline.footer(report, is_brief=True), outline.saved_work(report), action)))
+    state = state.replace("Weights are intact. The state before this step is saved", "Weights are intact and saved")
+    *status, last_line = [line.plain for line in layout.paragraph(state, width, "", "")] or [""]
+    status += [f"{last_line} {pointer}".strip()] if len(last_line) + len(pointer) < width else [last_line, pointer]
     to_do = _next(report, width, incident, advice if is_advice_first else None)
     last = [BLANK, *(Text(clean(line)) for line in status if line), *to_do]
     if not patches or is_advice_first:

@@ -7,8 +7,10 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
+from whynan.incident.store import shown_path
 from whynan.records import Batch, Fix, Place, Report, Stop
 from whynan.support.excerpts import printable
 from whynan.support.loss_range import ROUNDING
@@ -16,7 +18,18 @@ from whynan.support.numbers import number, plural
 from whynan.support.sites import TORCH_LIBRARIES
 
 Section = Literal[
-    "onset", "experiments", "notes", "trail", "spread", "changes", "batch", "kernel", "fixes", "unseen", "environment"
+    "onset",
+    "experiments",
+    "notes",
+    "trail",
+    "spread",
+    "changes",
+    "batch",
+    "kernel",
+    "fixes",
+    "resume",
+    "unseen",
+    "environment",
 ]
 
 TITLES: dict[Section, str] = {
@@ -29,6 +42,7 @@ TITLES: dict[Section, str] = {
     "batch": "The batch",
     "kernel": "Kernel or maths",
     "fixes": "Fixes",
+    "resume": "How to go on",
     "unseen": "Not seen",
     "environment": "Environment",
 }
@@ -39,6 +53,7 @@ SCREEN_ORDER: tuple[Section, ...] = ("experiments", "trail", "spread", "kernel",
 PAGE_SECTIONS = {
     "path": ("The path of the value", "Path"),
     "fixes": (TITLES["fixes"], "Fixes"),
+    "resume": (TITLES["resume"], "Go on"),
     "shares": ("Shares of the spike", "Shares"),
     "kernel": ("Maths or kernel", "Kernel"),
     "batch": (TITLES["batch"], "Batch"),
@@ -292,6 +307,27 @@ def status(report: Report, is_brief: bool = False) -> list[str]:
     """How the replay went, and what became of the weights. A brief one mentions only a replay that went wrong."""
     replay = None if is_brief and report.replay == "exact" else _REPLAYS.get(report.replay)
     return list(filter(None, (replay, _WEIGHTS.get(report.weights))))
+
+
+def saved_work(report: Report) -> str:
+    """What the job can go on from."""
+    resume, sentences = report.resume, []
+    if resume.state is not None:
+        lacking = f", but for {', '.join(resume.missing)}" if resume.missing else ""
+        sentences.append(f"The state before this step is saved{lacking}.")
+    elif resume.not_saved and report.weights not in ("diverged", "overwritten"):
+        sentences.append(f"No state was saved: {resume.not_saved}.")
+    if resume.checkpoint is not None:
+        distance = plural(resume.steps_back or 0, "step")
+        sentences.append(f"Your newest good checkpoint is {shown_path(Path(resume.checkpoint))}, {distance} back.")
+    if spoiled := [shown_path(Path(each.path)) for each in resume.checkpoints if each.is_spoiled]:
+        names = spoiled[0] + (
+            f" and {len(spoiled) - 1} more" if spoiled[2:] else f" and {spoiled[1]}" if spoiled[1:] else ""
+        )
+        sentences.append(
+            f"Do not go on from {names}, which {'are' if spoiled[1:] else 'is'} from after the harm began."
+        )
+    return " ".join(sentences)
 
 
 def footer(report: Report, is_brief: bool = False) -> str:

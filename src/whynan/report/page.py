@@ -56,6 +56,7 @@ def render(report: Report, previews: Sequence[Preview] = (), incident: str | Non
         sample_contents=outline.sample_contents(report),
         symptom_step=outline.symptom_step(report),
         footer=outline.footer(report),
+        saved_work=outline.saved_work(report),
         cause=CAUSES.get(report.cause),
         fixes=fixes,
         best_fix=fixes[0] if fixes and fixes[0].verified and not fixes[0].is_harmful else None,
@@ -83,6 +84,7 @@ def _sections(report: Report, has_previews: bool, has_curves: bool) -> dict[str,
         "pattern": pattern and math.prod(pattern.shape) > 1,
         "shares": report.spike and (report.spike.sample_shares or report.spike.module_shares),
         "history": has_curves,
+        "resume": outline.saved_work(report),
         "cause": report.cause in CAUSES,
     }
     sections = outline.PAGE_SECTIONS | ({"history": ("Readings", "History")} if len(report.history) == 1 else {})

@@ -9,7 +9,19 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from whynan.records import Batch, BatchField, Birth, Fix, KernelEvidence, Place, Report, Sample, Stop, SymptomRecord
+from whynan.records import (
+    Batch,
+    BatchField,
+    Birth,
+    Fix,
+    KernelEvidence,
+    Place,
+    Report,
+    Resume,
+    Sample,
+    Stop,
+    SymptomRecord,
+)
 from whynan.report.causes import CAUSES
 from whynan.support import secrets
 
@@ -62,7 +74,8 @@ def for_export(report: Report) -> Report:
         new if (new.edits, new.arguments) == (old.edits, old.arguments) else _without_patch(new)
         for old, new in zip(report.fixes, masked.fixes, strict=True)
     )
-    return dataclasses.replace(masked, fixes=fixes)
+    # The saved state stays behind, and its paths are this machine's.
+    return dataclasses.replace(masked, fixes=fixes, resume=Resume())
 
 
 def _without_patch(fix: Fix) -> Fix:

@@ -29,10 +29,6 @@ def _world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def own_rank() -> int:
-    return dist.get_rank() if _world_size() > 1 else 0
-
-
 def any_rank_saw_fault(watcher: Watcher, update: Any, saw_fault: bool) -> bool:
     """One flag per update, and only where ranks would otherwise part ways: on a skip, or with sharded gradients."""
     if update.engine is not None and not update.is_skipped:
@@ -135,6 +131,33 @@ class Meeting:
 
     def has_everyone(self) -> bool:
         return self.size == 1 or self._wait(lambda: self._count("arrived") >= self.size, _ABSENT_SECONDS)
+
+    def has_everyone_concluded(self) -> bool:
+        """Asked by the writer: whether all other ranks are waiting to hear from it. They may still be diagnosing."""
+        if not self.has_everyone():
+            return False
+        return self.size == 1 or self._wait(lambda: self._count("listening") >= self.size - 1, _WORKING_SECONDS)
+
+    def tell(self, topic: str, text: str) -> None:
+        """Only the first word on a topic counts."""
+        if self._store is not None and self.is_first_to(f"telling/{topic}"):
+            with contextlib.suppress(RuntimeError, OSError):
+                self._store.set(f"{self._prefix}text/{topic}", os.fsencode(text))
+                self._add(f"told/{topic}")
+
+    def hear(self, topic: str) -> str:
+        """From the writer. Empty if there is none."""
+        self._add("listening")
+        self._wait(lambda: self._count(f"told/{topic}") > 0 or not self._count("claimed"), _WORKING_SECONDS)
+        if self._store is not None and self._count(f"told/{topic}"):
+            with contextlib.suppress(RuntimeError, OSError):
+                return os.fsdecode(self._store.get(f"{self._prefix}text/{topic}"))
+        return ""
+
+    def gather(self, stage: str) -> None:
+        self._add(stage)
+        if self.size > 1 and not self._wait(lambda: self._count(stage) >= self.size, _WORKING_SECONDS):
+            raise TimeoutError("another rank did not write its part")
 
     def is_first_to(self, task: str) -> bool:
         return self._add(task) == 1

@@ -84,13 +84,23 @@ class Repeats:
         key = self._exposed.get(weight)
         return key if key is not None and has_nan(weight) else None
 
+    def with_skipped_items(self, key: str, report: Report) -> Report:
+        items = self._skipped_items.get(key, ())
+        indices, names = (index for index, _ in items if index is not None), (name for _, name in items if name)
+        return dataclasses.replace(report, skipped_items=tuple(indices), skipped_names=tuple(names))
+
+    def note_final(self, report: Report, filing: Filing) -> None:
+        self.seen |= {key: (report, filing) for key, (_, known) in self.seen.items() if known is filing}
+
     def count_again(self, key: str, across_ranks: int = 0) -> None:
         if key in self.seen:
-            report, filing = self.seen[key]
+            before, filing = self.seen[key]
+            report = self.with_skipped_items(key, before)
+            has_new_items = report != before
             report = dataclasses.replace(report, occurrences=max(report.occurrences + 1, across_ranks))
             self.seen[key] = report, filing
-            # At powers of two, so that a fault on every step does not mean a write on every step.
-            if report.occurrences.bit_count() == 1:
+            # A scheduler may end the job at any time. But a fault on every step must not mean a write on every step.
+            if has_new_items or report.occurrences.bit_count() == 1:
                 filing.write_report(report)
 
     def close(self) -> None:
@@ -98,9 +108,7 @@ class Repeats:
         for key, (report, filing) in self.seen.items():
             items = tuple(self._skipped_items.get(key, ()))
             if report.occurrences > 1 or items:
-                indices = tuple(index for index, _ in items if index is not None)
-                names = tuple(name for _, name in items if name)
-                filing.finish(dataclasses.replace(report, skipped_items=indices, skipped_names=names))
+                filing.finish(self.with_skipped_items(key, report))
                 place, times = f"{report.birth.file}:{report.birth.line}", plural(report.occurrences, "time")
                 say(f"the fault at {place} ({report.cause}) was seen {times}.{_skipped(items)}")
         self.seen.clear()

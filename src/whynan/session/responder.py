@@ -118,7 +118,7 @@ class Responder:
                 return
         if response.is_certain and response.ends_the_run:
             self._host.mark_fault()
-        response.report = bare_report(alarm, ranks.own_rank())
+        response.report = bare_report(alarm, torch_compat.own_rank())
         with swallowing():
             clock = clock_of(watcher, alarm)
             response.report = dataclasses.replace(
@@ -140,6 +140,8 @@ class Responder:
                 if response.policy == "pdb" and meeting.is_writer and response.diagnosis is not None:
                     from whynan.session import debugger
 
+                    if response.publication is not None:
+                        response.publication.print_ending(response.report)
                     debugger.debug(response.diagnosis)
         finally:
             if response.is_certain:
@@ -239,7 +241,7 @@ class Responder:
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):
             weights = "non-finite"
-        report = dataclasses.replace(report, rank=ranks.own_rank(), weights=weights, environment=environment)
+        report = dataclasses.replace(report, rank=torch_compat.own_rank(), weights=weights, environment=environment)
         response.report = report
         owned = None if diagnosis is None else diagnosis.state
         key = repeats.key_of(alarm, report, None if owned is None else owned.tensor)
@@ -259,9 +261,13 @@ class Responder:
             shutil.rmtree(response.folder, ignore_errors=True)
             response.folder = None
         if is_new:
-            from whynan.session.publishing import publish
+            from whynan.session.publishing import Publication
 
-            repeats.seen[key] = publish(response, self._host, self._watcher.settings, meeting.size, is_over_the_cap)
+            response.report = repeats.with_skipped_items(key, report)
+            response.publication = Publication(response, self._host, self._watcher.settings, is_over_the_cap)
+            repeats.seen[key] = response.report, response.publication.filing
+            response.publication.begin(meeting.size)
+            repeats.seen[key] = response.report, response.publication.filing
         elif meeting.is_writer:
             repeats.count_again(key, across_ranks)
             response.folder = repeats.seen[key][1].folder if key in repeats.seen else None
@@ -277,12 +283,18 @@ class Responder:
                 with torch_compat.without_modes():
                     recovery.restore(alarm, keeps_finite_buffers=policy == "skip")
                 response.policy = policy
-            if response.ends_the_run and meeting.is_writer and self._watcher.settings.save_state:
-                from whynan.session.last_state import save_last_state
+            if response.policy in (*ENDING_POLICIES, "raise") and self._host.trains_on:
+                from whynan.session.saving import Saving
 
-                with self._neutral():
-                    say(save_last_state(self._watcher, alarm, response.folder, response.report.weights == "diverged"))
+                with self._neutral(), self._watcher.progress.shown():
+                    resume = Saving(self._watcher, response, meeting).run()
+                if resume is not None:
+                    response.report = dataclasses.replace(response.report, resume=resume)
         finally:
+            if response.publication is not None:
+                with self._neutral():
+                    response.publication.finish(response.report)
+                    self.repeats.note_final(response.report, response.publication.filing)
             self._protect_files(response)
             meeting.part(response.folder)
             if response.refusal and meeting.is_writer:

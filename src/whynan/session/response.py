@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from whynan.capture.alarms import Alarm
 from whynan.records import Report
@@ -27,6 +27,8 @@ class Response:
     refusal: str = ""
     diagnosis: Diagnosis | None = None
     folder: Path | None = None
+    # A `Publication`, on the rank that writes the report.
+    publication: Any = None
     is_reported: bool = False
     # The run goes on only because the fault leaves training unharmed, so it still has to end as a failure.
     fails_the_run: bool = False

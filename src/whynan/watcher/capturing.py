@@ -58,7 +58,7 @@ def _tensors_in_reach(watcher: Watcher) -> Iterator[Tensor]:
 
 def clock_of(watcher: Watcher, alarm: Alarm) -> Clock:
     counts, optimizer = watcher.counts, _optimizer_behind(watcher, alarm)
-    notes, logged = watcher.optimizers.get(optimizer), logged_step(_frame_of(alarm))
+    notes, logged = watcher.optimizers.get(optimizer), logged_step(frame_of(alarm))
     past = [update for update in map(PastUpdate._make, watcher.history.updates) if update.step < counts.updates]
     if counts.counts_passes:
         return _with_resume(watcher, alarm, None, Clock(counts.step, tuple(range(counts.step)[-STEPS_KEPT:])))
@@ -70,7 +70,7 @@ def clock_of(watcher: Watcher, alarm: Alarm) -> Clock:
     return clock if notes.earlier_steps else _with_resume(watcher, alarm, optimizer, clock)
 
 
-def _frame_of(alarm: Alarm) -> FrameType:
+def frame_of(alarm: Alarm) -> FrameType:
     """The innermost one of the script's stack at the fault. After a crash, only the traceback still has that."""
     error = getattr(alarm.symptom, "error", None)
     frames = [frame for frame, _ in walk_tb(error.__traceback__)] if isinstance(error, BaseException) else []
@@ -85,7 +85,7 @@ def _with_resume(watcher: Watcher, alarm: Alarm, optimizer: Any, clock: Clock) -
         return clock
     loads = (notes.loaded for _, notes in provenance.modules.items())
     saved = [count for load in loads if load is not None and load.file is not None for count in load.file.counts]
-    counted = [count - since for count in step_counts.in_variables(_frame_of(alarm))]
+    counted = [count - since for count in step_counts.in_variables(frame_of(alarm))]
     # Scripts save the step that is done or the next, and a loop that has ended leaves its last.
     agreeing = [(stored, live) for stored in saved for live in counted if stored and abs(stored - live) <= 1]
     if agreeing:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 
 _NEVER = sys.maxsize
 
@@ -14,6 +15,8 @@ class Counts:
         self.updates = 0
         self.passes = 0
         self.hand_updates = 0
+        # When the first backward pass ended, by `time.monotonic`.
+        self.began = 0.0
         # From this step on, everything is copied and checked, whatever it costs.
         self.thorough_from = _NEVER
         # In the rerun of a divergence: the step at which it began.
@@ -48,6 +51,13 @@ class Counts:
 
     def count_pass(self) -> None:
         self.passes += 1
+        self.began = self.began or time.monotonic()
+
+    def leap_to(self, step: int) -> None:
+        if self.counts_passes:
+            self.passes = step
+        else:
+            self.updates = step
 
     def count_hand_update(self) -> None:
         self.hand_updates += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from whynan.backend.random_state import AllRandomStates, all_random_states
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
@@ -32,6 +33,11 @@ class PendingUpdate:
         # The last number that the script read from a tensor.
         self.last_reading = 0.0
         self.failed_test: FailedOwnTest | None = None
+        # As of the last update; or if a pass over a loader has begun or ended since, as of that.
+        self.random_at_start: AllRandomStates | None = None
+
+    def note_start(self) -> None:
+        self.random_at_start = all_random_states()
 
     def add_losses(self, losses: list[Loss]) -> None:
         self.losses, self.cleared_losses = self.losses[-_LOSSES_KEPT:] + losses, []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any
 
@@ -144,6 +144,23 @@ class Watcher:
     def announce_update(self) -> None:
         for callback in self._after_update:
             callback()
+        if self.settings.save_state and not self.settings.light:
+            self.pending.note_start()
+
+    def leap_to(self, step: int, iteration: int) -> None:
+        """In a rehearsal that goes on from a saved state, as if it had made the updates in between."""
+        for _, notes in self.optimizers.items():
+            notes.earlier_steps = iteration - notes.steps
+        self.counts.leap_to(step)
+        self.history.updates.clear()
+        self.start_new_tape(is_dropping=True)
+
+    def note_state_replaced(self, models: Iterable[Any]) -> None:
+        """By whynan itself, unheard."""
+        for _, notes in self.optimizers.items():
+            notes.needs_review = True
+        for module in models:
+            self.roots.forget_buffers_of(module)
 
     def forget_tensor(self, tensor: Tensor) -> None:
         """Drop every weak reference to `tensor`."""

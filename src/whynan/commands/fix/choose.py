@@ -15,8 +15,9 @@ from whynan.commands.fix.run import Checker
 from whynan.commands.fix.search import Healed, Healer, candidates, matching_readings
 from whynan.errors import UsageError
 from whynan.incident import store
-from whynan.launch import reruns
+from whynan.launch import reruns, starts
 from whynan.launch.rehearsals import Rehearsal, say_where_log_is, shown_command
+from whynan.launch.reruns import is_same_fault
 from whynan.records import Fix, Report
 from whynan.report import outline
 from whynan.source.patch import Patch
@@ -67,7 +68,7 @@ def choose_patch(folder: Path, request: Request) -> Patch | None:
             unchanged.with_fix(fixes[0])  # A refusal comes before any run.
         rehearsal = Rehearsal(failed.job, folder, request.allows_unfenced)
         checker = Checker(failed, rehearsal, report.rank, _SECONDS_TO_END if request.steps is None else 0.0)
-        return _checked(report, fixes, checker, unchanged, request, named)
+        return _checked(report, fixes, checker, unchanged, request, folder)
     best = next((fix for fix in fixes if fix.outcome != "no help"), None)
     if best is None or (request.applies and _doubt_about(best)):
         verdict = "no fix is enough by itself" if fixes else "there is no patch"
@@ -109,22 +110,31 @@ def _is_from_earlier_release(report: Report) -> bool:
 
 
 def _checked(
-    report: Report, fixes: list[Fix], checker: Checker, unchanged: Patch, request: Request, named: str
+    report: Report, fixes: list[Fix], checker: Checker, unchanged: Patch, request: Request, folder: Path
 ) -> Patch | None:
-    steps, fix_seconds = request.steps or STEPS, config.load().fix_seconds
+    steps, fix_seconds, named = request.steps or STEPS, config.load().fix_seconds, store.as_argument(folder)
     looks_again = _needs_rerun(report) and request.pick is None
     purpose = "to diagnose it in full" if looks_again else "to make sure that it fails"
     checker.rehearsal.announce(f"running {checker.rehearsal.shown_command} again as it is, {purpose}.")
     plan = checker.failed.plan_in_full(report, checker.failed.from_step) if looks_again else None
-    run = checker.run(unchanged, report.symptom.step + steps, fix_seconds if looks_again else 0, plan)
-    if run.fault is None or not _is_same_fault(report, run.fault):
+    # A patch to what ran at set-up would be overwritten by the saved state, and a rerun has to see the steps before.
+    for checker.start in starts.for_rehearsal(folder, report, may_jump=not looks_again):
+        say(f"  {checker.start.described()}")
+        run = checker.run(unchanged, report.symptom.step + steps, fix_seconds if looks_again else 0, plan)
+        if run.fault is not None and is_same_fault(report, run.fault, is_strict=run.has_jumped):
+            break
         other = "" if run.fault is None else f"it fails in another way: {_with_place(run.fault)}"
         say(f"  {printable(other or run.failure, 300) or 'the fault did not recur.'}")
         say_where_log_is(run.log, "  ")
+    else:
         say("so no patch can be judged, and nothing was changed.")
         if run.log.refusals:
             say("if a shell script makes that write, start the Python command in it with whynan, and check that run.")
         return None
+    assert run.fault is not None
+    if checker.start.jump is not None and not run.has_jumped:
+        say("  it resumed by itself, and failed before that.")
+        checker.start = checker.start._replace(jump=None)
     say(printable(f"  {_with_place(run.fault)}", 300))
     if looks_again and (candidates(run.fault) or not fixes):
         report, fixes = run.fault, candidates(run.fault)
@@ -141,14 +151,9 @@ def _checked(
     else:
         _say_how_it_went(run.fault, baseline, healed)
         _say_command(healed.patch, checker.failed)
+        if request.applies and healed.patch.files and outline.saved_work(report) and not healed.patch.arguments:
+            say(f"to go on with the job: whynan resume {named}")
     return None if healed is None else healed.patch
-
-
-def _is_same_fault(recorded: Report, again: Report) -> bool:
-    """The check tapes everything, so it may find a birth that the run did not. A job that resumes fails sooner."""
-    is_same_birth = (recorded.birth.file, recorded.birth.line) == (again.birth.file, again.birth.line)
-    is_same_step = recorded.symptom.step == again.symptom.step
-    return is_same_birth or is_same_step or recorded.cause in (*rerun_file.WITHOUT_BIRTH, again.cause)
 
 
 def _with_place(report: Report) -> str:
@@ -156,16 +161,17 @@ def _with_place(report: Report) -> str:
 
 
 def _say_how_it_went(unpatched: Report, baseline: Baseline, healed: Healed) -> None:
-    run = healed.run
+    run, reached = healed.run, outline.iteration_at(unpatched, healed.run.steps)
     if run.was_stopped:
-        say(f"  yes: the job was stopped after {plural(run.steps, 'step')}, with no fault.")
+        say(f"  yes: the job was stopped after {_steps(reached)}, with no fault.")
         say("  what it does after that, such as its last evaluation and saving, has not run. See --steps.")
     else:
-        say(f"  yes: the job ran to its end{f', in {_steps(run.steps)},' if run.steps else ''} with no fault.")
+        say(f"  yes: the job ran to its end{f', in {_steps(reached)},' if run.steps else ''} with no fault.")
     if reach_of(healed.fixes) == "training":
         say("  this patch changes the training, so look at your own metrics too.")
     elif baseline.healthy_steps and baseline.is_repeatable:
-        say(f"  the {_steps(baseline.healthy_steps)} before the fault had the same losses, up to rounding.")
+        which = "first {}" if run.has_jumped else "{} before the fault"
+        say(f"  the {which.format(_steps(baseline.healthy_steps))} had the same losses, up to rounding.")
     elif baseline.healthy_steps:
         say("  the job goes another way each time, so the steps before the fault were not compared.")
     say_where_log_is(run.log, "  ")
@@ -188,7 +194,8 @@ def _in_one_line(fix: Fix) -> str:
 def _loss_table(report: Report, healed: Healed) -> Iterator[str]:
     before = {reading.step: reading.loss for reading in report.history if reading.loss is not None}
     after = {r.step: r.loss for r in matching_readings(report, healed.run) if r.loss is not None}
-    known = sorted(step for step in before.keys() | after.keys() if step >= min(before, default=0))
+    first = min(before, default=0)
+    known = sorted(step for step in before.keys() | after.keys() if step >= first)
     if not after:
         return
     failing = max(before, default=0)
@@ -225,5 +232,6 @@ def _other_ways(report: Report) -> str:
     has_loader = report.batch is not None and report.batch.loader is not None and report.cause == "empty-reduction"
     # Where no item is listed, too many fail, or none by itself.
     has_items = has_loader or any(fix.items for fix in report.fixes)
-    can_skip = report.stage == "training" and has_items and report.cause != "ragged-batch"
+    can_skip = report.stage == "training" and has_items and report.symptom.kind in ("loss", "gradient", "buffer")
+    can_skip &= report.weights in ("intact", "restored") and report.onset is None
     return f"{skip if can_skip else ''}Usual cures: whynan explain {printable(report.cause)}"

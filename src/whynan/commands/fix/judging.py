@@ -24,7 +24,7 @@ class Baseline:
 
     def __init__(self, report: Report, run: CheckedRun) -> None:
         assert run.fault is not None
-        self._fault = run.fault
+        self.fault = run.fault
         self.run, self.failing_step = run, run.fault.symptom.step
         self._has_diverged = report.onset is not None or report.cause == "divergence"
         self._is_in_half = report.birth.dtype in ("float16", "bfloat16")
@@ -32,6 +32,8 @@ class Baseline:
         self._healthy = [
             [reading for reading in readings if reading.step < run.fault.step] for readings in run.readings.values()
         ]
+        # After a jump, the job's first steps say nothing of what is usual at its fault.
+        self._before_jump = [each for each in report.history if each.step < report.step] if run.has_jumped else []
         recorded = {reading.step: reading.loss for reading in report.history}
         pairs = ((recorded.get(r.step), r.loss) for readings in self._healthy for r in readings)
         # If it goes another way each time, two runs cannot be compared step by step. One that resumes has no twin.
@@ -40,17 +42,19 @@ class Baseline:
 
     @property
     def healthy_steps(self) -> int:
-        return max(map(len, self._healthy), default=0)
+        return max((sum(reading.loss is not None for reading in each) for each in self._healthy), default=0)
 
     def complaint(self, run: CheckedRun, fixes: tuple[Fix, ...]) -> str:
         reach = reach_of(fixes)
         for at, patched in enumerate(run.readings.values()):
             healthy = self._healthy[at] if at < len(self._healthy) else []
+            recent = self._before_jump if len(self._healthy) == 1 and self._before_jump else healthy
             if reach == "training":
-                complaint = loss_range.complaint(patched, _allowing(Usual.of(r.loss for r in healthy), fixes[0]))
+                judged = patched[len(healthy) :] if self._before_jump else patched
+                complaint = loss_range.complaint(judged, _allowing(Usual.of(r.loss for r in recent), fixes[0]))
                 complaint = complaint or (loss_range.relapse(patched) if self._has_diverged else "")
             else:
-                usual = _allowing(Usual.of(r.loss for r in healthy[-_RECENT_STEPS:]), fixes[0])
+                usual = _allowing(Usual.of(r.loss for r in recent[-_RECENT_STEPS:]), fixes[0])
                 complaint = self._departure(healthy, patched, reach) or loss_range.complaint(
                     patched[len(healthy) :], usual
                 )
@@ -70,7 +74,7 @@ class Baseline:
             share = abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss))
             if not share <= max(rounding, _DRIFT * largest):
                 change = f"from {old.loss:.6g} to {new.loss:.6g}"
-                step = outline.iteration_at(self._fault, old.step)
+                step = outline.iteration_at(self.fault, old.step)
                 return f"it changes a healthy step: the loss of step {step} goes {change}"
             largest = max(largest, share)
         return ""

@@ -20,6 +20,7 @@ from whynan.incident import store
 from whynan.launch.job_log import JobLog
 from whynan.launch.rehearsals import Rehearsal
 from whynan.launch.reruns import FailedJob
+from whynan.launch.starts import Start
 from whynan.records import Reading, Report
 from whynan.source.patch import Patch
 from whynan.support.secrets import masked
@@ -42,6 +43,9 @@ class CheckedRun:
     # The watched processes ended well, whatever became of a shell script around them.
     ended_well: bool = False
     fault: Report | None = None
+    has_jumped: bool = False
+    # The files that it read tensors from before it began to train.
+    loaded: list[str] = field(default_factory=list)
     # The patched files that no process read.
     unused: list[Path] = field(default_factory=list)
 
@@ -64,6 +68,7 @@ class Checker:
     def __init__(self, failed: FailedJob, rehearsal: Rehearsal, rank: int, seconds_past: float) -> None:
         self._seconds_past = seconds_past
         self.failed, self.rehearsal, self._rank = failed, rehearsal, rank
+        self.start = Start("as it would by itself")
 
     def run(
         self, patch: Patch, last_step: int, fix_seconds: float, plan: Plan | None = None, on_fault: Policy = "stop"
@@ -83,7 +88,7 @@ class Checker:
             if reached_at and time.monotonic() - reached_at[0] > stopping.CLEAN_UP_SECONDS:
                 child.terminate()  # Only a worker has ended, and its parent would wait for ever.
 
-        plan = plan or self.failed.plan()
+        plan = self.start.applied_to(plan or self.failed.plan())
         command = patch.command_for(plan.job.command) or plan.job.command
         plan = plan._replace(job=plan.job._replace(command=command), last_step=last_step)
         plan = plan._replace(seconds_past_last_step=self._seconds_past)
@@ -98,6 +103,7 @@ class Checker:
                 raise KeyboardInterrupt
             run = CheckedRun(status, log, losses.readings, losses.steps, was_stopped, was_watched)
             run.ended_well = marks.is_left(scratch, marks.ENDED_WELL) and not marks.is_left(scratch, marks.ENDED_BADLY)
+            run.has_jumped, run.loaded = marks.is_left(scratch, marks.JUMPED), marks.loaded(scratch)
             run.unused = [path for at, path in enumerate(patched) if not marks.is_left(scratch, marks.was_read(at))]
             if any(Path(scratch).glob("*/report.json")):
                 run.fault = store.read_report(store.locate(None, Path(scratch)))

@@ -89,7 +89,8 @@ class Healer:
         if not run.was_watched:
             return "no process of the job was watched"
         if run.steps < failing_step:
-            return f"the job ended after {plural(run.steps, 'step')}, before the step that failed"
+            steps = plural(outline.iteration_at(self._baseline.fault, run.steps), "step")
+            return f"the job ended after {steps}, before the step that failed"
         return self._baseline.complaint(run, fixes)
 
     def _is_progress(self, fixes: tuple[Fix, ...], fault: Report, run: CheckedRun) -> bool:

@@ -30,6 +30,8 @@ def leads_of(script: UserFile, node: ast.expr, project: Sequence[UserFile]) -> L
         seen.add(node)
         if is_literal(node):
             leads.literals.append((script, node, name))
+        elif isinstance(node, ast.Name) and _is_counter(script, node):
+            continue
         elif isinstance(node, ast.Name):
             values = list(_values_of_variable(script, node, project))
             waiting += ((holder, value, node.id) for holder, value in values)
@@ -45,6 +47,13 @@ def leads_of(script: UserFile, node: ast.expr, project: Sequence[UserFile]) -> L
         elif not _is_of_torch(script, node):
             leads.keys.append(key)
     return leads
+
+
+def _is_counter(script: UserFile, name: ast.Name) -> bool:
+    """The number that it starts from chooses nothing."""
+    changes = (node for node in script.nodes if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add))
+    bindings = scopes.variable_of(script.site, name).bindings
+    return any(change.target in bindings for change in changes)
 
 
 def _key_read_by(node: ast.expr) -> str | None:

@@ -14,6 +14,7 @@ from whynan.source.settings import files, flags
 from whynan.source.settings.following import leads_of
 from whynan.source.settings.setting import InFile, Scalar, Setting
 from whynan.source.syntax import callee, is_literal
+from whynan.source.text_file import TextFile
 from whynan.source.user_file import UserFile, scripts_at
 from whynan.support.sites import IS_USER_FILE, Site
 
@@ -81,12 +82,20 @@ class Project:
 
     @functools.cached_property
     def _in_files(self) -> list[InFile]:
+        return [setting for file in self._configurations for setting in files.scalars_in(file)]
+
+    def file_names(self) -> list[str]:
+        """Of its code and its configuration."""
+        return [file.name for file in (*self.scripts, *self._configurations)]
+
+    @functools.cached_property
+    def _configurations(self) -> list[TextFile]:
         constants = (node for script in self.scripts for node in script.nodes if isinstance(node, ast.Constant))
         words = [node.value for node in constants if isinstance(node.value, str)]
         words += (part for argument in sys.argv[1:] for part in argument.split("="))
         paths = [word for word in words if 0 < len(word) <= _LONGEST_PATH and word.isprintable()]
         folders = [Path(places.START_FOLDER), *(Path(script.site[0].co_filename).parent for script in self.scripts)]
-        return [setting for file in files.named_by(paths, folders) for setting in files.scalars_in(file)]
+        return files.named_by(paths, folders)
 
     def _in_code(self, key: str) -> Iterator[Setting]:
         """Of the first kind that has the key: what a call or a table gives, and then the defaults."""

@@ -32,12 +32,16 @@ class LoaderHooks:
 
     def install(self, patches: Patches) -> None:
         watcher, iterator = self.watcher, torch_compat.LoaderIterator
-        patches.wrap(DataLoader, "__iter__", lambda original: paused_hook(watcher, original))
+        patches.wrap(DataLoader, "__iter__", lambda original: paused_hook(watcher, original, self._beginning))
         patches.wrap(DataLoader, "__init__", lambda original: noting_hook(watcher, original, self._built))
         patches.wrap(iterator, "__init__", lambda original: noting_hook(watcher, original, self._started))
         patches.wrap(iterator, torch_compat.NEXT_INDEX, lambda original: noting_hook(watcher, original, self._indexed))
         patches.wrap(iterator, "__next__", self._next_hook)
         patches.wrap(torch_compat.MapFetcher, "fetch", self._fetch_hook)
+
+    def _beginning(self, *_: Any) -> None:
+        if not self.watcher.tapes.current.passes:
+            self.watcher.pending.note_start()
 
     def _built(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         loader = args[0]
@@ -67,13 +71,14 @@ class LoaderHooks:
             try:
                 batch = original(iterator)
                 if is_heard:
-                    self._fail_open(self._delivered, iterator, batch)
+                    batch = self._fail_open(self._delivered, iterator, batch)
                 return batch
             except BaseException as error:
                 hide_frame(error)
                 if is_heard and isinstance(error, StopIteration):
                     with watcher.fail_open:
                         self.loaders.note_end(iterator)
+                        self._beginning()
                         # What follows the loop is not what follows each of its steps.
                         watcher.stretches.end()
                 elif is_heard and isinstance(error, Exception):
@@ -85,17 +90,20 @@ class LoaderHooks:
 
         return next_batch
 
-    def _fail_open(self, action: Any, iterator: Any, outcome: Any) -> None:
+    def _fail_open(self, action: Any, iterator: Any, outcome: Any) -> Any:
         with self.watcher.fail_open:
             fetch = self.loaders.describe(iterator, user_site(sys._getframe(2)), self.watcher.counts.step)
             if fetch is not None:
-                action(fetch, outcome)
+                return action(fetch, outcome)
+        return outcome
 
     def _failed(self, fetch: Any, error: Exception) -> None:
         self.loaders.failure = fetch, id(error)
 
-    def _delivered(self, fetch: Any, batch: Any) -> None:
+    def _delivered(self, fetch: Any, batch: Any) -> Any:
         watcher = self.watcher
+        if self.loaders.feeder is not None:
+            fetch, batch = self.loaders.feeder(fetch, batch)
         with torch_compat.without_function_modes():
             fields = list(tensors_by_path(batch, "batch", objects=2))[:_FIELDS_KEPT]
             fetch.notes.inputs.note(fields)
@@ -105,6 +113,7 @@ class LoaderHooks:
             watcher.tapes.take_as_input(tensor, BatchPart(fetch, name, siblings))
         watcher.tapes.current.has_batch = True
         watcher.stretches.begin(fetch.notes)
+        return batch
 
     def _fetch_hook(self, original: Any) -> Any:
         def fetch(fetcher: Any, indices: Any) -> Any:

@@ -34,6 +34,7 @@ from whynan.backend.tensors import (
 from whynan.capture import step_counts
 from whynan.capture.frameworks import calling_framework
 from whynan.capture.provenance import CastOverflow, Load, LoadedFile, Write, building_site
+from whynan.channel import marks
 from whynan.support.excerpts import printable
 from whynan.support.import_hooks import when_imported
 from whynan.support.numbers import plural
@@ -201,6 +202,8 @@ class SetupHooks:
             if isinstance(path, str | os.PathLike):
                 file = LoadedFile(os.fsdecode(path), calling_site(), step_counts.in_checkpoint(loaded))
                 self.provenance.note_file(file, tensors_by_path(loaded, objects=0))
+                if not self.watcher.counts.passes and self.watcher.shared_folder is not None:
+                    marks.leave_loaded(self.watcher.shared_folder, file.path)
 
         return finish
 
