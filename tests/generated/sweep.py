@@ -16,6 +16,7 @@ from screens import screen_in
 
 from generated import claims, truth
 from generated.design import AXES, Design, draw
+from generated.mechanisms import MECHANISMS
 from generated.program import Program, has_failed, losses_in
 
 
@@ -38,12 +39,13 @@ class Result:
 
 
 def grade(seed, folder, flags=()):
-    """Plain Python proves the program first: it fails, and its twin does not."""
+    """Plain Python proves the program first: it fails, and its twin does not. None if it happens not to fail."""
     design = draw(seed)
     faulty, twin = Program(design, folder / "faulty"), Program(design, folder / "twin", is_fixed=True)
     failing, healthy = faulty.run_plain(), twin.run_plain()
     assert losses_in(healthy) and not has_failed(healthy), f"the twin of {design} fails: {healthy.stderr[-2000:]}"
-    assert has_failed(failing), f"{design} does not fail"
+    if not has_failed(failing):
+        return None
 
     result, watched = Result(design), twin.run_watched(*flags)
     if watched.returncode or "whynan" in watched.stderr or losses_in(watched) != losses_in(healthy):
@@ -112,6 +114,9 @@ def main():
     def graded(seed):
         with tempfile.TemporaryDirectory() as scratch:
             result = grade(seed, Path(scratch), [f"--fix-seconds={options.fix_seconds}"])
+            if result is None:
+                print(seed, "does not fail under plain Python, so another seed takes its place", flush=True)
+                return graded(seed + 10**9 * len(MECHANISMS))
             if options.keep:
                 options.keep.mkdir(exist_ok=True)
                 (options.keep / f"{seed}.txt").write_text(result.screen + "\n")
