@@ -116,8 +116,8 @@ def test_under_lightning_the_resumed_job_ends_as_lightnings_own_resume_does(bad,
     resume = fail(tmp_path, job(LIGHTNING.replace("CALLBACKS", "callbacks=[every]"), bad=bad), "resumed")
     assert (Path(resume["checkpoint"]).name, resume["steps_back"]) == ("step=10.ckpt", 0)
     succeed(run_whynan, "fix", "--apply", "--check", cwd=tmp_path)
-    resumed = succeed(run_whynan, "resume", cwd=tmp_path)
     own = succeed(run_python, "train.py", "own", cwd=tmp_path, variables={"OWN": resume["checkpoint"]})
+    resumed = succeed(run_whynan, "resume", cwd=tmp_path)
     assert resumed.stdout.split("trained")[1:] == own.stdout.split("trained")[1:] and "trained 9" not in own.stdout
     torch.testing.assert_close(torch.load(tmp_path / "resumed"), torch.load(tmp_path / "own"))
 

@@ -87,7 +87,8 @@ class Jumper:
         (ended,) = watcher.tapes.earlier[-1:] or [watcher.tapes.current]
         used = [fetch for fetch, _ in failing_step.training_batches(ended)]
         has_fed_all = not self._step["batches"] and (self._last_fed is None or any(f is self._last_fed for f in used))
-        if self._leaps and has_fed_all:
+        # An update by hand is heard of only once the next step has begun, which then is not the failing one yet.
+        if self._leaps > watcher.counts.counts_passes and has_fed_all:
             self._leaps = _MOST_LEAPS
             return
         self._training_loaders = [fetch.notes for fetch in used]
@@ -108,9 +109,10 @@ class Jumper:
         self._leaps += 1
         if self._state.framework is not None:
             self._state.framework.count_on_from(jump.iteration)
-        _set_counters(frame, self._step["counters"])
-        for counting in self._ranges:
-            counting.go_to(self._step["loop"]["value"], back=max(0, self._step["loop"]["passes"] - 1))
+        if self._leaps == 1 or not watcher.counts.counts_passes:
+            _set_counters(frame, self._step["counters"])
+            for counting in self._ranges:
+                counting.go_to(self._step["loop"]["value"], back=max(0, self._step["loop"]["passes"] - 1))
         watcher.loaders.feed_from(self._fed)
         watcher.leap_to(jump.step, jump.iteration)
         marks.leave(self._folder, marks.JUMPED)

@@ -35,9 +35,14 @@ class PendingUpdate:
         self.failed_test: FailedOwnTest | None = None
         # As of the last update; or if a pass over a loader has begun or ended since, as of that.
         self.random_at_start: AllRandomStates | None = None
+        self._random_after_backward: AllRandomStates | None = None
 
     def note_start(self) -> None:
-        self.random_at_start = all_random_states()
+        self.random_at_start, self._random_after_backward = self._random_after_backward or all_random_states(), None
+
+    def note_backward_before_hand_update(self) -> None:
+        """Such an update is heard of only when the next step has begun, and has drawn its batch."""
+        self._random_after_backward = all_random_states()
 
     def add_losses(self, losses: list[Loss]) -> None:
         self.losses, self.cleared_losses = self.losses[-_LOSSES_KEPT:] + losses, []

@@ -134,6 +134,8 @@ class Watcher:
     def end_backward_pass(self, tape: Tape) -> None:
         self.counts.count_pass()
         self.pending.forget_clipping()
+        if self.counts.counts_passes and self.settings.save_state:
+            self.pending.note_backward_before_hand_update()
         tape.passes += 1
         tape.calls_before_backward = len(tape.training_calls)
         tape.gradients_read.clear()
