@@ -93,7 +93,7 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
     chain = slicing.follow(trace, *reproduction.symptom)
     if capture.alarm.tentative and false_alarms.is_harmless(capture, trace, chain):
         return None
-    chain = births.from_first_faulty_kernel(trace, chain)
+    chain = births.from_first_faulty_kernel(trace, births.from_own_rank(capture, trace, chain))
     blame = births.blame(capture, trace, chain)
     if blame.birth is not None and fast_path.is_at_fault(reproduction, blame.birth.point.op):
         blame = replace(blame, cause="kernel", reason=Reason("fast path"), kernel=None, guilty=None)

@@ -64,7 +64,8 @@ def test_finds_the_numpy_line_in_the_dataset_with_the_same_augmentation(workers)
     random.seed(1)
     numpy.random.seed(1)
     torch.manual_seed(1)
-    # A `watch` block reaches forked workers only.
+    if workers and sys.platform == "win32":
+        pytest.skip("a `watch` block reaches forked workers only")
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     report = diagnose(fit(nn.Linear(4, 1), lambda: DataLoader(Crops(), 4, **options)))
     assert (report.phase, report.cause, report.birth.expression) == ("data", "zero-division", "crop / crop.max()")

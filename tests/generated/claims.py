@@ -63,7 +63,11 @@ def _when_it_showed(program, step):
     design = program.design
     # A divergence takes some steps, a scaler some to give up, and a large update shows in the step after it.
     is_later = design.mechanism.is_of_updates or (design.loop == "scaler" and design.mechanism.phase == "backward")
-    return design.iteration <= _number(step) <= (design.last_step if is_later else design.iteration)
+    return (
+        design.iteration - truth.is_fetched_ahead(design)
+        <= _number(step)
+        <= (design.last_step if is_later else design.iteration)
+    )
 
 
 @claim(r"whynan: step NUMBER (?:went|could not)")

@@ -45,7 +45,14 @@ def iteration_of(design):
     is_cached = design.route == "cache" and (design.is_ahead or design.mechanism.cause == "uninitialized")
     if design.mechanism.cause == "divergence" or is_cached:
         return None
+    if is_fetched_ahead(design):
+        return max(0, design.iteration - 1) if design.updates else design.iteration
     return 0 if is_at_set_up(design) else design.iteration
+
+
+def is_fetched_ahead(design):
+    """Lightning reads a loader of unknown length one batch ahead, so the crash comes a step early."""
+    return (design.mechanism.cause, design.loop, design.data) == ("ragged-batch", "Lightning", "iterable")
 
 
 def is_at_set_up(design):

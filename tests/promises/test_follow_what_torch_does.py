@@ -4,7 +4,6 @@ import importlib.util
 
 import pytest
 
-pytestmark = pytest.mark.xfail(reason="issue 26", raises=AssertionError)
 NO_FIXES = "--fix-seconds=0"
 
 

@@ -23,7 +23,7 @@ def inner_optimizer(engine: Any) -> Any:
 
 def loss_scale(engine: Any) -> float | None:
     """None if it does not scale the loss."""
-    return float(engine.optimizer.cur_scale) if engine.fp16_enabled() else None
+    return float(engine.optimizer.loss_scale) if engine.fp16_enabled() else None
 
 
 def has_skipped(engine: Any) -> bool:

@@ -583,3 +583,36 @@ def items_being_collated(frame: FrameType) -> list[Any] | None:
 def own_rank() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """Those of an FSDP1 wrapper: over which it shards, and with hybrid sharding over which it replicates."""
+    is_wrapper = type(module).__name__ == "FullyShardedDataParallel"
+    groups = (vars(module).get(name) for name in ("process_group", "_inter_node_pg") if is_wrapper)
+    return [group for group in groups if group is not None]
+
+
+def scaler_state(scaler: Any) -> list[torch.Tensor]:
+    """What its `update` writes to."""
+    return [scaler._scale, scaler._growth_tracker]
+
+
+def is_offloading_saved_tensors() -> bool:
+    """Whether hooks such as `save_on_cpu` are on. Those of activation checkpointing belong to one graph only."""
+    hooks = _top_saved_tensors_hooks(True)
+    return hooks is not None and "checkpoint" not in getattr(hooks[0], "__module__", "")
+
+
+# Older releases cannot be asked.
+_top_saved_tensors_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+
+
+def is_placeholder_among(types: Any) -> bool:
+    """Whether an operator runs on the fake tensors of a tracer, or under its mode."""
+    is_tracing = any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    return is_tracing or any(kind.__name__ in ("FakeTensor", "FunctionalTensor") for kind in types)
+
+
+def function_of_node(node: Any) -> type:
+    """The custom Function whose backward this autograd node runs."""
+    return node._forward_cls  # type: ignore[no-any-return]

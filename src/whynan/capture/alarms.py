@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
+from whynan.backend.random_state import AllRandomStates
 from whynan.backend.structures import Slot
 from whynan.capture.snapshots import UpdateSnapshot
 from whynan.capture.symptoms import Symptom
@@ -39,6 +40,14 @@ class Answer(enum.Enum):
     def after(error: BaseException) -> Answer:
         """The update was not made, since this was raised."""
         return Answer.dropping(error.report) if isinstance(error, Fault) else Answer.SKIP
+
+
+class Lag(NamedTuple):
+    """Of an update that was judged late, when the script had gone on by one step."""
+
+    # These put its rates, schedulers and scaler back.
+    undo: list[Callable[[], object]]
+    random_at_start: AllRandomStates | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +82,7 @@ class Alarm:
     first_skip: Alarm | None = None
     # A tape holds large modules weakly. These must last until an alarm that is raised later has been diagnosed.
     kept_alive: Sequence[Any] = ()
+    lag: Lag | None = None
 
     @property
     def is_after_update(self) -> bool:

@@ -12,6 +12,10 @@ from whynan.backend import torch_compat
 from whynan.support.sites import Site
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
+_ATTENTION = tuple(
+    (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
+    for name in ("flash", "mem_efficient", "math", "cudnn")
+)
 
 
 class Context(NamedTuple):
@@ -21,6 +25,9 @@ class Context(NamedTuple):
     inference: bool = False
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     autocast_site: Site | None = None
+    # Which kernels `sdpa_kernel` allowed, if not all; and whether what backward needs was kept off the device.
+    attention: tuple[bool, ...] = ()
+    offloads: bool = False
 
 
 WITH_GRAD = Context(grad=True)
@@ -33,6 +40,26 @@ def current_context(autocast_site: Site | None) -> Context:
     if autocast or inference:
         return Context(grad, inference, autocast, autocast_site if autocast else None)
     return WITH_GRAD if grad else NO_GRAD
+
+
+def with_choices(context: Context) -> Context:
+    """For a call that may run many operators. These cost too much to ask for at every small one."""
+    attention, offloads = (
+        tuple([is_allowed() for is_allowed, _ in _ATTENTION]),
+        torch_compat.is_offloading_saved_tensors(),
+    )
+    return context if all(attention) and not offloads else context._replace(attention=attention, offloads=offloads)
+
+
+@contextlib.contextmanager
+def choices_as_in(context: Context) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for (is_allowed, allow), wanted in zip(_ATTENTION, context.attention, strict=False):
+            undo.callback(allow, is_allowed())
+            allow(wanted)
+        if context.offloads:
+            undo.enter_context(torch.autograd.graph.save_on_cpu())
+        yield
 
 
 def active_autocast() -> tuple[tuple[str, torch.dtype], ...]:

@@ -126,7 +126,14 @@ class Provenance:
         self.last_load_step, self.has_loaded_file = -1, False
         # By storage: the file that a tensor was read from, and its key there.
         self._files: WeakIdMap[tuple[LoadedFile, str]] = WeakIdMap()
+        # The storages into which another rank sends.
+        self.received: WeakIdMap[bool] = WeakIdMap()
         self.numpy = NumpyWarnings()
+
+    def note_received(self, tensor: Tensor) -> None:
+        if has_storage(tensor):
+            self.received.set(tensor.untyped_storage(), True)
+            self.writes.discard(tensor.untyped_storage())
 
     def of_module(self, module: Any) -> ModuleNotes:
         return self.modules.ensure(module, ModuleNotes)

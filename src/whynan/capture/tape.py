@@ -219,6 +219,11 @@ class Tape:
                     self._copied[(torch_compat.storage_id(alias),)] = False
             self.overwritten = [pair for pair in self.overwritten if pair[0].nbytes < _LARGE_BYTES]
 
+    def let_go_after_all(self) -> None:
+        """It was kept for an alarm that has not come."""
+        self.is_evidence = False
+        self.let_go_of_inputs()
+
     def written_parameters(self) -> list[Tensor]:
         return _alive(self.written.values())
 

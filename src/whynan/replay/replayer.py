@@ -21,7 +21,7 @@ from whynan.backend.random_state import set_random_state
 from whynan.backend.structures import Slot, tensors_in, thaw
 from whynan.capture import calls
 from whynan.capture.capture import Capture
-from whynan.capture.context import Context, autocast_as
+from whynan.capture.context import Context, autocast_as, choices_as_in
 from whynan.capture.history import named_inputs
 from whynan.capture.tape import Entry, Tape
 from whynan.records import Phase
@@ -155,6 +155,8 @@ class Replayer:
         for slot, offset in self._escapes.get((id(tape), number), ()):
             self._slots.catch(slot, first_node + offset)
         returned = self._run(entry.context, function, args, kwargs)
+        if entry.kind == calls.PURE and calls.name_of(function) in ("to", "cuda"):
+            returned = self._slots.as_it_was_moved(tape, number, args[0], returned)
         if number in tape.training_calls or number in tape.evaluation_calls:
             undo_mode.note_model_output(returned)
         if entry.kind == calls.BACKWARD:
@@ -204,6 +206,7 @@ class Replayer:
             torch.autograd.set_multithreading_enabled(False),
             torch.set_grad_enabled(context.grad),
             autocast_as(self._variation.autocast(context.autocast)),
+            choices_as_in(context),
             torch_compat.with_function_modes(),
             self._variation.intercepting(self._replay_context),
             self._undo_mode,
@@ -294,6 +297,11 @@ class Replayer:
         if threading.get_ident() in self._bystanders:
             return original(*args, **kwargs)
         return self._undo_mode.apply_function(original, args, kwargs)
+
+    def apply_backward(self, original: Any, args: tuple[Any, ...]) -> Any:
+        if threading.get_ident() in self._bystanders:
+            return original(*args)
+        return self._undo_mode.apply_backward(original, args)
 
     def call_script(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = None if threading.get_ident() in self._bystanders else torch_compat.python_behind(args[0])

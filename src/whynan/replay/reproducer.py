@@ -163,6 +163,7 @@ class Reproducer:
             if slot in computed and slot in result.values
         ]
         are_comparable = alarm.snapshot is None and self.variation is None and not result.is_local_to_rank
+        are_comparable &= alarm.lag is None  # The gradients are the next step's by now.
         if has_gradients and are_comparable and type(alarm.symptom) is BadGradient:
             # This optimizer's only: another network may hold older gradients too.
             own = ((result.sandbox.gradients.get(id(p)), p.grad) for p in parameters_of(alarm.optimizer))

@@ -76,6 +76,21 @@ class Slots:
             values[slot] = self._version_in_replay(slot, held, tensor)
         return values[slot]
 
+    def as_it_was_moved(self, tape: Tape, number: int, source: Any, moved: Any) -> Any:
+        """A prefetcher refills the host's buffer, even through NumPy. The device's copy still has the step's batch."""
+        entry = Entry._make(tape.entries[number])
+        is_held = isinstance(source, Tensor) and entry.args[0] in tape.held and source.is_cpu and not moved.is_cpu
+        if not is_held or self._variation.changes_values:
+            return moved
+        try:
+            held, kept = _survivor(tape, Slot(tape.results_of(number)[0]))
+        except (Missing, IndexError):
+            return moved
+        if same_bits(kept, moved):
+            return moved
+        self._undo_mode.note_held(kept, held)
+        return kept.detach()
+
     def _version_in_replay(self, slot: Slot, held: Held, tensor: Tensor) -> Tensor:
         """The replay's own version of a held tensor if it made the same one, which joins up graph and trace."""
         if held.live:

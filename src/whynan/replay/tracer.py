@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -191,10 +192,24 @@ class Tracer(UndoMode):
         # The Function's own autograd node is the next to be made.
         self.where.node_numbers.append(torch_compat.next_node_number() + 1)
         self.where.node_makers.append(op)
+        return self._as_one_if_native(op, lambda: original(*args, **kwargs))
+
+    def apply_backward(self, original: Any, args: tuple[Any, ...]) -> Any:
+        """The same for its backward. That cannot be run again, since the node's saved tensors are freed after it."""
+
+        def backward(*_: Any) -> None:
+            raise RuntimeError("a custom backward runs only inside its graph")
+
+        function = MethodType(backward, torch_compat.function_of_node(args[0]))
+        with torch_compat.without_modes():
+            op = self._begin_op(function, traits_of(function), args[1:], {}, self.where.locate())
+        return self._as_one_if_native(op, lambda: original(*args))
+
+    def _as_one_if_native(self, op: Op, run: Callable[[], Any]) -> Any:
         op.is_native = True
         self._functions.append((len(self.trace.ops), op))
         try:
-            result = original(*args, **kwargs)
+            result = run()
         finally:
             self._functions.pop()
         with torch_compat.without_modes():

@@ -51,6 +51,8 @@ class UndoMode(torch_compat.EagerDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch_compat.is_placeholder_among(types):
+            return func(*args, **kwargs)  # torch is tracing a function, as flex attention does its `score_mod`.
         if any(torch_compat.has_own_dispatch(kind) for kind in types):
             return NotImplemented  # The subclass makes plain operators of it, and those come back here.
         traits = traits_of(func)
@@ -145,6 +147,9 @@ class UndoMode(torch_compat.EagerDispatchMode):
 
     def apply_function(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return original(*args, **kwargs)
+
+    def apply_backward(self, original: Any, args: tuple[Any, ...]) -> Any:
+        return original(*args)
 
 
 def copy_on_host(tensor: Tensor) -> Tensor:

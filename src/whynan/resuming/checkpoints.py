@@ -18,9 +18,9 @@ _MARKS = ("trainer_state.json", "random_states_0.pkl", ".metadata")
 _OPTIMIZERS_IN_TURN, _MOST_LISTED = 8, 50
 
 
-def of_job(watcher: Watcher, report: Report) -> list[Checkpoint]:
-    """Oldest first."""
-    now, last_good = outline.symptom_step(report), _last_good_step(report)
+def of_job(watcher: Watcher, report: Report, steps_ahead: int) -> list[Checkpoint]:
+    """Oldest first. `steps_ahead` updates have been counted since the fault."""
+    now, last_good = outline.symptom_step(report) + steps_ahead, _last_good_step(report)
     in_turn = {update[5] for update in list(watcher.history.updates)[-_OPTIMIZERS_IN_TURN:]}
     updates = {notes.serial: notes.steps for _, notes in watcher.optimizers.items() if notes.serial in in_turn}
     updates[0] = watcher.counts.step

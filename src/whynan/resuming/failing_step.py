@@ -11,6 +11,7 @@ import numpy
 
 from whynan.backend.random_state import AllRandomStates
 from whynan.capture import step_counts
+from whynan.capture.alarms import Alarm
 from whynan.capture.batches import BatchPart, Fetch
 from whynan.capture.tape import Entry, Tape
 from whynan.replay.refetch import random_states_for
@@ -23,15 +24,19 @@ def file_name(rank: object) -> str:
     return f"failing-step-{rank}.pt"
 
 
-def record(watcher: Watcher, tape: Tape, frame: FrameType | None) -> dict[str, Any]:
+def record(watcher: Watcher, alarm: Alarm, frame: FrameType | None) -> dict[str, Any]:
     """Loadable with `weights_only=True`."""
-    at_start = watcher.pending.random_at_start
+    tape, ahead = alarm.tape, alarm.lag is not None
+    at_start = watcher.pending.random_at_start if alarm.lag is None else alarm.lag.random_at_start
+    loop = _counting_loop(frame, tape)
     return {
         "random": {} if at_start is None else loadable.of_random_states(at_start),
         "random at model": {} if at_start is None else loadable.of_random_states(_at_first_call(tape, at_start)),
         "batches": [_of_batch(watcher, *pair) for pair in training_batches(tape)],
-        "counters": {name: table[key] for name, _, table, key in counters(frame)},
-        "loop": _counting_loop(frame, tape),
+        "counters": {
+            name: table[key] - (ahead and not key.endswith("epoch")) for name, _, table, key in counters(frame)
+        },
+        "loop": loop and loop | {"value": loop["value"] - ahead * max(tape.passes, 1)},
     }
 
 

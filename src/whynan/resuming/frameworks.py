@@ -52,6 +52,10 @@ class FrameworkState:
     def count_on_from(self, updates: int) -> None:
         """Called at the end of an update that the framework is about to count."""
 
+    def one_update_back(self) -> contextlib.AbstractContextManager[object]:
+        """In this block its counts are those of before the last update."""
+        return contextlib.nullcontext()
+
     @property
     def resumes_after_fetching(self) -> bool:
         """Whether it puts the random state back only once it has the step's batches."""
@@ -79,6 +83,11 @@ class TrainerState(FrameworkState):
 
     def count_on_from(self, updates: int) -> None:
         self.owner.state.global_step = updates - 1
+
+    def one_update_back(self) -> contextlib.AbstractContextManager[object]:
+        state = self.owner.state
+        epoch = state.epoch * (state.global_step - 1) / max(state.global_step, 1)
+        return _changed(state, {"global_step": state.global_step - 1, "epoch": round(epoch, 9)})
 
     @property
     def resumes_after_fetching(self) -> bool:
@@ -111,6 +120,18 @@ class LightningState(FrameworkState):
             settings.scheduler.load_state_dict(state)
         if (precision := type(trainer.precision_plugin).__qualname__) in saved:
             trainer.precision_plugin.load_state_dict(saved[precision])
+
+    @contextlib.contextmanager
+    def one_update_back(self) -> Iterator[None]:
+        loop, size = self.owner.fit_loop.epoch_loop, self.owner.accumulate_grad_batches
+        updates = loop.automatic_optimization.optim_progress.optimizer.step
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(_changed(loop, {"_batches_that_stepped": loop._batches_that_stepped - 1}))
+            for progress, back in ((loop.batch_progress, size), (updates, 1)):
+                # At the start of an epoch its own count is 0, and the step that is left out belongs to the one before.
+                for tracker in (progress.total, progress.current):
+                    undo.enter_context(_changed(tracker, {"completed": max(0, tracker.completed - back)}))
+            yield
 
     def count_on_from(self, updates: int) -> None:
         loop = self.owner.fit_loop.epoch_loop

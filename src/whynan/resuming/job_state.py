@@ -7,6 +7,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
+
 from whynan.capture.tape import Tape
 from whynan.replay.sandbox import modules_on
 from whynan.resuming import frameworks, parts, plain_state
@@ -41,6 +43,11 @@ class JobState:
     @property
     def missing(self) -> list[str]:
         return self._plain.missing
+
+    def averages(self) -> list[parts.Part]:
+        """Those that the script updates itself, after the optimizer."""
+        kinds = torch.optim.swa_utils.AveragedModel
+        return [part for part in self.parts if part.key.startswith("average") or isinstance(part.owner, kinds)]
 
     def size(self) -> int:
         return plain_state.size_of(self.parts)

@@ -18,11 +18,12 @@ from whynan.backend.optimizers import parameters_of
 from whynan.capture.alarms import Alarm
 from whynan.diagnose.diagnosis import Knowledge
 from whynan.support.progress import Progress
+from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.state import Watcher
 
 # For a rank that has not seen the fault, and for one that is at work on it.
 _ABSENT_SECONDS, _WORKING_SECONDS = 15.0, 300.0
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _FAREWELL_SECONDS = 0.02, 1.0
 
 
 def _world_size() -> int:
@@ -60,11 +61,20 @@ def _groups_of(watcher: Watcher, optimizer: Any, engine: Any) -> list[Any]:
         return [engine.data_parallel_group] if drops_updates or engines.shards_weights(engine) else []
     if notes.is_sharded:
         mesh = getattr(next(filter(torch_compat.is_sharded, parameters_of(optimizer))), "device_mesh", None)
-        return [None] if mesh is None else list(mesh.get_all_groups())
+        return _groups_of_wrapper(watcher, notes) if mesh is None else list(mesh.get_all_groups())
     for wrapper in watcher.roots.replicated if drops_updates else ():
         if not notes.parameter_ids.isdisjoint(map(id, wrapper.parameters())):
             return [] if torch_compat.is_joining(wrapper) else [wrapper.process_group]
     return []
+
+
+def _groups_of_wrapper(watcher: Watcher, notes: OptimizerNotes) -> list[Any]:
+    """FSDP1 may be given a group that leaves ranks out. Those would never take part in a flag over all."""
+    if notes.groups is None:
+        modules = (module for module, _ in watcher.provenance.modules.items() if torch_compat.fsdp_groups(module))
+        owners = (module for module in modules if not notes.parameter_ids.isdisjoint(map(id, module.parameters())))
+        notes.groups = next(map(torch_compat.fsdp_groups, owners), [])
+    return notes.groups
 
 
 class Meetings:
@@ -201,6 +211,7 @@ class Meeting:
         """A launcher ends every rank as soon as one exits, so the others wait for the writer."""
         if not self.is_writer:
             self._wait(lambda: self._count("written") > 0 or not self._count("claimed"), _WORKING_SECONDS)
+            self._add("left")
             return
         if incident is not None and self._store is not None and self._count("noticed"):
             # Its rank would remove it too, but may be ended before it has finished a diagnosis of its own.
@@ -209,6 +220,8 @@ class Meeting:
                 if notice != incident and notice.parent == incident.parent and not self._count("kept"):
                     shutil.rmtree(notice)
         self._add("written")
+        # This rank may hold the Store, and the others would print its going as an error.
+        self._wait(lambda: self._count("left") >= self._count("posted") - 1, _FAREWELL_SECONDS)
 
     def count_cause(self, cause: str) -> int:
         """How often any rank has seen this cause, now included; 0 without other ranks."""

@@ -63,6 +63,8 @@ def restore(alarm: Alarm, keeps_finite_buffers: bool) -> None:
     """A script that skips an update by itself keeps the statistics of that batch, which is right if they are finite."""
     if alarm.symptom.has_lost_device:
         return
+    for undo in alarm.lag.undo if alarm.lag is not None else ():
+        undo()
     if alarm.snapshot is not None and alarm.weights != "intact":
         alarm.snapshot.restore()
     elif alarm.weights != "intact" and _is_hand_update_undoable(alarm):

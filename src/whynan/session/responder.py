@@ -221,6 +221,8 @@ class Responder:
         """Alone if that will do, and otherwise with every rank replaying."""
         from whynan.investigate import investigate
 
+        if torch.cuda.is_initialized() and not alarm.symptom.has_lost_device:
+            torch.cuda.synchronize()  # A side stream may still be writing what a replay is about to save and rewind.
         capture, verdict = capture_of(self._watcher, alarm), None
         if meeting.size == 1 or not alarm.is_sharded or alarm.is_after_update:
             verdict = investigate(capture)

@@ -42,6 +42,8 @@ class Saving:
     def __init__(self, watcher: Watcher, response: Response, meeting: ranks.Meeting) -> None:
         self._watcher, self._response, self._meeting = watcher, response, meeting
         self._frame = frame_of(response.alarm)
+        # The script's counts have gone on past an update that was judged late.
+        self._steps_ahead = int(response.alarm.lag is not None)
 
     def run(self) -> Resume | None:
         """None on the other ranks, and where there is no incident."""
@@ -57,7 +59,9 @@ class Saving:
             meeting.tell("saving", "")
 
     def _as_writer(self, folder: Path, report: Report) -> Resume:
-        resume = _with_checkpoints(checkpoints.of_job(self._watcher, report), outline.symptom_step(report))
+        resume = _with_checkpoints(
+            checkpoints.of_job(self._watcher, report, self._steps_ahead), outline.symptom_step(report)
+        )
         resume = dataclasses.replace(resume, not_saved=self._reason_not_to(report))
         self._leave_notes(folder, report, None)
         if resume.not_saved or not (self._watcher.settings.save_state and self._watcher.counts.step):
@@ -110,13 +114,15 @@ class Saving:
         has_ranks = is_together and self._meeting.size > 1
         lines = state.lines(path, random_names, "[torch.distributed.get_rank()]" if has_ranks else "")
         missing = (*state.missing, *(() if random_names else ("the random state",)))
+        if self._steps_ahead:
+            missing += tuple(f"the last step of {part.name}, which has moved on" for part in state.averages())
         return dataclasses.replace(resume, state=os.fspath(path), lines=tuple(lines), missing=missing)
 
     def _write(self, state: JobState, folder: Path, is_together: bool = True) -> list[str]:
         """Returns the generators whose state was saved."""
         watcher, meeting = self._watcher, self._meeting
         watcher.progress.begin(f"saving the job's state, {describe_size(state.size())}")
-        step = failing_step.record(watcher, self._response.alarm.tape, self._frame)
+        step = failing_step.record(watcher, self._response.alarm, self._frame)
         with (
             files.staged(folder / failing_step.file_name(torch_compat.own_rank())) as scratch,
             scratch.open("wb") as file,
@@ -129,9 +135,11 @@ class Saving:
             names = map(failing_step.file_name, range(meeting.size) if meeting.is_writer else ())
             random = [torch.load(folder / name, weights_only=True)["random"] for name in names]
         extras = {"step": outline.symptom_step(self._response.report), "random": random}
-        is_late = state.framework is not None and state.framework.resumes_after_fetching
+        framework, is_ahead = state.framework, state.framework is not None and self._steps_ahead
+        rewound = framework.one_update_back() if framework is not None and is_ahead else contextlib.nullcontext()
         # A framework saves the generators as they are now.
-        with KeptRandomness(torch.device(name) for name in step["random"] if ":" in name):
+        with KeptRandomness(torch.device(name) for name in step["random"] if ":" in name), rewound:
+            is_late = framework is not None and framework.resumes_after_fetching
             loadable.set_random_states(step["random at model" if is_late else "random"])
             if meeting.is_writer or state.needs_all_ranks:
                 state.save(folder / _SCRATCH / state.file_name, extras, meeting.is_writer)

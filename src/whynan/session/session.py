@@ -71,6 +71,8 @@ class Session:
             self._attachment.detach()
 
     def _respond(self, alarm: Alarm) -> Answer:
+        if not alarm.symptom.has_lost_device:
+            self._attachment.updates.catch_up()
         return self._responder(alarm)
 
     def forget_reports(self) -> None:
@@ -113,6 +115,10 @@ class Session:
     def _judge_end(self, error: BaseException | None, has_failed: bool) -> None:
         watcher = self.watcher
         errors = list(_chain(error))
+        if not any(map(device_asserts.has_lost_device, errors)):
+            self._attachment.updates.catch_up()
+        if watcher.listener.owner == RETIRED:
+            return
         failure = watcher.loaders.failure
         site = (
             next(filter(None, (raising_site(link.__traceback__) for link in reversed(errors))), None) or calling_site()

@@ -141,7 +141,7 @@ class Op:
 
     @property
     def label(self) -> str:
-        return f"{self.function.__self__.__name__}.apply" if self.is_native else str(self.function)
+        return f"{self.function.__self__.__name__}.{self.name}" if self.is_native else str(self.function)
 
     @property
     def named(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from whynan.support.import_hooks import when_imported
 from whynan.watcher.checks.compiled_updates import CompiledUpdates
 from whynan.watcher.checks.light import LightUpdates
 from whynan.watcher.checks.updates import Updates
+from whynan.watcher.hooks import graphs
 from whynan.watcher.hooks.callables import CallHooks
 from whynan.watcher.hooks.deepspeed import EngineHooks
 from whynan.watcher.hooks.gradients import GradientHooks
@@ -50,6 +51,7 @@ class Attachment:
             ):
                 hooks.install(patches)
             watcher.provenance.numpy.listen()
+        graphs.install(watcher, patches)
         UpdateHooks(self.updates).install(patches)
         EngineHooks(self.updates, special).install(patches)
         if not torch_compat.CAN_SKIP_CALLEES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -37,11 +38,14 @@ class OptimizerNotes:
         # Set when its parameters or state may have changed behind the watcher's back.
         self.needs_review = True
         self.steps_when_compiled = self.has_met_compiled_code = False
-        self.is_small_and_plain = self.is_on_host = False
+        self.is_small_and_plain = self.is_on_host = self.is_on_one_device = False
         # The tensors of its state when it was last looked at.
         self.state_ids: set[int] = set()
         self.is_narrow = False
         self.is_sharded = False
+        # The groups of ranks that FSDP1 shards its parameters over, once they have been looked for.
+        self.groups: list[Any] | None = None
+        self.schedulers: list[weakref.ref[Any]] = []
         self.size = 0
         self.parameter_ids: set[int] = set()
         self.skips = 0
@@ -63,6 +67,7 @@ class OptimizerNotes:
         self.is_sharded = any(map(torch_compat.is_sharded, parameters))
         self.is_small_and_plain = are_small_and_alike(parameters)
         self.is_on_host = not self.is_sharded and all(p.dtype is torch.float32 and is_host(p) for p in parameters)
+        self.is_on_one_device = len({parameter.device for parameter in parameters}) == 1
         self.size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
 
     @property

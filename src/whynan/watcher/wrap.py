@@ -9,10 +9,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 
 from whynan.backend import torch_compat
-from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
+from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.watcher.listener import RETIRED
 from whynan.watcher.state import Watcher
 
@@ -78,3 +79,22 @@ def noting_hook(watcher: Watcher, original: Any, note: Callable[[Any, Any, Any],
         return result
 
     return hook
+
+
+def wrap_scalers(watcher: Watcher, patches: Patches, name: str, make: Callable[[Any], Any]) -> None:
+    """A method of GradScaler, and of each subclass that overrides it, as FSDP's does. One may be imported later."""
+    wrapped: set[type] = set()
+
+    def wrap_class_of(args: tuple[Any, ...], *_: Any) -> None:
+        wrap_from(type(args[0]))
+
+    def wrap_from(kind: type) -> None:
+        for each in kind.__mro__:
+            if name in vars(each) and each not in wrapped:
+                wrapped.add(each)
+                patches.wrap(each, name, make)
+
+    wrap_from(GradScaler)
+    for kind in GradScaler.__subclasses__():
+        wrap_from(kind)
+    patches.wrap(GradScaler, "__init__", lambda original: noting_hook(watcher, original, wrap_class_of))

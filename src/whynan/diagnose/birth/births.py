@@ -170,6 +170,10 @@ def _blame_leaf(capture: Capture, trace: Trace, chain: Chain, value: Value, elem
         found = _blame_infinity(trace, chain, origins.of_leaf(capture, Lead(value, element, "value")))
     else:
         found = bad_inputs.blame(capture, value, reader, chain.number)
+    if found.cause == "bad-input" and found.where.phase == "data" and chain.links:
+        # A table may have been cut or copied many steps before this row of it was used.
+        uses = (link.point.op for link in reversed(chain.links) if link.point.op.name not in _MOVES)
+        found = replace(found, where=found.where._replace(step=next(uses, chain.links[0].point.op).where.step))
     is_unconfirmed = part is not None and bool(unseen) and found.cause == "bad-input"
     if is_unconfirmed and capture.untaped and value.memory.held is not None and value.memory.held[0].version:
         found = bad_inputs.made_unseen(found)  # Something has written to the batch since it was made.
@@ -202,6 +206,20 @@ def _blame_original(capture: Capture, trace: Trace, chain: Chain, copy: Value, e
     notes = [note for note in found.notes if note.kind != "waited in"]
     notes.append(Note("copied", capture.names.of_owned(owned), original.site))
     return replace(found, arrived=copy, state=owned, notes=tuple(notes))
+
+
+def from_own_rank(capture: Capture, trace: Trace, chain: Chain) -> Chain:
+    """What another rank sent may be its answer to a bad value that this one made, as a pipeline's gradient is."""
+    if chain.leaf is None or not capture.provenance.received.get(chain.leaf[0].memory.storage()):
+        return chain
+    sent = {id(value.memory) for value in (*trace.model_outputs, *trace.upstream_of(trace.model_outputs))}
+    bad = (op for op in trace.ops if any(value.was_bad and id(value.memory) in sent for value in op.outputs))
+    first = next((op for op in bad if not op.traits.is_empty), None)
+    for value in trace.load(first).outputs if first is not None else ():
+        element = None if value.data is None else worst_element(value.data)
+        if element is not None and (own := slicing.follow(trace, value, element)).end == "computed":
+            return own
+    return replace(chain, end="collective") if chain.links else chain
 
 
 def from_first_faulty_kernel(trace: Trace, chain: Chain) -> Chain:

@@ -29,6 +29,8 @@ def blame(capture: Capture, reproduction: Reproduction | None) -> Blame:
     found = _first_bad_survivor(alarm)
     if reproduction is None or reproduction.errors or reproduction.severed or alarm.has_lost_weights:
         return found
+    if reproduction.stale:
+        return found  # It ran on another input than the step did.
     if capture.untaped:
         return found  # The replay lacks part of the step, so it is no sign of anything that it stayed finite.
     if (recurrent := next(filter(_draws_dropout_of_its_own, reproduction.trace.ops), None)) is not None:

@@ -17,7 +17,7 @@ from whynan.capture.capture import Capture, SeenOptimizer
 from whynan.capture.history import PastUpdate
 from whynan.capture.moves import RATE_RISE, Move
 from whynan.diagnose.diagnosis import Diagnosis
-from whynan.diagnose.facts import Moved, Onset
+from whynan.diagnose.facts import Difference, Moved, Onset
 from whynan.diagnose.history import changes
 from whynan.diagnose.upstream import leaf_tensors
 from whynan.source import syntax
@@ -28,7 +28,7 @@ RECENT_UPDATES = 10
 _OVERSIZED = 5.0
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
-_LEAP = 20.0
+_LEAP, _STILL_LOW = 20.0, 100.0
 _FAR_BEYOND_RATE = 100.0
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _LISTED = 3
@@ -48,7 +48,7 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
         return negative
     if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
         return None
-    start = step - RECENT_UPDATES if growth is None else growth.then_step
+    start = step - RECENT_UPDATES if growth is None else _start_of(capture, growth)
     measured = [(seen, move) for seen, move in _moves(capture) if start <= move.step < step]
     for seen, move in measured:
         is_early = growth is None or move.step <= start + 1
@@ -59,6 +59,17 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
     trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
     first = next((move for seen, move in measured if seen is trainer), None)
     return _onset(capture, trainer, start, first)._replace(is_gradual=True)
+
+
+def _start_of(capture: Capture, growth: Difference) -> int:
+    """A noisy loss may happen to rise just before the rate leaps, which is then where the trouble begins."""
+    level = growth.then if isinstance(growth.then, float) else 0.0
+    for before, reading in itertools.pairwise(capture.readings()):
+        has_leapt = (reading.learning_rate or 0) > _LEAP * (before.learning_rate or math.inf) > 0
+        is_still_low = reading.loss is not None and abs(reading.loss) < _STILL_LOW * level
+        if has_leapt and is_still_low and reading.step > growth.then_step:
+            return reading.step
+    return growth.then_step
 
 
 def _with_negative_rate(capture: Capture, start: int) -> Onset | None:

@@ -59,16 +59,25 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
         is_drawn |= not any(id(hop.value.memory) in of_batch for hop in hops)
     if found.are_all and not is_drawn and _is_of_the_code(diagnosis, found, of_batch):
         return None
+    label = axes.label_of(source[0])
+    is_everywhere = label is not None and len(_ids(label, source[1])) == label.group.size
+    if is_everywhere and not is_drawn and _owes_nothing_to_batch(diagnosis, of_batch):
+        return None  # Some gave NaN and others an infinity, which tells them apart by chance.
     return found._replace(is_by_position=is_drawn)
 
 
 def _is_of_the_code(diagnosis: Diagnosis, everyone: Culprits, of_batch: set[int]) -> bool:
     """Where every sample fails, none is to blame unless the abnormal value is seen to come with the batch."""
-    trace, trail, blame = diagnosis.trace, diagnosis.upstream.trail, diagnosis.blame
-    operand = blame.guilty or blame.mask
-    if everyone.batch.size > 1:
-        values = [*(hop.value for hop in trail.hops), *([trail.leaf.value] if trail.leaf else [])]
-        return not any(batch_part(value) is not None for value in values[-1:]) or not _stays_abnormal(trail)
+    trail = diagnosis.upstream.trail
+    if everyone.batch.size == 1:
+        return _owes_nothing_to_batch(diagnosis, of_batch)
+    values = [*(hop.value for hop in trail.hops), *([trail.leaf.value] if trail.leaf else [])]
+    return not any(batch_part(value) is not None for value in values[-1:]) or not _stays_abnormal(trail)
+
+
+def _owes_nothing_to_batch(diagnosis: Diagnosis, of_batch: set[int]) -> bool:
+    """Of the operand that is to blame."""
+    trace, trail, operand = diagnosis.trace, diagnosis.upstream.trail, diagnosis.blame.guilty or diagnosis.blame.mask
     is_from_python = bool(trail.hops) and trail.hops[-1].op.name == "lift_fresh"
     sources = [] if operand is None else list(trace.upstream_of([operand.value]))
     # A tensor that the script handed in may be a part of the sample that no loader gave.

@@ -49,7 +49,9 @@ def involved(diagnosis: Diagnosis) -> Iterator[Sighting]:
 
 def _pointer_use(op: Op) -> Site | None:
     """The first call in a custom Function's `forward` that is given a tensor's address."""
-    code = getattr(op.function.__self__.forward, "__code__", None)
+    code = getattr(
+        op.function.__self__.backward if op.name == "backward" else op.function.__self__.forward, "__code__", None
+    )
     uses = () if code is None else (step for step in dis.get_instructions(code) if step.argval == "data_ptr")
     return next((syntax.outermost_call((code, step.offset)) for step in uses if code is not None), None)
 

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from whynan.backend import optimizers, torch_compat
+from whynan.backend.late_scalars import LateScalars, can_be_read_late
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
 from whynan.backend.tensors import PendingScalar, has_nan, pending_scalar, read_scalars, squared_norms
-from whynan.capture.symptoms import BadBuffer
+from whynan.capture.symptoms import BadBuffer, BadLoss
 from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.checks import update_results
 from whynan.watcher.checks.update import Update
 from whynan.watcher.checks.updates import Updates
 from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.state import Watcher
-from whynan.watcher.wrap import noting_hook
+from whynan.watcher.wrap import noting_hook, wrap_scalers
 
 # The share of the run's time that full checks may take.
 _BUDGET = 0.0015
@@ -38,13 +39,14 @@ class LightUpdates(Updates):
         # The id of an optimizer whose step has no other inside it.
         self._routine, self._routine_notes = 0, OptimizerNotes()
         self._unscaled: PendingScalar | None = None
+        self._late_loss: tuple[LateScalars, int] | None = None
         # Modules with buffers, and which of those were free of NaN at the last look.
         self._with_buffers: WeakIdMap[set[str]] = WeakIdMap()
 
     def install(self, patches: Patches) -> None:
         watcher = self.watcher
         patches.wrap(torch.autograd, "backward", self._backward_hook)
-        patches.wrap(torch.amp.GradScaler, "scale", lambda original: noting_hook(watcher, original, self._scaled))
+        wrap_scalers(watcher, patches, "scale", lambda original: noting_hook(watcher, original, self._scaled))
         patches.wrap(torch.nn.Module, "register_buffer", lambda original: noting_hook(watcher, original, self._buffer))
 
     def _buffer(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
@@ -60,7 +62,7 @@ class LightUpdates(Updates):
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             with OWN_FRAME_HIDDEN:
                 result = original(tensors, *args, **kwargs)
-            if watcher.listener.owner == get_ident() and type(tensors) is Tensor:
+            if watcher.listener.owner == get_ident() and type(tensors) is Tensor and not watcher.listener.is_capturing:
                 with watcher.fail_open:
                     note_loss(self, tensors)
             return result
@@ -71,6 +73,7 @@ class LightUpdates(Updates):
         """Only the last loss: without a tape there is no telling whether earlier ones were dropped."""
         loss, self._unscaled = self._unscaled, None
         self.watcher.pending.replace_losses([(None, pending_scalar(root) if loss is None else loss)])
+        self.in_backward.after_backward()
 
     def _count_if_routine(self, optimizer: Any) -> bool:
         watcher = self.watcher
@@ -80,20 +83,35 @@ class LightUpdates(Updates):
             or time.perf_counter() > self._due
         ):
             return False
-        if len(watcher.pending.losses) != 1 or not math.isfinite(watcher.pending.losses[0][1]):
+        if len(watcher.pending.losses) != 1 or not self._is_finite_so_far(watcher.pending.losses[0][1]):
             return False
         watcher.pending.drop_losses()
         watcher.counts.count_update()
         self._routine_notes.steps += 1
         return True
 
+    def _is_finite_so_far(self, loss: PendingScalar) -> bool:
+        """A card's loss is read one update late, since `--light` promises no intact weights."""
+        if not can_be_read_late(loss) or self.watcher.settings.drops_updates:
+            return math.isfinite(loss)
+        self.catch_up()
+        self._late_loss = LateScalars([[loss]]), self.watcher.counts.step
+        return True
+
+    def catch_up(self) -> None:
+        late, self._late_loss = self._late_loss, None
+        if late is not None and not math.isfinite(loss := late[0].read()[0][0]):
+            symptom = BadLoss(slot=None, value=loss)
+            self.watcher.respond(self.watcher.alarm(symptom, step=late[1], weights="overwritten", can_skip=False))
+
     def judge(self, update: Update) -> None:
         watcher, started = self.watcher, time.perf_counter()
         if started < self._due and not (update.notes.is_sharded or update.notes.skips or watcher.is_demanding):
             loss = watcher.pending.losses[0][1] if watcher.pending.losses else 0.0
-            if math.isfinite(loss):
+            if self._is_finite_so_far(loss):
                 watcher.pending.drop_losses()
                 return
+        self.catch_up()
         update.notes.needs_review |= watcher.counts.last_clean_step not in (
             watcher.counts.updates - 1,
             watcher.counts.updates,
@@ -143,6 +161,7 @@ class LightUpdates(Updates):
         update.notes.forget_skips()
 
     def at_exit(self) -> None:
+        self.catch_up()
         self._check_buffers()
         for optimizer, notes in self.notes.items():
             if notes.steps:

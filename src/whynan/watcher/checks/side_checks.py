@@ -96,14 +96,19 @@ class SideChecks:
         if all_finite(values):
             return found
         watcher = self.watcher
-        for root, _ in self._fresh:
-            for key, mask in root.buffers.poisoned():
-                meant = self._meant_in_buffers.get((id(key[0]), key[1]))
-                if meant is None or meant.is_exceeded_by(key[0][key[1]]):
-                    found.append(watcher.alarm(BadBuffer(buffer=key, fresh=mask), tentative=True))
+        found += self.alarms_of_roots([root for root, _ in self._fresh], values)
         for parameter in watcher.tapes.current.written_parameters():
             if self.is_harmed(parameter):
                 found.append(watcher.alarm(BadParameter(parameter=parameter), tentative=True, weights="overwritten"))
+        return found
+
+    def alarms_of_roots(self, roots: list[Root], values: list[float]) -> list[Alarm]:
+        found = []
+        for root in () if all_finite(values) else roots:
+            for key, mask in root.buffers.poisoned():
+                meant = self._meant_in_buffers.get((id(key[0]), key[1]))
+                if meant is None or meant.is_exceeded_by(key[0][key[1]]):
+                    found.append(self.watcher.alarm(BadBuffer(buffer=key, fresh=mask), tentative=True))
         return found
 
     def standing_suspect(self) -> list[Alarm]:

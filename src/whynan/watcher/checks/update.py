@@ -6,6 +6,8 @@ import dataclasses
 from types import CellType, FrameType
 from typing import Any
 
+from torch import Tensor
+
 from whynan.capture.alarms import Alarm
 from whynan.capture.snapshots import UpdateSnapshot, snapshot_if_room
 from whynan.watcher.optimizer_notes import OptimizerNotes
@@ -32,6 +34,8 @@ class Update:
     # With `--on-fault skip`: what lets the step be left out, and whether it is.
     step_cell: CellType | None = None
     is_skipped: bool = False
+    # For an update that is judged one step late: on the device, whether the optimizer has to leave it out.
+    gate: Tensor | None = None
 
     def snapshot_on_host(self) -> UpdateSnapshot | None:
         return snapshot_if_room(self.optimizer, to_host=True)

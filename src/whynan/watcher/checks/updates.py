@@ -30,7 +30,9 @@ from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
 from whynan.support.weak_ids import WeakIdMap
-from whynan.watcher.checks import update_results
+from whynan.watcher.checks import late_updates, update_results
+from whynan.watcher.checks.backward_updates import BackwardUpdates
+from whynan.watcher.checks.late_updates import LateUpdate
 from whynan.watcher.checks.outputs import Outputs, is_alarming
 from whynan.watcher.checks.saved_weights import SavedWeights
 from whynan.watcher.checks.side_checks import SideChecks
@@ -66,12 +68,15 @@ class Updates:
         self.spikes = Spikes(watcher)
         self.outputs = Outputs(watcher)
         self.saved = SavedWeights(self.side)
+        self.in_backward = BackwardUpdates(self.side, self._count_in_backward)
+        self._late: LateUpdate | None = None
         # By storage: the last optimizer of each parameter.
         self._trained_by: WeakIdMap[OptimizerNotes] = WeakIdMap()
         # Only under `--light`. If an optimizer's update needs no check, this counts it and returns True.
         self.skips_check: Callable[[Any], bool] | None = None
         # DeepSpeed's engine, while it makes an update of one step for each parameter group.
         self.engine: Any = None
+        self.is_engine_starting = False
         # The backward passes before the last update, and the most that any update took.
         self._passes_before = self._most_passes = 0
 
@@ -105,6 +110,8 @@ class Updates:
     def judge(self, update: Update) -> None:
         """Called with the gradients ready and the weights untouched."""
         watcher, optimizer, notes = self.watcher, update.optimizer, update.notes
+        if self._late is not None:
+            self.catch_up()
         if not notes.state_ids.isdisjoint(watcher.tapes.current.first_seen_ids):
             notes.needs_review = True  # The script has read or written the optimizer's state.
         reviewing = notes.needs_review or notes.steps % optimizers.REVIEW_INTERVAL == 0
@@ -114,6 +121,10 @@ class Updates:
                 self.note_start()
         elif self._passes_quickly(update):
             return
+        elif not watcher.settings.light and late_updates.is_possible(watcher, self.side, update):
+            self._late = late_updates.begin(watcher, self.side, update)
+            if self._late is not None:
+                return
         others = self._other_optimizers(optimizer)
         pending, tape = watcher.pending, watcher.tapes.current
         is_doubted = not pending.losses and bool(pending.cleared_losses)
@@ -152,6 +163,45 @@ class Updates:
         watcher.pending.drop_losses()
         if is_plain and not update.is_skipped and update.engine is None:
             self._measure_if_due(update, notes.needs_review, watcher.looks_for_spikes or watcher.counts.is_thorough)
+
+    def catch_up(self) -> None:
+        """Judge the update whose readings were left on their way. Whatever else goes wrong now may come of that."""
+        late, self._late = self._late, None
+        if late is None:
+            return
+        with torch_compat.without_function_modes():
+            losses, squares, of_buffers, scales, unclipped = late.readings.read()
+            scale, squared_norm = next(iter(scales), None), sum(squares)
+            unscaled = squared_norm / (scale * scale) if scale and late.is_scaled else squared_norm
+            past = sum(losses), unclipped[0] * unclipped[0] if unclipped else unscaled, late.rate, scale
+            self.watcher.history.updates.append((late.alarm.step, *past, late.update.notes.serial))
+            if not all_finite((*losses, *squares)):
+                self._answer_late(late, list(zip(late.slots, losses, strict=True)), scale, squared_norm)
+            elif all_finite(of_buffers):
+                late.alarm.tape.let_go_after_all()
+            else:
+                self.side.raise_each(late_updates.buffer_alarms(self.side, late, of_buffers), self.watcher.respond)
+
+    def _answer_late(
+        self, late: LateUpdate, losses: list[tuple[Any, float]], scale: float | None, squared_norm: float
+    ) -> None:
+        tapes = list(dict.fromkeys([*late.alarm.tapes, *self.watcher.tapes.all()]))
+        alarm = dataclasses.replace(late.alarm, losses=losses, scale=scale, tapes=tapes)
+        if (bad := next((pair for pair in losses if not math.isfinite(pair[1])), None)) is not None:
+            self.watcher.respond(dataclasses.replace(alarm, symptom=BadLoss(slot=bad[0], value=bad[1])))
+        elif scale is not None:
+            skip = self._count_skip(late.update.notes, dataclasses.replace(alarm, tapes=late.alarm.tapes, lag=None))
+            if skip is not None:
+                self.watcher.respond(dataclasses.replace(skip, tapes=tapes))
+        elif self.watcher.respond(dataclasses.replace(alarm, tentative=math.isinf(squared_norm))) is Answer.HARMLESS:
+            say(f"the update at step {alarm.step} was left out: the norm of its gradients is beyond float32.")
+
+    def _count_in_backward(self, optimizer: Any, losses: list[float]) -> None:
+        update = Update(optimizer, self.notes_of(optimizer))
+        self._remember(update, losses, math.nan, [])
+        self.watcher.pending.drop_losses()
+        update.notes.steps -= 1  # It has been counted as it stepped.
+        self.count(update)
 
     def _spike(self, update: Update, losses: list[float]) -> Alarm | None:
         watcher, past = self.watcher, PastUpdate._make(self.watcher.history.updates[-1])
@@ -381,6 +431,7 @@ class Updates:
             )
 
     def at_exit(self) -> None:
+        self.catch_up()
         side_alarms = self.side.alarms(read_scalars([self.side.pending_norms(is_last=True)])[0])
         self.side.raise_each(side_alarms, self.watcher.respond)
         self.outputs.judge_conversions()

@@ -41,7 +41,20 @@ class CallHooks:
         apply = paused_hook(self.watcher, _native_apply, self._custom_function, "apply_function")
         apply.__name__ = "apply"  # The compiler knows an alias of it by this name.
         patches.replace(torch_compat.FunctionBase, "apply", classmethod(torch_compat.hide_from_compiler(apply)))
+        patches.wrap(torch.autograd.function.BackwardCFunction, "apply", self._backward_hook)
         patches.on_undo(when_imported(torch_compat.DYNAMO_FRAMES, lambda: self._hook_compiler(patches)))
+
+    def _backward_hook(self, original: Any) -> Any:
+        """Only a replay wants to hear of a custom Function's backward."""
+        listener = self.watcher.listener
+
+        def apply(*args: Any) -> Any:
+            with OWN_FRAME_HIDDEN:
+                return (
+                    original(*args) if listener.observer is None else listener.observer.apply_backward(original, args)
+                )
+
+        return apply
 
     def _tape_whole(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from whynan.backend import engines, torch_compat
-from whynan.backend.patches import Patches, hide_frame
+from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.capture import calls
 from whynan.support.import_hooks import when_imported
 from whynan.watcher.checks.update import Update
@@ -30,6 +30,7 @@ class EngineHooks:
     def _hook(self, patches: Patches) -> None:
         with self.watcher.fail_open:
             engine = getattr(sys.modules[engines.MODULE], engines.CLASS)
+            patches.wrap(engine, "__init__", self._building_hook)
             patches.wrap(engine, engines.UPDATE, self._update_hook)
             if self.special is not None:
                 patches.wrap(engine, "backward", lambda original: paused_hook(self.watcher, original, self._backward))
@@ -40,6 +41,19 @@ class EngineHooks:
         given = dict(zip(("engine", "loss", "retain_graph"), args, strict=False)) | kwargs
         options = {"retain_graph": given.get("retain_graph", False)}
         return self.special.hear(calls.BACKWARD, Tensor.backward, (given["loss"],), options, sys._getframe(1))
+
+    def _building_hook(self, original: Any) -> Any:
+        """The engine steps its optimizer once on zeros, to make the state. That is no update."""
+
+        def build(*args: Any, **kwargs: Any) -> None:
+            self.updates.is_engine_starting = True
+            try:
+                with OWN_FRAME_HIDDEN:
+                    original(*args, **kwargs)
+            finally:
+                self.updates.is_engine_starting = False
+
+        return build
 
     def _update_hook(self, original: Any) -> Any:
         def update(*args: Any, **kwargs: Any) -> Any:

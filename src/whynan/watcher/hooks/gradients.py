@@ -22,7 +22,7 @@ from whynan.capture import calls
 from whynan.watcher import threads
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.hooks.special_calls import SpecialCalls
-from whynan.watcher.wrap import Before, noting_hook, paused_hook
+from whynan.watcher.wrap import Before, noting_hook, paused_hook, wrap_scalers
 
 
 class GradientHooks:
@@ -46,9 +46,8 @@ class GradientHooks:
             ("clip_grads_with_norm_", "parameters", self._clip),
         ):
             patches.wrap(torch.nn.utils, name, partial(self._listing_hook, first=first, before=before))
-        wrap(torch.amp.GradScaler, "scale", self._scale)
-        wrap(torch.amp.GradScaler, "unscale_", self._unscale)
-        wrap(torch.amp.GradScaler, "update")
+        for name, hear in (("scale", self._scale), ("unscale_", self._unscale), ("update", None)):
+            wrap_scalers(self.watcher, patches, name, partial(paused_hook, self.watcher, before=hear))
         patches.wrap(*torch_compat.RUN_BACKWARD, lambda original: noting_hook(self.watcher, original, self._backward))
 
     def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:

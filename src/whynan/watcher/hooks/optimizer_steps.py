@@ -15,6 +15,7 @@ from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.torch_compat import current_node
 from whynan.support.sites import calling_site
+from whynan.watcher.checks import late_updates
 from whynan.watcher.checks.update import Update
 from whynan.watcher.checks.updates import Updates
 from whynan.watcher.hooks import skipping
@@ -63,21 +64,24 @@ class UpdateHooks:
         """None for a step inside another, inside backward as from a gradient hook, or on an unwatched thread."""
         watcher = self.watcher
         notes = watcher.optimizers.ensure(optimizer, OptimizerNotes)
+        if self.updates.is_engine_starting:
+            return None
+        if current_node() is not None:
+            notes.steps += 1
+            self.updates.in_backward.note_step(optimizer)
+            return None
+        if watcher.listener.is_capturing:
+            watcher.say_once("the update is captured in a CUDA graph, so the steps that replay it are not watched.")
         notes.thread = get_ident()
         if watcher.listener.owner != get_ident():
             watcher.follow_thread()
             if watcher.listener.owner != get_ident():
-                if watcher.listener.owner != RETIRED and scaler is None and current_node() is None:
+                if watcher.listener.owner != RETIRED and scaler is None:
                     self.updates.judge_elsewhere(optimizer)
                 return None
         if self._running is not None:
             self._recover()
-        if (
-            self._running is not None
-            or watcher.listener.is_capturing
-            or torch_compat.is_being_traced()
-            or current_node()
-        ):
+        if self._running is not None or watcher.listener.is_capturing or torch_compat.is_being_traced():
             return None
         self._running = update = Update(optimizer, notes, scaler, self.updates.engine, frame=frame)
         if scaler is None and watcher.settings.on_fault == "skip":
@@ -99,6 +103,8 @@ class UpdateHooks:
         if update is not None:
             # The frame holds the closure, which holds this: a cycle that would keep the step's tensors alive.
             update.frame = None
+            if update.gate is not None and update.scaler is None:
+                vars(update.optimizer).pop("found_inf", None)
             if self.watcher.listener.mode is None:
                 self._during_update.undo()
             if update.depth is not None and self.watcher.listener.listening in (BUSY, RETIRED):
@@ -139,6 +145,9 @@ class UpdateHooks:
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         if self.watcher.listener.observer is not None:
             return self.watcher.listener.observer.before_step(optimizer)
+        if (running := self._running) is not None and running.gate is not None and running.optimizer is optimizer:
+            with self.watcher.fail_open:
+                late_updates.close_gate(running)  # Inside `scaler.step`, which has set a gate of its own by now.
         update = None
         try:
             update = self._begin(optimizer, None, frame)

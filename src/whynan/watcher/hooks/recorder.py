@@ -17,7 +17,7 @@ from whynan.backend.random_state import RandomState, random_state
 from whynan.backend.structures import ATOMS, Slot, freeze, tensors_in
 from whynan.backend.torch_compat import any_autocast_enabled, without_function_modes
 from whynan.capture import calls
-from whynan.capture.context import WITH_GRAD, current_context
+from whynan.capture.context import WITH_GRAD, current_context, with_choices
 from whynan.capture.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
 from whynan.support.sites import IS_LIBRARY_FILE, IS_USER_FILE, Site, user_site
 from whynan.watcher.checks.hand_updates import HandUpdates
@@ -25,6 +25,8 @@ from whynan.watcher.checks.updates import Updates
 
 # Without gradients nothing says where a step ends, so the tape turns after this much.
 _QUIET_CALLS, _QUIET_BYTES, _QUIET_ENTRIES = 32, 16 << 20, 4000
+# Attention is among the calls that may draw random numbers.
+_WHOLE = frozenset((calls.MODULE, calls.CALL, calls.RANDOM))
 
 
 class Recorder:
@@ -98,6 +100,8 @@ class Recorder:
             context = WITH_GRAD
         else:
             context = current_context(self.watcher.provenance.autocast_site)
+        if kind in _WHOLE:
+            context = with_choices(context)
         del tape.deferred_frees[-3:]
         entries = tape.entries
         entries.append((kind, function, tuple(frozen), kwargs or None, context, site, random, first_node, library))

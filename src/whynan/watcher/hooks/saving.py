@@ -60,6 +60,7 @@ class SavingHooks:
 
         def judge() -> None:
             with torch_compat.without_function_modes():
+                self._recorder.updates.catch_up()
                 outputs = self._recorder.outputs
                 outputs.judge_conversions()
                 for result in self._saved.judge_before_saving(saved)[:1]:

@@ -71,6 +71,8 @@ class SetupHooks:
         noting(torch.optim.lr_scheduler.LRScheduler, "__init__", self._built_scheduler)
         paused(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
+        if torch.distributed.is_available():
+            noting(torch.distributed.P2POp, "__init__", self._planned_transfer)
         paused(Module, torch_compat.MODULE_CAST, self._cast)
         noting(Module, "to_empty", self._emptied)
         noting(Module, "__setstate__", self._copied)
@@ -79,8 +81,6 @@ class SetupHooks:
         paused(torch, "load", self._load_file)
         patches.wrap(torch.utils, "swap_tensors", self._swap_hook)
         patches.on_undo(when_imported("safetensors.torch", lambda: self._hook_safetensors(paused)))
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture_begin_hook)
-        noting(torch.cuda.CUDAGraph, "capture_end", self._capture_ended)
 
     def _hook_safetensors(self, paused: Any) -> None:
         paused(sys.modules["safetensors.torch"], "load_file", self._load_file)
@@ -140,6 +140,19 @@ class SetupHooks:
 
     def _built_scheduler(self, args: Any, kwargs: Any, _: Any) -> None:
         self.provenance.schedulers.set(args[0].optimizer, building_site(args[0]))
+        # Accelerate's wrapper holds the optimizer that steps.
+        optimizer = vars(args[0].optimizer).get("optimizer", args[0].optimizer)
+        if (notes := self.watcher.optimizers.get(optimizer)) is not None:
+            notes.schedulers.append(weakref.ref(args[0]))
+
+    def _planned_transfer(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
+        """A pipeline makes its buffers once, and has other ranks refill them where no mode sees it."""
+        transfer = args[0]
+        if transfer.op.__name__ == "irecv" and self.watcher.listener.owner == get_ident():
+            with torch_compat.without_function_modes():
+                self.provenance.note_received(transfer.tensor)
+                if not transfer.tensor.requires_grad:
+                    self.watcher.tapes.take_as_input(transfer.tensor, calling_site())
 
     def _hooked(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         given = dict(zip(("module", "state", "hook"), args, strict=False)) | kwargs
@@ -286,20 +299,6 @@ class SetupHooks:
                 original(t1, t2)
 
         return swap_tensors
-
-    def _capture_begin_hook(self, original: Any) -> Any:
-        """While a CUDA graph is captured nothing may be read, and no output may be held."""
-        watcher = self.watcher
-
-        def capture_begin(*args: Any, **kwargs: Any) -> Any:
-            if watcher.listener.listening == get_ident():
-                watcher.listener.begin_graph_capture()
-            return original(*args, **kwargs)
-
-        return capture_begin
-
-    def _capture_ended(self, args: Any, kwargs: Any, _: Any) -> None:
-        self.watcher.listener.end_graph_capture()
 
 
 def _placement(module: Module) -> set[tuple[torch.dtype, torch.device]]:

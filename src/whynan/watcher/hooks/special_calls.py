@@ -245,9 +245,14 @@ class SpecialCalls:
                 if root.numel() == 1:
                     losses.append((recorder.slot_of(root), pending_scalar(root)))
         watcher.pending.add_losses(losses)
+        in_backward = recorder.updates.in_backward
+        if in_backward.is_in_use:
+            in_backward.before_backward()
 
         def finish(result: Any) -> None:
             watcher.end_backward_pass(tape)
+            if in_backward.is_in_use:
+                in_backward.after_backward()
             if returns_gradients:
                 recorder.register(tape, number, result)
                 with torch_compat.without_function_modes():
@@ -313,6 +318,8 @@ class SpecialCalls:
         for tensor in tensors_in(args):
             if not tensor.requires_grad:
                 watcher.tapes.take_as_input(tensor, site)
+        if function.__name__ in ("recv", "irecv"):
+            watcher.provenance.note_received(tensors_in((args, kwargs))[0])
         return None
 
 

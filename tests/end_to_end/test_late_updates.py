@@ -1,0 +1,120 @@
+"""On a card a fused optimizer's update is judged one step late. All that a stop promises still holds."""
+
+import pytest
+import torch
+from harness import reports_in, run_python, run_whynan, write_script
+
+LOOP = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)).cuda()
+opt = torch.optim.AdamW(net.parameters(), 0.01, fused=True)
+decay = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9)
+amp = torch.amp.GradScaler("cuda", init_scale=4.0, growth_interval=2, enabled=sys.argv[1] == "scaler")
+state = sys.modules["standin"].state
+try:
+    for step in range(int(sys.argv[2])):
+        waits = state.syncs
+        x, share = torch.randn(6, 4, device="cuda"), torch.full((6, 1), float(step != 5), device="cuda")
+        loss = FAULT
+        opt.zero_grad(), amp.scale(loss).backward(), amp.step(opt), amp.update(), decay.step()
+        print("waits", state.syncs - waits)
+finally:
+    parts = {"model": net, "optimizer": opt, "scheduler": decay, "scaler": amp}
+    states = {name: part.state_dict() for name, part in parts.items()}
+    torch.save(states | {"random": torch.cuda.get_rng_state()}, sys.argv[3])
+"""
+FAULTS = {
+    "zero-division": "(net(x).square() * share).sum() / share.sum()",
+    "singular-gradient": "(net(x).square() * share).sqrt().sum()",
+    # The gradients stay finite.
+    "domain": "net(x).square().mean() - share.log().sum()",
+}
+
+
+def plain(value):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, value)
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [
+        ("zero-division", "plain"),
+        ("zero-division", "scaler"),
+        ("singular-gradient", "plain"),
+        ("domain", "scaler"),
+    ],
+)
+def test_the_first_bad_step_is_diagnosed_and_the_state_is_that_before_it(cause, kind, tmp_path, stand_in_variables):
+    write_script(tmp_path, LOOP.replace("FAULT", FAULTS[cause]))
+    options = {"cwd": tmp_path, "variables": stand_in_variables}
+    stopped = run_whynan("--fix-seconds=0", "train.py", kind, 9, "stopped.pt", **options)
+    (report,) = reports_in(tmp_path)
+    assert (stopped.returncode, report["iteration"], report["cause"], report["weights"]) == (3, 5, cause, "intact")
+    assert stopped.stdout.splitlines()[3:6] == ["waits 0"] * 3 and report["replay"] != "inexact"
+
+    assert run_python("train.py", kind, 5, "before.pt", **options).returncode == 0
+    before, at_stop, saved = (
+        plain(torch.load(path, "cpu"))
+        for path in (tmp_path / "before.pt", tmp_path / "stopped.pt", report["resume"]["state"])
+    )
+    for name in ("model", "optimizer", "scheduler", "scaler"):
+        assert before[name] == at_stop[name] == saved[name], name
+    assert (saved["step"], saved["random"]["cuda:0"]) == (5, before["random"])
+
+
+def test_a_fault_in_the_last_step_is_not_lost(tmp_path, stand_in_variables):
+    write_script(tmp_path, LOOP.replace("FAULT", FAULTS["zero-division"]).partition("finally")[0] + "finally: pass")
+    done = run_whynan("--fix-seconds=0", "train.py", "plain", 6, cwd=tmp_path, variables=stand_in_variables)
+    assert (done.returncode, [report["iteration"] for report in reports_in(tmp_path)]) == (3, [5])
+
+
+def test_a_scalers_ordinary_skips_change_no_bit(tmp_path, stand_in_variables):
+    overflowing = "net(x).square().mean() * (1e37 if step in (3, 6, 7) else 1.0)"
+    write_script(tmp_path, LOOP.replace("FAULT", overflowing).replace("init_scale=4.0", "init_scale=4096.0"))
+    for run, name in ((run_python, "plain.pt"), (run_whynan, "watched.pt")):
+        assert run("train.py", "scaler", 12, name, cwd=tmp_path, variables=stand_in_variables).returncode == 0
+    assert plain(torch.load(tmp_path / "plain.pt", "cpu")) == plain(torch.load(tmp_path / "watched.pt", "cpu"))
+
+
+def test_a_buffer_that_goes_bad_is_found_late_too(tmp_path, stand_in_variables):
+    source = LOOP.replace("FAULT", "net(x * (1 if step != 5 else 1e25)).mean()")
+    write_script(tmp_path, source)
+    done = run_whynan("--fix-seconds=0", "train.py", "plain", 9, "out.pt", cwd=tmp_path, variables=stand_in_variables)
+    assert (done.returncode, [report["iteration"] for report in reports_in(tmp_path)]) == (3, [5])
+    assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "out.pt", "cpu")["model"].values())
+
+
+def test_under_the_trainer_no_wait_is_added_and_the_job_resumes_at_the_failing_step(tmp_path, stand_in_variables):
+    source = """
+        import sys, torch, transformers
+        torch.manual_seed(0)
+        rows = [{"x": torch.randn(4), "share": torch.tensor([float(at != int(sys.argv[1]))])} for at in range(24)]
+        class Net(torch.nn.Linear):
+            def forward(self, x, share):
+                return {"loss": (super().forward(x).square() * share / share).mean()}
+        class Counter(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                print("waits", sys.modules["standin"].state.syncs)
+        quiet = dict(report_to=[], disable_tqdm=True, save_strategy="no", train_sampling_strategy="sequential")
+        arguments = transformers.TrainingArguments("runs", per_device_train_batch_size=2, num_train_epochs=1, **quiet)
+        net = Net(4, 1)
+        transformers.Trainer(net, arguments, train_dataset=rows, callbacks=[Counter()]).train()
+        print("weights", net.weight.tolist())
+    """
+    options = {"cwd": tmp_path, "variables": stand_in_variables | {"STANDIN_DEVICES": "1"}}
+    script = write_script(tmp_path, source)
+    counts = [
+        [
+            int(line.split()[1])
+            for line in run("train.py", -1, **options).stdout.splitlines()
+            if line.startswith("waits")
+        ]
+        for run in (run_python, run_whynan)
+    ]
+    assert counts[0][-1] - counts[0][3] == counts[1][-1] - counts[1][3]
+    assert run_whynan("--fix-seconds=0", "train.py", 15, **options).returncode == 3
+    script.write_text(script.read_text().replace(" / share", ""))
+    resumed, whole = run_whynan("resume", **options), run_python("train.py", 15, **options)
+    assert "goes on from step 7" in resumed.stderr and resumed.stdout.splitlines()[-1] == whole.stdout.splitlines()[-1]
