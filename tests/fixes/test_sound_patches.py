@@ -66,7 +66,7 @@ def test_an_operand_far_outside_its_domain_gets_its_figures_and_origin_and_no_gu
     """
     advice, *others = fixes_for(tmp_path, body)
     assert "train.py:14 on, and add no guard" in advice.summary
-    assert advice.remark.startswith(f"it reaches {value}, and 2 of its 6 values lie outside")
+    assert advice.remark.startswith(f"it reaches {value}, which is outside") and "2 of 6 places" in advice.remark
     assert not any(fix.is_patch for fix in (advice, *others))
 
 

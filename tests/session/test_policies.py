@@ -64,7 +64,7 @@ def test_continue_reports_once_and_changes_nothing(tmp_path, capsys):
 
 
 def test_stop_can_save_a_state_that_load_state_dict_takes(tmp_path):
-    diagnose(lambda: train({3}), save_state=True, out=tmp_path)
+    diagnose(lambda: train({3}), incident=True, out=tmp_path)
     (path,) = tmp_path.glob("incident-*/state.pt")
     state = torch.load(path, weights_only=True)
     expected = train(set(range(3, 8)), skip_them=True)
@@ -133,7 +133,7 @@ def test_flags_beat_variables_which_beat_the_project_file(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path / "deep")
     monkeypatch.setenv("WHYNAN_MAX_SKIPS", "6")
     monkeypatch.setenv("WHYNAN_FIX_SECONDS", "8")
-    assert config.load(fix_seconds="9") == config.Settings(tmp_path / "found", "skip", False, 9.0, 6, False)
+    assert config.load(fix_seconds="9") == config.Settings(tmp_path / "found", "skip", False, 9.0, 6, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

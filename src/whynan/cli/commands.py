@@ -108,7 +108,7 @@ def rerun(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def resume(parser: ArgumentParser, words: list[str]) -> int:
-    from whynan.commands.resume import Request, resume_job
+    from whynan.commands.resume import Options, resume_job
 
     parser.usage = "whynan resume [options] [INCIDENT] [-- COMMAND ...]"
     parser.add_argument("--force", action="store_true", help="go on although the code and its settings are the same")
@@ -119,7 +119,7 @@ def resume(parser: ArgumentParser, words: list[str]) -> int:
     options, folder = _parse_with_incident(parser, own, "an incident folder")
     # A new incident goes beside the old one.
     options.out = options.out or folder.parent
-    request = Request(config.from_flags(options), words[len(own) + 1 :], options.force, options.trust, options.unfenced)
+    request = Options(config.from_flags(options), words[len(own) + 1 :], options.force, options.trust, options.unfenced)
     return resume_job(folder.absolute(), request)
 
 

@@ -23,7 +23,7 @@ from whynan.support.messages import say
 _REFUSED = 1
 
 
-class Request(NamedTuple):
+class Options(NamedTuple):
     """The command's options."""
 
     settings: config.Settings
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     allows_unfenced: bool
 
 
-def resume_job(incident: Path, request: Request) -> int:
+def resume_job(incident: Path, request: Options) -> int:
     report, notes, named = store.read_report(incident), starts.notes_of(incident), store.as_argument(incident)
     failed = reruns.job_of(incident, request.is_trusted)
     # Its variables are those of now: the job may be on another node, or have been mended through one.

@@ -90,6 +90,8 @@ class Hooks:
         self._undo: list[Callable[[], object]] = []
         # Each original with its hook, by the id of the original.
         self._pairs: dict[int, tuple[Any, Any]] = {}
+        # The ids of the modules in which no name was bound to a hook. They need no search afterwards.
+        self._untouched: set[int] | None = None
 
     def install(self, hooks: Iterable[Hook]) -> None:
         """Those for a module that is not loaded wait for its import."""
@@ -108,7 +110,8 @@ class Hooks:
         self._is_removed = True
         while self._undo:
             self._undo.pop()()
-        _rebind({id(hook): original for original, hook in self._pairs.values()})
+        originals = {id(hook): original for original, hook in self._pairs.values()}
+        _rebind(originals, [module for module in _modules() if id(module) not in (self._untouched or ())])
         self._pairs.clear()
 
     def switched(self, original: Any, replacement: Replacement) -> Callable[..., Any]:
@@ -151,24 +154,29 @@ class Hooks:
                     self.set_attribute(owner, name, staticmethod(hook) if is_static else hook)
                 self._pairs[id(original)] = original, hook
                 fresh[id(original)] = hook
-        _rebind(fresh)
+        if fresh:
+            untouched = _rebind(fresh, _modules())
+            self._untouched = untouched if self._untouched is None else self._untouched & untouched
 
 
-def _rebind(replacements: dict[int, Any]) -> None:
-    """In every module, since `from os import remove` makes a name of its own. The keys are ids."""
-    if not replacements:
-        return
-    for module in list(sys.modules.values()):
-        if not issubclass(type(module), ModuleType):
-            continue
+def _modules() -> list[ModuleType]:
+    return [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+
+
+def _rebind(replacements: dict[int, Any], modules: list[ModuleType]) -> set[int]:
+    """Since `from os import remove` makes a name of its own. Returns the ids of the modules that had none."""
+    untouched = set()
+    for module in modules if replacements else ():
         # Not `vars`, which would make a lazy module load itself.
         namespace = object.__getattribute__(module, "__dict__")
         values = list(namespace.values())
         # A process has thousands of modules, and nearly all can be passed over without a loop in Python.
         if replacements.keys().isdisjoint(map(id, values)) and MethodType not in set(map(type, values)):
+            untouched.add(id(module))
             continue
         for name, value in list(namespace.items()):
             if id(value) in replacements:
                 namespace[name] = replacements[id(value)]
             elif type(value) is MethodType and id(value.__func__) in replacements:
                 namespace[name] = MethodType(replacements[id(value.__func__)], value.__self__)
+    return untouched

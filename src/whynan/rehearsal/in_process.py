@@ -90,11 +90,11 @@ def rehearsing() -> Iterator[None]:
         undo.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
         sys.dont_write_bytecode = True
         undo.callback(rehearsal.hooks.remove)
-        undo.enter_context(open_files.protected(rehearsal.hooks))
+        chdir, folder = os.chdir, _working_folder()
+        undo.enter_context(open_files.protected(rehearsal.hooks, rehearsal.all_hooks()))
         undo.callback(rehearsal.start_afresh)
-        with contextlib.suppress(OSError):
-            undo.callback(os.chdir, os.getcwd())
-        rehearsal.hooks.install(rehearsal.all_hooks())
+        if folder is not None:
+            undo.callback(chdir, folder)
         _running.append(rehearsal)
         undo.callback(_running.remove, rehearsal)
         yield
@@ -138,6 +138,12 @@ def _run_at_once(original: Any, pool: Any, work: Callable[..., Any], /, *args: A
     except Exception as error:
         future.set_exception(error)
     return future
+
+
+def _working_folder() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None
 
 
 def _temporary_folder() -> str:

@@ -13,7 +13,7 @@ import os
 import stat
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from whynan.rehearsal.hooks import Hook, Hooks, Replacement
@@ -30,7 +30,8 @@ _IN_PLACE_OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor
 
 
 @contextlib.contextmanager
-def protected(hooks: Hooks) -> Iterator[None]:
+def protected(hooks: Hooks, others: Iterable[Hook]) -> Iterator[None]:
+    """`others` are put in place along with its own, which saves a search of all modules."""
     instances = _Instances()
     with contextlib.ExitStack() as undo:
         nowhere = undo.enter_context(open(os.devnull, "r+b", buffering=0))
@@ -44,7 +45,7 @@ def protected(hooks: Hooks) -> Iterator[None]:
         for connection in instances.of("sqlite3", "Connection"):
             _quietly(connection.set_authorizer, functools.partial(_authorize, hooks.applies))
             undo.callback(_quietly, _stop_authorizing, connection)
-        hooks.install([*_memory_map_hooks(instances.of("numpy", "memmap")), *_hdf5_hooks()])
+        hooks.install([*_memory_map_hooks(instances.of("numpy", "memmap")), *_hdf5_hooks(), *others])
         del instances
         # First, since what is undone after it flushes.
         undo.callback(hooks.remove)

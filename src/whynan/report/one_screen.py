@@ -32,7 +32,7 @@ class Need(enum.IntEnum):
     IF_ROOM = enum.auto()
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """Lines that are shown together or not at all. A title is drawn above the first part that has it."""
 
     need: Need
@@ -55,7 +55,7 @@ def _rows(lines: list[Text], width: int) -> int:
     return sum(max(1, math.ceil(line.cell_len / width)) for line in lines)
 
 
-def _drawn(parts: list[Part]) -> list[Text]:
+def _drawn(parts: list[Piece]) -> list[Text]:
     lines, title = list[Text](), ""
     for part in parts:
         if part.title != title:
@@ -65,14 +65,14 @@ def _drawn(parts: list[Part]) -> list[Text]:
     return lines
 
 
-def _of_the_birth(report: Report, width: int) -> Iterator[Part]:
-    def said(need: Need, text: str) -> Part:
-        return Part(need, layout.paragraph(text, width))
+def _of_the_birth(report: Report, width: int) -> Iterator[Piece]:
+    def said(need: Need, text: str) -> Piece:
+        return Piece(need, layout.paragraph(text, width))
 
     birth, onset = report.birth, report.onset
-    yield Part(Need.ALWAYS, [layout.headline(report), BLANK, *layout.birth(birth, width, with_operator=False)])
+    yield Piece(Need.ALWAYS, [layout.headline(report), BLANK, *layout.birth(birth, width, with_operator=False)])
     if birth.library is not None and outline.is_library_line(birth.library):
-        yield Part(Need.CAVEAT, layout.inside(birth.library, width))
+        yield Piece(Need.CAVEAT, layout.inside(birth.library, width))
     yield said(Need.ALWAYS, " ".join(filter(None, (report.detail, outline.samples(report)))))
     findings = () if onset is None else onset.findings
     for finding in findings:
@@ -85,7 +85,7 @@ def _of_the_birth(report: Report, width: int) -> Iterator[Part]:
     if (pattern := outline.bad_elements(report)) and report.cause in ("kernel", "bad-input", "unknown"):
         yield said(Need.EVIDENCE if report.cause == "kernel" else Need.IF_ROOM, pattern)
     if report.pattern is not None and report.cause == "kernel":
-        yield Part(Need.IF_ROOM, [Text("    " + line) for line in pattern_map.draw(report.pattern, ascii_only=True)])
+        yield Piece(Need.IF_ROOM, [Text("    " + line) for line in pattern_map.draw(report.pattern, ascii_only=True)])
     is_plain = report.symptom.kind in ("loss", "gradient") and report.symptom.step <= report.step and bool(birth.op)
     if not is_plain:
         yield said(Need.EVIDENCE, outline.symptom(report))
@@ -97,7 +97,7 @@ def _of_the_birth(report: Report, width: int) -> Iterator[Part]:
         yield said(Need.IF_ROOM, outline.loader(report.batch))
 
 
-def _of_the_trail(report: Report, width: int) -> Iterator[Part]:
+def _of_the_trail(report: Report, width: int) -> Iterator[Piece]:
     stops = _telling_stops(report)
     origins = [stop for stop in stops if stop.role == "origin"]
     for stop, lines in zip(stops, layout.stops(stops, width), strict=True):
@@ -110,10 +110,10 @@ def _of_the_trail(report: Report, width: int) -> Iterator[Part]:
             need = Need.ANSWER
         else:
             need = Need.EVIDENCE if stop.role == "origin" else Need.IF_ROOM
-        yield Part(need, lines, outline.SCREEN_TITLES["trail"])
+        yield Piece(need, lines, outline.SCREEN_TITLES["trail"])
     for number, sentence in enumerate(report.unseen):
         need = Need.EVIDENCE if number else Need.CAVEAT
-        yield Part(need, layout.paragraph(sentence, width), outline.SCREEN_TITLES["unseen"])
+        yield Piece(need, layout.paragraph(sentence, width), outline.SCREEN_TITLES["unseen"])
 
 
 def _telling_stops(report: Report) -> list[Stop]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -63,7 +65,7 @@ class Saving:
             checkpoints.of_job(self._watcher, report, self._steps_ahead), outline.symptom_step(report)
         )
         resume = dataclasses.replace(resume, not_saved=self._reason_not_to(report))
-        self._leave_notes(folder, report, None)
+        self._leave_notes(folder, has_framework=False)
         if resume.not_saved or not (self._watcher.settings.save_state and self._watcher.counts.step):
             return resume
         try:
@@ -73,9 +75,10 @@ class Saving:
                 return dataclasses.replace(resume, not_saved=reason)
             self._meeting.tell("saving", os.fspath(folder) if is_together else "")
             resume = self._saved(resume, state, folder, is_together)
-            self._leave_notes(folder, report, state)
+            self._leave_notes(folder, has_framework=state.framework is not None)
         except Exception as error:
-            if not isinstance(error, OSError):
+            # torch's writer reports a full disk as a RuntimeError.
+            if not (isinstance(error, OSError) or re.search("iostream|unexpected pos|file write failed", str(error))):
                 note_swallowed()
             return dataclasses.replace(resume, not_saved=f"writing it failed ({describe_error(error)})")
         finally:
@@ -147,24 +150,30 @@ class Saving:
             meeting.gather("state written")
         return list(step["random"])
 
-    def _leave_notes(self, folder: Path, report: Report, state: JobState | None) -> None:
-        framework = frameworks.find(self._frame)
+    def _leave_notes(self, folder: Path, has_framework: bool) -> None:
+        notes = self._notes._replace(has_framework=has_framework)
+        with contextlib.suppress(OSError):
+            store.write_file(folder, files.JOB_NOTES, notes.encode())
+
+    @functools.cached_property
+    def _notes(self) -> JobNotes:
+        """They are of no use without the job's command, which a `watch` block does not have."""
+        if self._response.folder is None or not (self._response.folder / files.RERUN).exists():
+            return JobNotes()
+        report, framework = self._response.report, frameworks.find(self._frame)
         project = Project([(frame.f_code, frame.f_lasti) for frame in user_frames(self._frame)])
         of_samples = [file for sample in report.samples for file in (*sample.files, sample.name) if file]
         paths = (os.path.join(places.START_FOLDER, path) for path in (*project.file_names(), *of_samples))
-        notes = JobNotes(
+        return JobNotes(
             trainer=framework.name
             if isinstance(framework, frameworks.TrainerState | frameworks.LightningState)
             else "",
-            has_framework=state is not None and state.framework is not None,
             seconds=time.monotonic() - (self._watcher.counts.began or time.monotonic()),
             given_rates=tuple(
                 filter(None, (rate for _, notes in self._watcher.optimizers.items() for rate in notes.given_rates[:1]))
             ),
             fingerprints=job_notes.fingerprints_of(paths),
         )
-        with contextlib.suppress(OSError):
-            store.write_file(folder, files.JOB_NOTES, notes.encode())
 
 
 def _with_checkpoints(found: list[Checkpoint], now: int) -> Resume:

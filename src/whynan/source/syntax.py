@@ -7,6 +7,7 @@ import functools
 import itertools
 import linecache
 from collections.abc import Sequence
+from typing import Any
 
 from whynan.support.sites import Site
 
@@ -34,7 +35,13 @@ def node_at(site: Site) -> ast.AST | None:
 
 
 def text_of(site: Site, node: ast.AST) -> str:
-    return ast.get_source_segment(file_text(site), node) or ast.unparse(node)
+    return _segment(file_text(site), node)
+
+
+@functools.lru_cache(maxsize=4096)
+def _segment(text: str, node: ast.AST) -> str:
+    """`ast` splits the whole text into lines for each one."""
+    return ast.get_source_segment(text, node) or ast.unparse(node)
 
 
 def import_lines(site: Site, name: str) -> list[int]:
@@ -113,6 +120,11 @@ def parsed(text: str) -> ast.Module:
 def nodes_in(tree: ast.Module) -> Sequence[ast.AST]:
     """As `ast.walk` gives them. The search for a setting goes through every file of a project many times."""
     return list(ast.walk(tree))
+
+
+@functools.lru_cache(maxsize=2048)
+def nodes_of_kind(tree: ast.Module, kind: type | tuple[type, ...]) -> Sequence[Any]:
+    return [node for node in nodes_in(tree) if isinstance(node, kind)]
 
 
 @functools.lru_cache(maxsize=512)

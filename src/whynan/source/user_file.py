@@ -35,10 +35,10 @@ class UserFile(TextFile):
         return syntax.text_of(self.site, node)
 
     def calls(self) -> list[ast.Call]:
-        return [node for node in self.nodes if isinstance(node, ast.Call)]
+        return list(syntax.nodes_of_kind(self.tree, ast.Call))
 
     def functions(self) -> list[ast.FunctionDef]:
-        return [node for node in self.nodes if isinstance(node, ast.FunctionDef)]
+        return list(syntax.nodes_of_kind(self.tree, ast.FunctionDef))
 
     def spelled(self, template: str) -> str:
         """With the names that the file gives to modules, such as `F` or `np`."""

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -57,7 +58,12 @@ def named_by(words: Iterable[str], folders: Iterable[Path]) -> list[TextFile]:
 def _paths_named(words: set[str], folders: list[Path]) -> list[Path]:
     names = {name for word in words for name in (word, os.path.basename(word))}
     paths: list[Path] = []
-    for folder, word in itertools.product(dict.fromkeys(folders), sorted(words)):
+    by_first_part = defaultdict(list)
+    for word in sorted(words):
+        by_first_part["" if os.path.isabs(word) else word.replace(os.sep, "/").partition("/")[0]].append(word)
+    # A project has thousands of strings, and nearly none of them starts like a name in the folder.
+    starts = ((folder, first) for folder in dict.fromkeys(folders) for first in _first_parts(folder))
+    for folder, word in ((folder, word) for folder, first in starts for word in by_first_part.get(first, ())):
         path = Path(os.path.abspath(folder / word))
         if word.endswith(_SUFFIXES):
             paths.append(path)
@@ -69,6 +75,14 @@ def _paths_named(words: set[str], folders: list[Path]) -> list[Path]:
                 each for each in inside if each.suffix in _SUFFIXES and not names.isdisjoint((each.stem, each.name))
             )
     return [path for path in dict.fromkeys(paths) if _is_small_file(path) and IS_USER_FILE[str(path)]]
+
+
+def _first_parts(folder: Path) -> list[str]:
+    """How a word that leads to a file from there can begin. An absolute path begins with nothing."""
+    names = list[str]()
+    with contextlib.suppress(OSError):
+        names = os.listdir(folder)
+    return sorted({"", os.curdir, os.pardir, *names, *(name.removesuffix(".yaml") for name in names)})
 
 
 def _is_small_file(path: Path) -> bool:

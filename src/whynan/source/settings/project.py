@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from whynan.source import places, scopes
+from whynan.source import places, scopes, syntax
 from whynan.source.settings import files, flags
 from whynan.source.settings.following import leads_of
 from whynan.source.settings.setting import InFile, Scalar, Setting
@@ -90,7 +90,7 @@ class Project:
 
     @functools.cached_property
     def _configurations(self) -> list[TextFile]:
-        constants = (node for script in self.scripts for node in script.nodes if isinstance(node, ast.Constant))
+        constants = (node for script in self.scripts for node in syntax.nodes_of_kind(script.tree, ast.Constant))
         words = [node.value for node in constants if isinstance(node.value, str)]
         words += (part for argument in sys.argv[1:] for part in argument.split("="))
         paths = [word for word in words if 0 < len(word) <= _LONGEST_PATH and word.isprintable()]
@@ -120,8 +120,8 @@ def _literal(script: UserFile, node: ast.expr, key: str) -> InFile:
 
 
 def _given_in_code(script: UserFile, key: str) -> Iterator[InFile]:
-    classes = {node.name for node in script.nodes if isinstance(node, ast.ClassDef)}
-    for node in script.nodes:
+    classes = {node.name for node in syntax.nodes_of_kind(script.tree, ast.ClassDef)}
+    for node in syntax.nodes_of_kind(script.tree, (ast.Dict, ast.Call)):
         values: list[ast.expr] = []
         if isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
@@ -145,7 +145,7 @@ def _scalars_in_string(script: UserFile, node: ast.expr) -> Iterator[InFile]:
 
 def _class_defaults(script: UserFile, key: str) -> Iterator[InFile]:
     """Of a dataclass, or of a module that serves as one."""
-    holders = [node for node in script.nodes if isinstance(node, ast.ClassDef | ast.Module)]
+    holders = syntax.nodes_of_kind(script.tree, (ast.ClassDef, ast.Module))
     for statement in (statement for holder in holders for statement in holder.body):
         pairs = scopes.assigned_pairs(statement) if isinstance(statement, ast.Assign | ast.AnnAssign) else ()
         for target, value in pairs:
