@@ -5,7 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/python -m pytest -q
-ON_TWO_CORES := -n 2 --dist worksteal
+# One more worker than there are cores, since many tests wait for a rank or a time-out.
+ON_TWO_CORES := -n 3 --dist worksteal
 # These look for a device in their own process, so they run a second time with the stand-in for CUDA loaded.
 ACCELERATOR := tests/end_to_end/test_accelerator.py
 
