@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import accuracy
+import checking
 import diagnosis
 import memory
 import overhead
@@ -29,6 +30,7 @@ SECTIONS: dict[str, Callable[[Options], Result]] = {
     "trainers": trainers.measure,
     "startup": startup.measure,
     "diagnosis": diagnosis.measure,
+    "checking": checking.measure,
     "scaling": scaling.measure,
     "memory": memory.measure,
     "accuracy": accuracy.measure,
