@@ -43,8 +43,11 @@ SCRIPT = """
         config |= {"bf16": {"enabled": DTYPE == "bf16"}, "fp16": {"enabled": DTYPE == "fp16"}}
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
         engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        torch.manual_seed(rank)
-        for step in range(8):
+        if os.path.exists("saved"):
+            engine.load_checkpoint("saved")
+            os.write(1, f"resumed at {engine.global_steps}\\n".encode())
+        for step in range(engine.global_steps, 8):
+            torch.manual_seed(10 * step + rank)
             x = torch.rand(3, 4) + 1
             if rank == 1 and step in BAD_STEPS:
                 x[2] = 0
@@ -97,6 +100,17 @@ def test_a_zero_run_goes_on_after_its_diagnosis_as_it_would_have(stage, tmp_path
     done, results = run(tmp_path, stage, "fp16", [5], "--on-fault", "skip")
     assert (done.returncode, len(reports_in(tmp_path)), len(results)) == (0, 1, 2), done.stderr
     assert run(tmp_path, stage, "fp16", [5], is_watched=False)[1] == results
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_engine_goes_on_from_the_saved_state_as_if_nothing_had_failed(stage, tmp_path):
+    _, whole = run(tmp_path, stage, "fp32", [], is_watched=False)
+    run(tmp_path, stage, "fp32", [5], "--fix-seconds=0")
+    (report,) = reports_in(tmp_path)
+    (tmp_path / "saved").symlink_to(report["resume"]["state"])
+    resumed, results = run(tmp_path, stage, "fp32", [], is_watched=False)
+    assert resumed.stdout.count("resumed at 5") == 2 and results == whole, resumed.stderr
 
 
 @pytest.mark.filterwarnings("ignore")

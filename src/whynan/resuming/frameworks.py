@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -170,7 +171,19 @@ class DeepSpeedState(FrameworkState):
     loading = "{owner}.load_checkpoint({path})"
 
     def save(self, path: Path) -> None:
-        self.owner.save_checkpoint(os.fspath(path))
+        with _changed(self.owner, self._counts_before_a_skip()):
+            self.owner.save_checkpoint(os.fspath(path))
+
+    def _counts_before_a_skip(self) -> dict[str, int]:
+        """whynan hears of an update that the engine skipped only once the engine has counted it."""
+        engine, callers = self.owner, (frame.f_code.co_qualname for frame in parts.frames_from(sys._getframe()))
+        if not (engines.has_skipped(engine) and f"{engines.CLASS}.step" in callers):
+            return {}
+        return {
+            "global_steps": engine.global_steps - 1,
+            "skipped_steps": engine.skipped_steps - 1,
+            "global_samples": engine.global_samples - engine.train_batch_size(),
+        }
 
     def load(self, path: Path) -> None:
         self.owner.load_checkpoint(os.fspath(path))
