@@ -9,19 +9,30 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from machine import is_installed
-from runner import ROOT, OutOfTime, Runner
+from runner import ROOT, Finished, OutOfTime, Runner
 from table import Row
 
 FILES = (ROOT / "tests/end_to_end/test_accelerator.py", ROOT / "tests/end_to_end/test_device_runs.py")
+ALONE = "fills_the_card"
+
+
+def _run_pytest(runner: Runner, path: Path, *selection: str) -> tuple[Finished, list[ElementTree.Element]]:
+    with tempfile.TemporaryDirectory() as folder:
+        record = Path(folder, "results.xml")
+        options = ["-q", "-p", "no:cacheprovider", f"--junitxml={record}", *selection]
+        done = runner.run([sys.executable, "-m", "pytest", *options, path])
+        return done, list(ElementTree.parse(record).iter("testcase")) if record.exists() else []
 
 
 def _check_file(runner: Runner, path: Path) -> list[Row]:
     spread = ["-n", str(runner.jobs)] if runner.jobs > 2 and is_installed("pytest-xdist") else []
-    with tempfile.TemporaryDirectory() as folder:
-        record = Path(folder, "results.xml")
-        options = ["-q", "-p", "no:cacheprovider", f"--junitxml={record}", *spread]
-        done = runner.run([sys.executable, "-m", "pytest", *options, path])
-        tests = list(ElementTree.parse(record).iter("testcase")) if record.exists() else []
+    done, tests = _run_pytest(runner, path, "-m", f"not {ALONE}", *spread)
+    statuses = [done.status]
+    # Processes share a real card's memory, so a test that fills it would fail all the others.
+    if ALONE in path.read_text():
+        done, alone = _run_pytest(runner, path, "-m", ALONE)
+        statuses.append(done.status)
+        tests += alone
     others = []
     for test in tests:
         for outcome in (each for each in test if each.tag in ("failure", "error", "skipped")):
@@ -30,7 +41,7 @@ def _check_file(runner: Runner, path: Path) -> list[Row]:
             break
     passed = len(tests) - len(others)
     # A file whose tests were all skipped has shown nothing about the card.
-    has_failed = done.status != 0 or passed == 0
+    has_failed = any(statuses) or passed == 0
     detail = f"{passed} of {len(tests)} passed" if tests else done.last_words
     return [Row(path.name, "failed" if has_failed else "passed", detail, has_failed), *others]
 

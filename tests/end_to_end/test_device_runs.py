@@ -38,17 +38,20 @@ def run(cuda_variables, tmp_path):
     return run
 
 
+@pytest.mark.fills_the_card
 def test_the_birth_is_found_on_a_card_that_is_full_of_activations(run):
     done, (report,) = run(CROWDED.format(width=64, rows=65536, spare=0.25))
     assert (done.returncode, report["cause"], report["samples"][0]["position"]) == (3, "zero-division", 1)
 
 
+@pytest.mark.fills_the_card
 def test_fixes_are_tried_on_a_card_that_is_full_of_weights(run):
     done, (report,) = run(CROWDED.format(width=1024, rows=4, spare=0.1), "--fix-seconds", "60")
     assert (done.returncode, report["weights"]) == (3, "intact")
     assert any(fix["verified"] for fix in report["fixes"])
 
 
+@pytest.mark.fills_the_card
 def test_a_card_with_no_room_at_all_still_stops_with_an_incident(run):
     done, (report,) = run(CROWDED.format(width=64, rows=65536, spare=0.02))
     assert (done.returncode, report["step"]) == (3, 3)
@@ -148,3 +151,22 @@ def test_the_kernel_is_not_blamed_for_a_sum_that_overflows_in_some_orders(run):
     if not reports:
         pytest.skip("this device always added in an order that stays finite")
     assert (done.returncode, reports[0]["cause"] != "kernel") == (3, True)
+
+
+@pytest.mark.parametrize("searches", [True, False])
+def test_a_fault_that_does_not_recur_names_cudnns_search_only_if_that_is_on(searches, run):
+    source = f"""
+        import torch
+        torch.backends.cudnn.benchmark = {searches}
+        class Net(torch.nn.Conv1d):
+            divisors = [1.0, 1.0, 0.0]
+            def forward(self, x):
+                return super().forward(x) / (self.divisors.pop(0) if self.divisors else 1.0)
+        model = Net(2, 2, 3).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            model(torch.rand(4, 2, 8, device="cuda")).sum().backward()
+            optimizer.step()
+    """
+    _, (report,) = run(source)
+    assert (report["replay"], "cudnn.benchmark` is on" in str(report)) == ("vanished", searches)

@@ -120,6 +120,18 @@ def test_a_failing_test_fails_and_a_hanging_one_is_ended_in_time(tmp_path):
     }
 
 
+@pytest.mark.usefixtures("stand_in_variables")
+def test_a_test_that_fills_the_card_has_a_process_to_itself_and_counts(tmp_path):
+    tests = tmp_path / "test_two.py"
+    source = "import pytest\nran = []\ndef test_first(): ran.append(1)\n"
+    tests.write_text(source + "@pytest.mark.fills_the_card\ndef test_alone(): assert ran, 'alone'")
+    done = gpu_check("--stand-in", "--only", "tests", "--tests", tests, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert rows_of(done) == {
+        "test_two.py": ("FAILED", "1 of 2 passed"),
+        "test_alone": ("FAILED", "AssertionError: alone"),
+    }
+
+
 def test_the_stand_in_does_not_pass_for_a_card(stand_in_variables):
     done = gpu_check(**stand_in_variables)
     assert (done.returncode, done.stdout) == (2, "")

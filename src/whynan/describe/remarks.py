@@ -23,6 +23,8 @@ NOTES: dict[NoteKind, str] = {
     "random numbers, as it does for dropout.",
     "does not recur": "The same step is finite when run again. That points to something outside the step: a kernel "
     "that is not deterministic, memory read out of bounds, faulty hardware, or state that a module keeps in Python.",
+    "cudnn searches": "`torch.backends.cudnn.benchmark` is on, so the replay may have got another convolution kernel "
+    "than the step did.",
     "memory fault": "The NaN did not recur in the replay, but this call of the same step has a memory fault.",
 }
 BLIND_SPOTS: dict[BlindSpotKind, str] = {

@@ -28,8 +28,8 @@ SightingKind = Literal[
     "copies", "chosen", "starts from", "can write", "returns value",
 ]  # fmt: skip
 NoteKind = Literal[
-    "reached model", "made bad", "masked", "compiled only", "does not recur", "memory fault", "waited", "waited in",
-    "written into", "cached", "copied", "fails again",
+    "reached model", "made bad", "masked", "compiled only", "does not recur", "cudnn searches", "memory fault",
+    "waited", "waited in", "written into", "cached", "copied", "fails again",
 ]  # fmt: skip
 BlindSpotKind = Literal[
     "no tape", "other thread", "lost device", "birth out of memory", "birth interrupted", "birth failed",

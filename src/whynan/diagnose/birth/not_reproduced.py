@@ -6,6 +6,8 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+import torch
+
 from whynan import kernels
 from whynan.backend import torch_compat
 from whynan.backend.tensors import has_nan, has_storage, is_bad, non_finite
@@ -42,7 +44,15 @@ def blame(capture: Capture, reproduction: Reproduction | None) -> Blame:
         return replace(found, exactness="vanished")  # It may have come from another rank.
     kind: Literal["compiled only", "does not recur"] = "compiled only" if is_compiled else "does not recur"
     assert isinstance(found.reason, Reason)
-    return replace(found, reason=found.reason._replace(kind=kind), notes=(Note(kind),), exactness="vanished")
+    notes = [Note(kind)]
+    if torch.backends.cudnn.benchmark and any(map(_is_convolution_on_a_card, reproduction.trace.ops)):
+        # cuDNN keeps its choices for each thread, and a replay runs backward on another.
+        notes.append(Note("cudnn searches"))
+    return replace(found, reason=found.reason._replace(kind=kind), notes=tuple(notes), exactness="vanished")
+
+
+def _is_convolution_on_a_card(op: Op) -> bool:
+    return "convolution" in op.name and any(value.device.type == "cuda" for value in op.outputs)
 
 
 def _first_bad_survivor(alarm: Alarm) -> Blame:
