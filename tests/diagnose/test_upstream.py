@@ -154,3 +154,17 @@ def test_a_random_crop_is_fetched_again_when_workers_come_from_a_fork_server(tmp
     write_script(tmp_path, source)
     run_whynan("--fix-seconds", "0", "train.py", cwd=tmp_path)
     assert [report["birth"]["expression"] for report in reports_in(tmp_path)] == ["window / window.max()"]
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_training_is_blamed_for_a_large_weight_only_if_it_trained_that_weight(is_frozen):
+    def block():
+        model = nn.Linear(1, 1)
+        model.level = nn.Parameter(torch.tensor(100.0 if is_frozen else 0.0), requires_grad=not is_frozen)
+        optimizer = torch.optim.SGD(model.parameters(), 20.0)
+        for step in range(6):
+            optimizer.zero_grad()
+            (model(torch.ones(1)).sum() * 0 - (model.level.exp() if step == 5 else model.level)).backward()
+            optimizer.step()
+
+    assert diagnose(block).weights == ("intact" if is_frozen else "diverged")

@@ -99,11 +99,11 @@ class Capture:
         return tuple(update.as_reading() for update in updates if update.optimizer_serial == serial)
 
     def trainer_of(self, parameter: Tensor | None) -> tuple[int, Site | None]:
-        """How often the parameter's optimizer has stepped, and the line that gave it the parameter."""
+        """How often the parameter's optimizer has stepped it, and the line that gave it the parameter."""
         for seen in self.optimizers:
             for group, site in itertools.zip_longest(seen.optimizer.param_groups, seen.group_sites):
-                if group is not None and any(member is parameter for member in group["params"]):
-                    return seen.steps, site
+                if group is not None and parameter is not None and any(each is parameter for each in group["params"]):
+                    return 0 if _is_frozen(parameter, seen.optimizer) else seen.steps, site
         return 0, None
 
     def parameter_in(self, storage: object) -> Tensor | None:
@@ -115,3 +115,8 @@ class Capture:
         """What was noted of a module and of its owners, innermost first."""
         family = [] if module is None else self.names.family(module)
         return [notes for member in family if (notes := self.provenance.modules.get(member)) is not None]
+
+
+def _is_frozen(parameter: Tensor, optimizer: Any) -> bool:
+    """A script may hand its optimizer every parameter. One that is frozen only for now has a gradient or a state."""
+    return not (parameter.requires_grad or parameter.grad is not None or getattr(optimizer, "state", {}).get(parameter))
