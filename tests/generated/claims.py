@@ -72,6 +72,8 @@ def _when_it_showed(program, step):
 
 @claim(r"whynan: step NUMBER (?:went|could not)")
 def _when_it_was_born(program, step):
+    if truth.is_born_into_a_cache(program.design) and _number(step) == 0:
+        return True
     return _when_it_showed(program, step) and not truth.is_at_set_up(program.design)
 
 

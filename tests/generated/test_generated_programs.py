@@ -9,7 +9,8 @@ from generated.design import AXES, draw
 from generated.mechanisms import MECHANISMS
 from generated.program import Program
 
-SEEDS = range(1000, 1000 + len(MECHANISMS))
+# The last are a frozen weight that every sample meets, and `empty` in a cache that the first step fills.
+SEEDS = (*range(1000, 1000 + len(MECHANISMS)), 789837303, 789837412)
 
 
 @pytest.mark.slow

@@ -42,12 +42,16 @@ def phase_of(design):
 
 def iteration_of(design):
     """None where the design does not decide it."""
-    is_cached = design.route == "cache" and (design.is_ahead or design.mechanism.cause == "uninitialized")
-    if design.mechanism.cause == "divergence" or is_cached:
+    if design.mechanism.cause == "divergence" or is_born_into_a_cache(design):
         return None
     if is_fetched_ahead(design):
         return max(0, design.iteration - 1) if design.updates else design.iteration
     return 0 if is_at_set_up(design) else design.iteration
+
+
+def is_born_into_a_cache(design):
+    """The first step fills the cache, and a later one reads its bad element."""
+    return design.route == "cache" and (design.is_ahead or design.mechanism.cause == "uninitialized")
 
 
 def is_fetched_ahead(design):

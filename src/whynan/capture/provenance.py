@@ -69,6 +69,15 @@ class Load(NamedTuple):
     sources: dict[str, Callable[[], Any]]
 
 
+class Allocation(NamedTuple):
+    """A call that made a tensor without writing to it."""
+
+    site: Site | None
+    step: int
+    # Step 0 holds both the set-up and the first forward pass.
+    is_at_set_up: bool
+
+
 class Write(NamedTuple):
     """The last line that wrote to a storage."""
 
@@ -77,7 +86,7 @@ class Write(NamedTuple):
     # True for `torch.empty`, which allocates without writing.
     unwritten: bool = False
     # That allocation, and how many of its elements no write has covered yet.
-    blank: tuple[Site | None, int, int] | None = None
+    blank: tuple[Allocation, int] | None = None
     # The tensor's version counter afterwards. `to_empty` keeps a parameter's counter.
     version: int = 0
 
@@ -166,18 +175,21 @@ class Provenance:
         storage = tensor.untyped_storage()
         earlier = self.writes.get(storage)
         version = 0 if tensor.is_inference() else torch_compat.version_of(tensor)
-        # A write is noted before it is made, and an allocation after.
-        write = Write(write.site, write.step, write.unwritten, None, version + (not write.unwritten))
-        if write.unwritten:
-            write = write._replace(blank=(write.site, write.step, tensor.numel()))
-        elif earlier is not None and earlier.blank is not None:
+        # A write is noted before it is made.
+        write = Write(write.site, write.step, version=version + 1)
+        if earlier is not None and earlier.blank is not None:
             is_basic = all(
                 not isinstance(part, Tensor | list) for part in (index if type(index) is tuple else (index,))
             )
-            left = earlier.blank[2] - (tensor.detach()[index] if is_basic else tensor).numel()
-            write = write._replace(blank=(*earlier.blank[:2], left) if left > 0 else None)
+            left = earlier.blank[1] - (tensor.detach()[index] if is_basic else tensor).numel()
+            write = write._replace(blank=(earlier.blank[0], left) if left > 0 else None)
         self.writes.set(storage, write)
         return earlier is not None and not earlier.unwritten and earlier.step < write.step
+
+    def note_allocation(self, tensor: Tensor, allocation: Allocation) -> None:
+        version = 0 if tensor.is_inference() else torch_compat.version_of(tensor)
+        write = Write(allocation.site, allocation.step, True, (allocation, tensor.numel()), version)
+        self.writes.set(tensor.untyped_storage(), write)
 
     def forget_overtaken_writes(self, tensors: Iterable[Tensor]) -> None:
         """After untaped stretches. A write is still the last one if one of these tensors has the version it left."""

@@ -38,7 +38,9 @@ def blame(capture: Capture, value: Value, reader: Link | None, number: float) ->
 def _blame_source(capture: Capture, value: Value, owned: Owned | None, reader: Link | None, reason: Reason) -> Blame:
     step = capture.alarm.step if reader is None else reader.point.op.where.step
     if (blank := leaf_tensors.unwritten_site(capture, value)) is not None:
-        where = at_line(blank.site, "forward" if blank.step else "setup", blank.step)
+        assert blank.blank is not None
+        allocation = blank.blank[0]
+        where = at_line(allocation.site, "setup" if allocation.is_at_set_up else "forward", allocation.step)
         return Blame(
             where, "uninitialized", reason._replace(kind="never written" if blank.unwritten else "partly written")
         )

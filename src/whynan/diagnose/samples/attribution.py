@@ -60,7 +60,7 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
     if found.are_all and not is_drawn and _is_of_the_code(diagnosis, found, of_batch):
         return None
     label = axes.label_of(source[0])
-    is_everywhere = label is not None and len(_ids(label, source[1])) == label.group.size
+    is_everywhere = bool(source[1].all()) if label is None else len(_ids(label, source[1])) == label.group.size
     if is_everywhere and not is_drawn and _owes_nothing_to_batch(diagnosis, of_batch):
         return None  # Some gave NaN and others an infinity, which tells them apart by chance.
     return found._replace(is_by_position=is_drawn)

@@ -115,13 +115,13 @@ def made_at(capture: Capture, value: Value, owned: Owned | None) -> Site | None:
 
 
 def unwritten_site(capture: Capture, value: Value) -> Write | None:
-    """The `empty` call behind a tensor that the tape saw written only in part, or that nothing has written at all."""
+    """The note on a tensor from `empty` that the tape saw written only in part, or that nothing has written at all."""
     storage = value.memory.storage()
     write = None if storage is None else capture.provenance.writes.get(storage)
     if write is None or write.blank is None:
         return None
     if not write.unwritten:
-        return Write(*write.blank[:2], unwritten=False)
+        return write
     owned, held = capture.names.owner_of(storage), value.memory.held
     tensor = owned.tensor if owned is not None else None if held is None else held[0].fetch()
     # A write inside a module is not on the tape, but it shows in the version.

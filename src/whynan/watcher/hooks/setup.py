@@ -33,7 +33,7 @@ from whynan.backend.tensors import (
 )
 from whynan.capture import step_counts
 from whynan.capture.frameworks import calling_framework
-from whynan.capture.provenance import CastOverflow, Load, LoadedFile, Write, building_site
+from whynan.capture.provenance import Allocation, CastOverflow, Load, LoadedFile, building_site
 from whynan.channel import marks
 from whynan.support.excerpts import printable
 from whynan.support.import_hooks import when_imported
@@ -182,10 +182,10 @@ class SetupHooks:
         return finish
 
     def _emptied(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
-        write = Write(calling_site(), self.watcher.counts.step, unwritten=True)
+        allocation = Allocation(calling_site(), self.watcher.counts.step, self.watcher.is_at_set_up)
         with torch_compat.without_function_modes():
             for tensor in filter(has_storage, (*args[0].parameters(), *args[0].buffers())):
-                self.provenance.note_write(tensor, write)
+                self.provenance.note_allocation(tensor, allocation)
 
     def _made_parameter(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         """The result that it was made from dies at once, and no function mode hears of the new object."""

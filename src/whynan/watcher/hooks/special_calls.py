@@ -21,7 +21,7 @@ from whynan.backend.structures import Slot, tensors_in
 from whynan.backend.tensors import PendingScalar, has_storage, is_host, pending_scalar, squared_norms
 from whynan.capture import calls
 from whynan.capture.batches import BatchPart
-from whynan.capture.provenance import Write
+from whynan.capture.provenance import Allocation, Write
 from whynan.capture.tape import Held, Tape
 from whynan.support.sites import user_site
 from whynan.watcher.checks.own_tests import OwnTests
@@ -302,13 +302,14 @@ class SpecialCalls:
 
     def _empty(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
         register = self.recorder.record(kind, function, args, kwargs, frame)
-        write = Write(self.watcher.tapes.current.entries[-1][5], self.watcher.counts.step, unwritten=True)
+        watcher = self.watcher
+        allocation = Allocation(watcher.tapes.current.entries[-1][5], watcher.counts.step, watcher.is_at_set_up)
 
         def finish(result: Any) -> None:
             register(result)
             with torch_compat.without_function_modes():
                 if isinstance(result, Tensor) and has_storage(result):
-                    self.watcher.provenance.note_write(result, write)
+                    watcher.provenance.note_allocation(result, allocation)
 
         return finish
 
