@@ -117,6 +117,13 @@ def test_a_script_that_resumes_by_itself_is_just_started(tmp_path):
     assert torch.load(tmp_path / "last.pt")["step"] == 30
 
 
+def test_a_long_job_that_resumes_by_itself_is_checked_in_a_few_hundred_steps(tmp_path):
+    fail(tmp_path, SET_UP + SELF_RESUMING + loop(324, 900, 'print("trained")\n    ' + SAVING))
+    checked = run_whynan("fix", "--check", cwd=tmp_path)
+    assert checked.returncode == 0 and "has not run" in checked.stderr, checked.stderr
+    assert 200 <= sum(log.read_text().count("trained") for log in tmp_path.glob(".whynan/*/rehearsal-*.log")) <= 300
+
+
 DIVERGING = """
 import glob, torch
 torch.manual_seed(0)

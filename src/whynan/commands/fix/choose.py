@@ -132,6 +132,8 @@ def _checked(
             say("if a shell script makes that write, start the Python command in it with whynan, and check that run.")
         return None
     assert run.fault is not None
+    if checker.start.jump is not None:
+        checker.seconds_past = 0.0  # A long job is checked around its failure only.
     if checker.start.jump is not None and not run.has_jumped:
         say("  it resumed by itself, and failed before that.")
         checker.start = checker.start._replace(jump=None)

@@ -66,7 +66,8 @@ class Checker:
     """Runs the job out of sight, and reads the losses of the rank that failed."""
 
     def __init__(self, failed: FailedJob, rehearsal: Rehearsal, rank: int, seconds_past: float) -> None:
-        self._seconds_past = seconds_past
+        # How long a job may go on past the last step, to reach its end.
+        self.seconds_past = seconds_past
         self.failed, self.rehearsal, self._rank = failed, rehearsal, rank
         self.start = Start("as it would by itself")
 
@@ -91,7 +92,7 @@ class Checker:
         plan = self.start.applied_to(plan or self.failed.plan())
         command = patch.command_for(plan.job.command) or plan.job.command
         plan = plan._replace(job=plan.job._replace(command=command), last_step=last_step)
-        plan = plan._replace(seconds_past_last_step=self._seconds_past)
+        plan = plan._replace(seconds_past_last_step=self.seconds_past)
         settings = self.failed.watching_like_the_run(
             config.Settings(fix_seconds=fix_seconds, tape_all=True, on_fault=on_fault)
         )
