@@ -1,5 +1,6 @@
 """Check each sentence that whynan says of a program against what that program was built to do."""
 
+import math
 import re
 
 from generated import data_code, truth
@@ -216,7 +217,7 @@ def _the_argument_is_so(program, value):
 def _the_log_shows_those_losses(program, then, then_step, now, now_step):
     # With accumulation the log has each micro-batch, and whynan their sum.
     pairs = () if program.design.micro_batches > 1 else ((then, then_step), (now, now_step))
-    return all(_is_near(loss, program.logged_losses[_number(step)]) for loss, step in pairs)
+    return all(_is_near(loss, program.logged_losses.get(_number(step), math.nan)) for loss, step in pairs)
 
 
 @claim(r"The loss was NUMBER, which is")
