@@ -8,6 +8,7 @@ import pytest
 import torch
 from grading.cases import TORCHRUN
 from harness import reports_in, run_python, run_whynan, write_script
+from screens import screen_in
 
 DATA = """
 import os, sys, torch
@@ -88,6 +89,7 @@ def fail(folder, source, *words, launcher=(), flags=()):
     write_script(folder, source)
     done = run_whynan("run", *flags, "--", sys.executable, *launcher, "train.py", *words, cwd=folder)
     assert done.returncode == 3, done.stderr
+    assert "%|" not in screen_in(done.stderr), "a progress bar in the middle of the report"
     return reports_in(folder)[-1]["resume"]
 
 

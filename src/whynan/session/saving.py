@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
 import os
 import re
 import time
@@ -145,7 +146,9 @@ class Saving:
             is_late = framework is not None and framework.resumes_after_fetching
             loadable.set_random_states(step["random at model" if is_late else "random"])
             if meeting.is_writer or state.needs_all_ranks:
-                state.save(folder / _SCRATCH / state.file_name, extras, meeting.is_writer)
+                # A framework's progress bar would land in the middle of the report.
+                with contextlib.redirect_stderr(io.StringIO()):
+                    state.save(folder / _SCRATCH / state.file_name, extras, meeting.is_writer)
         if is_together:
             meeting.gather("state written")
         return list(step["random"])
