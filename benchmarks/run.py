@@ -21,6 +21,7 @@ import programs
 import scaling
 import startup
 import trainers
+import waits
 from processes import WorkerFailed
 from results import Options, Result
 
@@ -28,6 +29,7 @@ SECTIONS: dict[str, Callable[[Options], Result]] = {
     "overhead": overhead.measure,
     "programs": programs.measure,
     "trainers": trainers.measure,
+    "waits": waits.measure,
     "startup": startup.measure,
     "diagnosis": diagnosis.measure,
     "checking": checking.measure,

@@ -1,4 +1,4 @@
-"""On a card a fused optimizer's update is judged one step late. All that a stop promises still holds."""
+"""On a card an update is judged one step late, or at its scaler's own wait. All that a stop promises still holds."""
 
 import pytest
 import torch
@@ -9,9 +9,9 @@ import sys, torch
 from torch import nn
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)).cuda()
-opt = torch.optim.AdamW(net.parameters(), 0.01, fused=True)
+opt = torch.optim.AdamW(net.parameters(), 0.01, fused="not fused" not in sys.argv[1])
 decay = torch.optim.lr_scheduler.StepLR(opt, 1, 0.9)
-amp = torch.amp.GradScaler("cuda", init_scale=4.0, growth_interval=2, enabled=sys.argv[1] == "scaler")
+amp = torch.amp.GradScaler("cuda", init_scale=4.0, growth_interval=2, enabled="scaler" in sys.argv[1])
 state = sys.modules["standin"].state
 try:
     for step in range(int(sys.argv[2])):
@@ -44,6 +44,8 @@ def plain(value):
         ("zero-division", "scaler"),
         ("singular-gradient", "plain"),
         ("domain", "scaler"),
+        ("zero-division", "scaler, not fused"),
+        ("domain", "scaler, not fused"),
     ],
 )
 def test_the_first_bad_step_is_diagnosed_and_the_state_is_that_before_it(cause, kind, tmp_path, stand_in_variables):
@@ -52,9 +54,10 @@ def test_the_first_bad_step_is_diagnosed_and_the_state_is_that_before_it(cause, 
     stopped = run_whynan("--fix-seconds=0", "train.py", kind, 9, "stopped.pt", **options)
     (report,) = reports_in(tmp_path)
     assert (stopped.returncode, report["iteration"], report["cause"], report["weights"]) == (3, 5, cause, "intact")
-    assert stopped.stdout.splitlines()[3:6] == ["waits 0"] * 3 and report["replay"] != "inexact"
+    assert report["replay"] != "inexact"
 
-    assert run_python("train.py", kind, 5, "before.pt", **options).returncode == 0
+    unwatched = run_python("train.py", kind, 5, "before.pt", **options)
+    assert stopped.stdout.splitlines()[3:5] == unwatched.stdout.splitlines()[3:] == [f"waits {kind.count('not')}"] * 2
     before, at_stop, saved = (
         plain(torch.load(path, "cpu"))
         for path in (tmp_path / "before.pt", tmp_path / "stopped.pt", report["resume"]["state"])
@@ -70,11 +73,12 @@ def test_a_fault_in_the_last_step_is_not_lost(tmp_path, stand_in_variables):
     assert (done.returncode, [report["iteration"] for report in reports_in(tmp_path)]) == (3, [5])
 
 
-def test_a_scalers_ordinary_skips_change_no_bit(tmp_path, stand_in_variables):
+@pytest.mark.parametrize("kind", ["scaler", "scaler, not fused"])
+def test_a_scalers_ordinary_skips_change_no_bit(kind, tmp_path, stand_in_variables):
     overflowing = "net(x).square().mean() * (1e37 if step in (3, 6, 7) else 1.0)"
     write_script(tmp_path, LOOP.replace("FAULT", overflowing).replace("init_scale=4.0", "init_scale=4096.0"))
     for run, name in ((run_python, "plain.pt"), (run_whynan, "watched.pt")):
-        assert run("train.py", "scaler", 12, name, cwd=tmp_path, variables=stand_in_variables).returncode == 0
+        assert run("train.py", kind, 12, name, cwd=tmp_path, variables=stand_in_variables).returncode == 0
     assert plain(torch.load(tmp_path / "plain.pt", "cpu")) == plain(torch.load(tmp_path / "watched.pt", "cpu"))
 
 
@@ -84,6 +88,39 @@ def test_a_buffer_that_goes_bad_is_found_late_too(tmp_path, stand_in_variables):
     done = run_whynan("--fix-seconds=0", "train.py", "plain", 9, "out.pt", cwd=tmp_path, variables=stand_in_variables)
     assert (done.returncode, [report["iteration"] for report in reports_in(tmp_path)]) == (3, [5])
     assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "out.pt", "cpu")["model"].values())
+
+
+def test_a_moving_average_is_saved_as_it_was_before_the_bad_step(tmp_path, stand_in_variables):
+    source = LOOP.replace("FAULT", "net(x / share).square().mean()")
+    # The stand-in cannot deep-copy a model that is on it.
+    averaging = "slow = torch.optim.swa_utils.AveragedModel(net.cpu(), 'cuda')\nnet.cuda()\nopt ="
+    source = source.replace("opt =", averaging).replace("decay.step()", "decay.step(), slow.update_parameters(net)")
+    write_script(tmp_path, source.replace('"scaler": amp', '"average": slow'))
+    options = {"cwd": tmp_path, "variables": stand_in_variables}
+    assert run_whynan("--fix-seconds=0", "train.py", "plain", 9, "stopped.pt", **options).returncode == 3
+    run_python("train.py", "plain", 5, "before.pt", **options)
+    saved = torch.load(reports_in(tmp_path)[0]["resume"]["state"], "cpu")
+    assert plain(saved["model_1"]) == plain(torch.load(tmp_path / "before.pt", "cpu")["average"])
+
+
+def test_a_scaler_scales_on_after_a_stop_that_the_script_catches(tmp_path, stand_in_variables):
+    source = """
+        import torch, whynan
+        weight = torch.nn.Parameter(torch.zeros(1, device="cuda"))
+        opt, amp = torch.optim.SGD([weight], 1.0), torch.amp.GradScaler("cuda", init_scale=4.0)
+        def step(share):
+            opt.zero_grad(), amp.scale(weight.sum() - torch.full((), share, device="cuda").log()).backward()
+            amp.step(opt), amp.update()
+        try:
+            with whynan.watch(on_fault="stop", incident=False, fix_seconds=0):
+                for share in (1.0, 1.0, 1.0, 0.0):
+                    step(share)
+        except whynan.Fault:
+            step(1.0)
+        print(weight.item())
+    """
+    write_script(tmp_path, source)
+    assert run_python("train.py", cwd=tmp_path, variables=stand_in_variables).stdout == "-4.0\n"
 
 
 def test_under_the_trainer_no_wait_is_added_and_the_job_resumes_at_the_failing_step(tmp_path, stand_in_variables):

@@ -20,6 +20,9 @@ SCRIPT = """
             total = x.sum(1, keepdim=True)
             if FAULT == "slow" and (total == 0).any():
                 time.sleep(2)
+            if FAULT == "sharded, drops out" and (total == 0).any():
+                FINISHED.append(None)
+                assert len(FINISHED) == 1, "only the replay fails"
             return super().forward(x / total)
 
     FAULT, RANKS, FINISHED = sys.argv[1], int(sys.argv[2]), []
@@ -29,7 +32,8 @@ SCRIPT = """
         dist.init_process_group("gloo", address, datetime.timedelta(seconds=60), RANKS, rank)
         torch.manual_seed(0)
         model = Net(nn.Linear(4, 4), nn.Linear(4, 1))
-        if FAULT == "sharded":
+        if FAULT.startswith("sharded"):
+            sys.modules["whynan.support.progress"].STALL_SECONDS = 2 if FAULT.endswith("out") else 60
             from torch.distributed.fsdp import fully_shard
             fully_shard(model[0]), fully_shard(model)
         else:
@@ -82,6 +86,12 @@ def test_one_incident_names_the_rank_of_birth(fault, ranks, tmp_path):
 def test_a_bad_loss_on_one_rank_with_finite_gradients_does_not_hang_the_others(tmp_path):
     done, (report,) = run(tmp_path, "loss-only", 2)
     assert (done.returncode, report["rank"], report["cause"]) == (3, 1, "domain")
+
+
+def test_a_rank_whose_replay_fails_does_not_leave_the_others_in_a_collective(tmp_path):
+    done, (report,) = run(tmp_path, "sharded, drops out", 2)
+    assert (done.returncode, report["step"]) == (3, 2)
+    assert "rank 0 ends here: another rank has dropped out" in done.stderr
 
 
 def test_a_rank_that_dies_ends_the_run_with_no_incident(tmp_path):

@@ -135,6 +135,24 @@ def test_with_no_room_the_report_says_so_and_the_stop_saves_over_no_good_file(tm
     assert torch.load(held).isnan().all()
 
 
+def test_the_idle_part_of_a_cuda_graphs_pool_is_not_spare(monkeypatch):
+    """Neither a CPU nor the stand-in has graphs, so the figures are given, in the form that torch documents."""
+    segments = [((0, 0), 0, 300), ((0, 1), 0, 200), ((2, 0), 0, 100), ((0, 1), 1, 500)]
+    snapshot = [{"segment_pool_id": p, "device": d, "total_size": n, "allocated_size": 50} for p, d, n in segments]
+    figures = {
+        "mem_get_info": (400, 1000),
+        "memory_allocated": 150,
+        "memory_reserved": 600,
+        "memory_snapshot": snapshot,
+    }
+    for name, figure in (figures | {"max_memory_allocated": 250, "get_per_process_memory_fraction": 1.0}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, figure=figure: figure, raising=False)
+    monkeypatch.setattr(free_memory, "_graphs_captured", 0)
+    assert free_memory.spare_bytes(torch.device("cuda", 0)) == 750
+    free_memory.note_graph_capture()
+    assert free_memory.spare_bytes(torch.device("cuda", 0)) == 550
+
+
 def test_a_schedulers_memory_limit_counts_and_is_shared_by_the_ranks(tmp_path, monkeypatch):
     (group := tmp_path / "job_1").mkdir()
     for name, text in (("memory.max", "1000"), ("memory.current", "300"), ("memory.stat", "inactive_file 100")):

@@ -11,6 +11,7 @@ import os
 import re
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+_graphs_captured = 0
 
 
 def can_spare(size: int, device: torch.device = HOST, share: float = 0.5) -> bool:
@@ -69,7 +71,23 @@ def _spare_on_card(device: torch.device) -> int:
     with contextlib.suppress(AttributeError):
         usable = free + torch.cuda.memory_reserved(device)
         usable = min(usable, int(total * torch.cuda.get_per_process_memory_fraction(device)))
-    return max(0, usable - torch.cuda.max_memory_allocated(device))
+    idle_in_graphs = _idle_in_graph_pools(_graphs_captured).get(device.index or 0, 0) if _graphs_captured else 0
+    return max(0, usable - idle_in_graphs - torch.cuda.max_memory_allocated(device))
+
+
+def note_graph_capture() -> None:
+    global _graphs_captured
+    _graphs_captured += 1
+
+
+@functools.lru_cache(maxsize=1)
+def _idle_in_graph_pools(captures: int) -> Counter[int]:
+    """By card. A CUDA graph keeps its pool to itself, although the allocator counts most of that as cached."""
+    idle = Counter[int]()
+    for segment in torch.cuda.memory_snapshot():
+        if any(segment["segment_pool_id"]):
+            idle[segment["device"]] += segment["total_size"] - segment["allocated_size"]
+    return idle
 
 
 def _free_on_host() -> float:

@@ -13,13 +13,13 @@ def can_be_read_late(scalar: PendingScalar) -> bool:
 
 
 class LateScalars:
-    """Like `read_scalars`, in two halves. All the tensors are on one card."""
+    """Like `read_scalars`, in two halves. The first tensor is on a card."""
 
     def __init__(self, groups: list[list[PendingScalar]]) -> None:
         self._groups = groups
         waiting = [scalar for group in groups for scalar in group if isinstance(scalar, Tensor)]
         dtype = torch.float64 if any(scalar.dtype is torch.float64 for scalar in waiting) else torch.float32
-        self.on_device = torch.stack([scalar.to(dtype) for scalar in waiting])
+        self.on_device = torch.stack([scalar.to(waiting[0].device, dtype) for scalar in waiting])
         self._on_host = torch.empty(len(waiting), dtype=dtype, device="cpu", pin_memory=True)
         self._on_host.copy_(self.on_device, non_blocking=True)
         self._arrived = torch.cuda.Event()

@@ -37,6 +37,10 @@ def is_trusted(optimizer: Any) -> bool:
     return is_well_known(optimizer) and has_safe_settings(optimizer)
 
 
+def is_fused(optimizer: Any) -> bool:
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
 def is_foreign(optimizer: Any) -> bool:
     return not type(optimizer).__module__.startswith("torch.optim")
 

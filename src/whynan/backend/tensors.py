@@ -23,7 +23,7 @@ _BLAS_TYPES = (torch.float32, torch.float64)
 _WIDENED_ELEMENTS = 1 << 20
 # Small tensors are flattened this many at a time, which bounds the size of the copy.
 _FLATTEN_TENSORS = 32
-_kind_of, _PLAIN = operator.attrgetter("dtype", "layout", "is_cpu"), (torch.float32, torch.strided, True)
+_kind_of = operator.attrgetter("device", "dtype", "layout")
 
 
 def is_host(tensor: Tensor) -> bool:
@@ -47,16 +47,10 @@ def squared_norms(tensors: list[Tensor]) -> list[PendingScalar]:
     """Scalars whose sum is the squared norm of all `tensors`: non-finite if any element is, or if it overflows."""
     if not tensors:
         return []
-    if _are_plain_on_host(tensors):
-        return [_host_squared_norm(tensors)]
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors:
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-        for part in (tensor,) if is_plain else torch_compat.plain_parts(tensor):
-            groups.setdefault((part.device, part.dtype), []).append(part)
+    groups = _by_device_and_dtype(tensors)
     scalars: list[PendingScalar] = []
-    for (device, dtype), group in groups.items():
-        if device.type == "meta" or not (dtype.is_floating_point or dtype.is_complex):
+    for (_, dtype), group in groups.items():
+        if group[0].is_meta or not (dtype.is_floating_point or dtype.is_complex):
             continue
         if dtype.is_complex:
             group = [torch.view_as_real(tensor.resolve_conj()) for tensor in group]
@@ -67,13 +61,23 @@ def squared_norms(tensors: list[Tensor]) -> list[PendingScalar]:
             scalars.append(_host_squared_norm(group))
         else:
             wide = torch.float32 if group[0].element_size() < 4 else None
-            scalars.append(pending_scalar(torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).square().sum()))
+            total = torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).detach().square_().sum()
+            scalars.append(total.item() if is_host(total) else total)
     return scalars
 
 
-def _are_plain_on_host(tensors: list[Tensor]) -> bool:
-    """Asked without a loop in Python, which for many small tensors would cost as much as their norms."""
-    return is_host(tensors[0]) and set(map(type, tensors)) == {Tensor} and set(map(_kind_of, tensors)) == {_PLAIN}
+def _by_device_and_dtype(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    # The usual case is told without a loop in Python, which for many small tensors costs as much as their norms.
+    if set(map(type, tensors)) == {Tensor} and len(kinds := set(map(_kind_of, tensors))) == 1:
+        device, dtype, layout = kinds.pop()
+        if layout is torch.strided:
+            return {(device, dtype): tensors}
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+        for part in (tensor,) if is_plain else torch_compat.plain_parts(tensor):
+            groups.setdefault((part.device, part.dtype), []).append(part)
+    return groups
 
 
 def are_small_and_alike(parameters: list[Tensor]) -> bool:
@@ -125,6 +129,19 @@ def transfer(scalars: list[Tensor]) -> list[float]:
     device = next((scalar.device for scalar in scalars if not scalar.is_cpu), scalars[0].device)
     dtype = torch.float64 if any(scalar.dtype is torch.float64 for scalar in scalars) else torch.float32
     return torch.stack([scalar.to(device, dtype, non_blocking=True) for scalar in scalars]).tolist()
+
+
+def non_finite_flag(scalars: list[PendingScalar]) -> PendingScalar:
+    """1 if any of them is non-finite, and 0 otherwise. No device is waited for."""
+    waiting = [scalar for scalar in scalars if isinstance(scalar, Tensor)]
+    if not all_finite(scalar for scalar in scalars if not isinstance(scalar, Tensor)):
+        return 1.0
+    return flag_of(torch.stack([scalar.to(waiting[0].device) for scalar in waiting])) if waiting else 0.0
+
+
+def flag_of(numbers: Tensor) -> Tensor:
+    """As a float32. Zero times a non-finite number is NaN, which takes fewer kernels than `isfinite` does."""
+    return numbers.mul(0).sum().nan_to_num_(1.0).float()
 
 
 def all_finite(numbers: Iterable[float]) -> bool:

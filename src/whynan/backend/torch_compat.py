@@ -408,6 +408,10 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     return state is not None and state["stage"].name != "READY"
 
 
+def forget_unscaling(scaler: Any, optimizer: Any) -> None:
+    scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
 def is_joining(ddp: Any) -> bool:
     """Whether DDP's `join()` is in use, so that ranks may take different numbers of steps."""
     return bool(ddp._join_config.enable)
@@ -583,6 +587,11 @@ def items_being_collated(frame: FrameType) -> list[Any] | None:
 def own_rank() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0
+
+
+def world_size() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
 
 
 def fsdp_groups(module: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from whynan.capture.capture import Capture
 from whynan.capture.context import Context, autocast_as, choices_as_in
 from whynan.capture.history import named_inputs
 from whynan.capture.tape import Entry, Tape
+from whynan.errors import FAULT_STATUS
 from whynan.records import Phase
 from whynan.replay import comm_hooks, keeping, updates
 from whynan.replay.locator import Locator, ReplayContext
@@ -32,6 +34,7 @@ from whynan.replay.result import Missing, ReplayResult, Slots
 from whynan.replay.sandbox import Sandbox, modules_on
 from whynan.replay.undo_mode import EndOfReplay, UndoMode
 from whynan.replay.variation import Variation
+from whynan.support.messages import say
 from whynan.support.sites import Site
 from whynan.trace.graph import Where
 
@@ -56,6 +59,7 @@ class Replayer:
         sandbox = Sandbox(alarm.tapes, roots, [] if alarm.optimizer is None else [alarm.optimizer], undo_mode)
         self.result = ReplayResult(sandbox, alarm.optimizer, is_local_to_rank=any(map(is_engine, roots)))
         self._slots = Slots(self.result, alarm.tapes, undo_mode, self._variation)
+        self._has_collectives = undo_mode.allows_collectives and torch_compat.world_size() > 1
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._remade: dict[Slot, Tensor] = {}
         self._update_site: Site | None = None
@@ -74,7 +78,7 @@ class Replayer:
         self._remade = {slot: leaf for slot, leaf in alarm.tape.own_leaves().items() if id(leaf) in trained}
         keep = [*keep, *self._remade]
         segments = [] if alarm.has_lost_weights else plan(alarm, keep, until)
-        with sandbox.borrowed(), self._capture.hooks_routed_to(self):
+        with sandbox.borrowed(), self._capture.hooks_routed_to(self), self._time_limit():
             try:
                 with contextlib.suppress(EndOfReplay):
                     self._escapes = escapes(segments)
@@ -84,6 +88,12 @@ class Replayer:
             finally:
                 self.result.values.clear()
                 self._slots.forget()
+
+    def _time_limit(self) -> contextlib.AbstractContextManager[None]:
+        """A rank whose replay fails leaves the others in a collective, from which no exception can fetch them."""
+        if not self._has_collectives:
+            return contextlib.nullcontext()
+        return self._capture.progress.unless_stalled(_end_stalled_rank)
 
     def _play(self, segment: Segment) -> None:
         tape, result = segment.tape, self.result
@@ -312,3 +322,9 @@ class Replayer:
             # The step is inside a taped call, as in a compiled function.
             self._update_site = self._replay_context.site_at(sys._getframe(1))
             raise EndOfReplay
+
+
+def _end_stalled_rank() -> None:
+    rank = torch_compat.own_rank()
+    say(f"rank {rank} ends here: another rank has dropped out of the replay that they make together.", sys.__stderr__)
+    os._exit(FAULT_STATUS)

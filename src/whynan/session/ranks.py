@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
+from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
 from whynan.diagnose.diagnosis import Knowledge
 from whynan.support.progress import Progress
@@ -26,23 +27,19 @@ _ABSENT_SECONDS, _WORKING_SECONDS = 15.0, 300.0
 _POLL_SECONDS, _FAREWELL_SECONDS = 0.02, 1.0
 
 
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def any_rank_saw_fault(watcher: Watcher, update: Any, saw_fault: bool) -> bool:
-    """One flag per update, and only where ranks would otherwise part ways: on a skip, or with sharded gradients."""
+def add_over_ranks(watcher: Watcher, update: Any, flag: PendingScalar) -> PendingScalar:
+    """Only where ranks would otherwise part ways: on a skip, or with sharded gradients. The sum is not read."""
     if update.engine is not None and not update.is_skipped:
-        return saw_fault
+        return flag
     groups = _groups_of(watcher, update.optimizer, update.engine)
     if not groups:
-        return saw_fault
+        return flag
     weights = update.engine.parameters() if update.engine is not None else parameters_of(update.optimizer)
     device = torch_compat.device_for_collective(groups[0], next(iter(weights)).device)
-    flag = torch.full((1,), float(saw_fault), device=device)
+    total = torch.empty(1, dtype=torch.float32, device=device).fill_(flag)
     for group in groups:
-        dist.all_reduce(flag, group=group)
-    return bool(flag.item())
+        dist.all_reduce(total, group=group)
+    return total[0]
 
 
 def is_agreed(watcher: Watcher, alarm: Alarm) -> bool:
@@ -55,7 +52,7 @@ def is_agreed(watcher: Watcher, alarm: Alarm) -> bool:
 def _groups_of(watcher: Watcher, optimizer: Any, engine: Any) -> list[Any]:
     """The groups of ranks that make this optimizer's updates together. A model that one rank trains alone has none."""
     notes, drops_updates = watcher.optimizers.get(optimizer), watcher.settings.drops_updates
-    if _world_size() == 1 or notes is None:
+    if torch_compat.world_size() == 1 or notes is None:
         return []
     if engine is not None:
         return [engine.data_parallel_group] if drops_updates or engines.shards_weights(engine) else []
@@ -96,7 +93,7 @@ class Meeting:
     """The ranks that saw one fault. A Store that has gone, with its rank, counts as nobody else there."""
 
     def __init__(self, step: int, number: int, progress: Progress) -> None:
-        self.step, self.number, self.size = step, number, _world_size()
+        self.step, self.number, self.size = step, number, torch_compat.world_size()
         self.is_writer = self.size == 1
         self.is_withdrawn = self._has_given_notice = False
         self._prefix, self._progress = f"whynan/{step}/{number}/", progress

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from whynan.backend import device_asserts, torch_compat
 from whynan.backend.free_memory import is_out_of_memory
-from whynan.backend.tensors import has_nan, is_bad, is_plain_float
+from whynan.backend.tensors import PendingScalar, has_nan, is_bad, is_plain_float
 from whynan.capture import calls
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.symptoms import Crash, FailedFetch, FailedTest, LostDevice
@@ -55,7 +55,7 @@ class Session:
         if self._owns_folder:
             with contextlib.suppress(OSError):
                 shared_folder = tempfile.mkdtemp(prefix="whynan-")
-        self.watcher = Watcher(settings, self._respond, self._agree, shared_folder)
+        self.watcher = Watcher(settings, self._respond, self._add_over_ranks, shared_folder)
         self._responder = Responder(self.watcher, host)
         self._attachment = Attachment(self.watcher)
         self._wake_outer: Callable[[], None] | None = None
@@ -79,10 +79,10 @@ class Session:
         """In a forked child, they are the parent's."""
         self._responder = Responder(self.watcher, self._host)
 
-    def _agree(self, update: Any, saw_fault: bool) -> bool:
+    def _add_over_ranks(self, update: Any, flag: PendingScalar) -> PendingScalar:
         if not (update.notes.is_sharded or update.engine is not None or self.watcher.settings.drops_updates):
-            return saw_fault
-        return ranks.any_rank_saw_fault(self.watcher, update, saw_fault)
+            return flag
+        return ranks.add_over_ranks(self.watcher, update, flag)
 
     def end(self, error: BaseException | None = None, has_failed: bool = False) -> None:
         """Judge how the program ended, and let go of torch. `has_failed` is an exit with a status other than 0."""

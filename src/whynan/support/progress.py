@@ -7,12 +7,13 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from whynan.support.messages import say
 
 FIRST_WORD_SECONDS, INTERVAL_SECONDS = 5.0, 10.0
+STALL_SECONDS = 60.0
 
 
 class Progress:
@@ -49,6 +50,24 @@ class Progress:
             has_ended.set()
             if ticker.is_alive():
                 ticker.join()
+
+    @contextlib.contextmanager
+    def unless_stalled(self, give_up: Callable[[], object]) -> Iterator[None]:
+        """Call `give_up`, from a thread, if no operator of the block's replay ends for `STALL_SECONDS`."""
+        has_ended = threading.Event()
+
+        def keep_watch() -> None:
+            counted = self.operators
+            while not has_ended.wait(STALL_SECONDS):
+                if self.operators == counted:
+                    give_up()
+                counted = self.operators
+
+        threading.Thread(target=keep_watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
 
     def _tick(self, has_ended: threading.Event, stream: TextIO) -> None:
         started, pause = time.monotonic(), FIRST_WORD_SECONDS

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from whynan.backend import device_asserts, free_memory, torch_compat
+from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.batches import Loaders
 from whynan.capture.history import History
@@ -60,17 +61,18 @@ class Watcher:
     """The states that hooks and checks share, and the transitions that involve several of them.
 
     A hook reads a state's fields, but changes them only through that state's methods.
-    `respond` is given each alarm. `agree` is told whether this rank saw a fault, and says whether any rank did.
+    `respond` is given each alarm. `add_over_ranks` sums a flag over the ranks that make an update together.
     """
 
     def __init__(
         self,
         settings: Settings,
         respond: Callable[[Alarm], Answer],
-        agree: Callable[[Any, bool], bool],
+        add_over_ranks: Callable[[Any, PendingScalar], PendingScalar],
         shared_folder: str | None,
     ) -> None:
-        self.settings, self.respond, self.agree, self.shared_folder = settings, respond, agree, shared_folder
+        self.settings, self.shared_folder = settings, shared_folder
+        self.respond, self.add_over_ranks = respond, add_over_ranks
         self.listener = Listener()
         self.counts = Counts()
         self.tapes = Tapes()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,14 +17,19 @@ from torch import Tensor
 
 from whynan.backend import optimizers, torch_compat
 from whynan.backend.late_scalars import LateScalars, can_be_read_late
-from whynan.backend.tensors import PendingScalar, pending_scalar, squared_norms
-from whynan.capture.alarms import Alarm, Lag
+from whynan.backend.tensors import PendingScalar, all_finite, flag_of, pending_scalar, squared_norms
+from whynan.capture.alarms import Alarm, Answer, Lag
 from whynan.capture.buffers import BufferCopy
-from whynan.capture.symptoms import BadGradient
+from whynan.capture.symptoms import BadGradient, BadLoss
+from whynan.support.messages import say
 from whynan.watcher.checks.side_checks import SideChecks
 from whynan.watcher.checks.update import Update
+from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.roots import Root
 from whynan.watcher.state import Watcher
+
+# Notes a step that a scaler skipped, and returns an alarm if it has stopped learning.
+CountSkip = Callable[[OptimizerNotes, Alarm], Alarm | None]
 
 
 class LateUpdate(NamedTuple):
@@ -41,18 +47,23 @@ class LateUpdate(NamedTuple):
     buffers: list[tuple[Root, list[BufferCopy], list[BufferCopy]]]
 
 
-def is_possible(watcher: Watcher, side: SideChecks, update: Update) -> bool:
-    """Only for a routine update, at whose fault the run would stop."""
+def is_routine(watcher: Watcher, side: SideChecks, update: Update) -> bool:
+    """Whether it is an ordinary update on one card, at whose fault the run would stop. Only then can a check wait."""
     optimizer, notes, tape, pending = update.optimizer, update.notes, watcher.tapes.current, watcher.pending
     if notes.is_on_host or not (pending.losses and can_be_read_late(pending.losses[0][1])):
         return False
-    is_routine = not (
+    is_ordinary = not (
         notes.skips or notes.is_narrow or notes.is_sharded or update.engine or len(watcher.optimizers) > 1
     )
     has_more = tape.written or tape.output_flags or side.suspect or pending.failed_test or update.closure_calls > 1
     is_stopped_plainly = watcher.settings.on_fault == "stop" and not (watcher.is_demanding or watcher.looks_for_spikes)
-    is_fused = all(group.get("fused") for group in optimizer.param_groups) and optimizers.is_trusted(optimizer)
-    return is_routine and is_stopped_plainly and is_fused and not has_more and notes.is_on_one_device
+    return (
+        is_ordinary
+        and is_stopped_plainly
+        and not has_more
+        and notes.is_on_one_device
+        and optimizers.is_trusted(optimizer)
+    )
 
 
 def begin(watcher: Watcher, side: SideChecks, update: Update) -> LateUpdate | None:
@@ -65,7 +76,7 @@ def begin(watcher: Watcher, side: SideChecks, update: Update) -> LateUpdate | No
         return None
     unclipped = pending.take_norm_before_clipping()
     readings = LateScalars([losses, gradients, of_buffers, scales, [] if unclipped is None else [unclipped]])
-    update.gate = readings.on_device[: len(losses) + len(gradients)].isfinite().all().logical_not().float()
+    update.gate = flag_of(readings.on_device[: len(losses) + len(gradients)])
     if scaler is None:
         close_gate(update)
     side.commit()
@@ -100,7 +111,37 @@ def _undoing(update: Update) -> list[Callable[[], object]]:
     return undo + [functools.partial(tensor.copy_, tensor.clone()) for tensor in tensors]
 
 
-def buffer_alarms(side: SideChecks, late: LateUpdate, readings: list[float]) -> list[Alarm]:
+def judge(side: SideChecks, late: LateUpdate, count_skip: CountSkip) -> None:
+    watcher = side.watcher
+    losses, squares, of_buffers, scales, unclipped = late.readings.read()
+    scale, squared_norm = next(iter(scales), None), sum(squares)
+    unscaled = squared_norm / (scale * scale) if scale and late.is_scaled else squared_norm
+    past = sum(losses), unclipped[0] * unclipped[0] if unclipped else unscaled, late.rate, scale
+    watcher.history.updates.append((late.alarm.step, *past, late.update.notes.serial))
+    if not all_finite((*losses, *squares)):
+        tapes = list(dict.fromkeys([*late.alarm.tapes, *watcher.tapes.all()]))
+        alarm = dataclasses.replace(
+            late.alarm, losses=list(zip(late.slots, losses, strict=True)), scale=scale, tapes=tapes
+        )
+        _answer(watcher, late, alarm, squared_norm, count_skip)
+    elif all_finite(of_buffers):
+        late.alarm.tape.let_go_after_all()
+    else:
+        side.raise_each(_buffer_alarms(side, late, of_buffers), watcher.respond)
+
+
+def _answer(watcher: Watcher, late: LateUpdate, alarm: Alarm, squared_norm: float, count_skip: CountSkip) -> None:
+    if (bad := next((pair for pair in alarm.losses if not math.isfinite(pair[1])), None)) is not None:
+        watcher.respond(dataclasses.replace(alarm, symptom=BadLoss(slot=bad[0], value=bad[1])))
+    elif alarm.scale is not None:
+        skip = count_skip(late.update.notes, dataclasses.replace(alarm, tapes=late.alarm.tapes, lag=None))
+        if skip is not None:
+            watcher.respond(dataclasses.replace(skip, tapes=alarm.tapes))
+    elif watcher.respond(dataclasses.replace(alarm, tentative=math.isinf(squared_norm))) is Answer.HARMLESS:
+        say(f"the update at step {alarm.step} was left out: the norm of its gradients is beyond float32.")
+
+
+def _buffer_alarms(side: SideChecks, late: LateUpdate, readings: list[float]) -> list[Alarm]:
     """The update was made, since a buffer may hold a non-finite value on purpose."""
     for root, before, _ in late.buffers:
         root.buffers.copies = before

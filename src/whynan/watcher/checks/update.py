@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from whynan.backend.late_scalars import LateScalars
 from whynan.capture.alarms import Alarm
 from whynan.capture.snapshots import UpdateSnapshot, snapshot_if_room
 from whynan.watcher.optimizer_notes import OptimizerNotes
@@ -36,6 +37,10 @@ class Update:
     is_skipped: bool = False
     # For an update that is judged one step late: on the device, whether the optimizer has to leave it out.
     gate: Tensor | None = None
+    # Readings that arrive with the wait that the scaler makes anyway.
+    awaited: LateScalars | None = None
+    # Whether the gradients were measured with the scaler's factor in them.
+    is_scaled: bool = False
 
     def snapshot_on_host(self) -> UpdateSnapshot | None:
         return snapshot_if_room(self.optimizer, to_host=True)

@@ -6,16 +6,16 @@ import dataclasses
 import math
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from whynan.backend import free_memory, optimizers, torch_compat
+from whynan.backend import optimizers, torch_compat
+from whynan.backend.late_scalars import LateScalars
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import (
     all_finite,
     is_bad,
-    pending_scalar,
     read_scalars,
     small_squared_norm,
     squared_norms,
@@ -30,10 +30,11 @@ from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
 from whynan.support.weak_ids import WeakIdMap
-from whynan.watcher.checks import late_updates, update_results
+from whynan.watcher.checks import late_updates, readings, update_results
 from whynan.watcher.checks.backward_updates import BackwardUpdates
 from whynan.watcher.checks.late_updates import LateUpdate
 from whynan.watcher.checks.outputs import Outputs, is_alarming
+from whynan.watcher.checks.readings import Readings
 from whynan.watcher.checks.saved_weights import SavedWeights
 from whynan.watcher.checks.side_checks import SideChecks
 from whynan.watcher.checks.spikes import Spikes
@@ -43,19 +44,6 @@ from whynan.watcher.state import Watcher
 
 # A scaler that starts too high skips a few steps. At the end of a run, a replay at a scale of 1 settles it.
 LONG_ROW = 6
-
-
-class _Readings(NamedTuple):
-    """All that an update's check reads, in one wait for the device."""
-
-    losses: list[float]
-    squared_norms: list[float]
-    side_checks: list[float]
-    # This and the norm before clipping hold one number at most.
-    scale: list[float]
-    others_squared_norms: list[float]
-    norm_before_clipping: list[float]
-    largest_outputs: list[float]
 
 
 class Updates:
@@ -119,23 +107,39 @@ class Updates:
             notes.review(optimizer)
             if not (notes.steps or watcher.settings.light):
                 self.note_start()
-        elif self._passes_quickly(update):
+        elif self._passes_quickly(update) or self._put_off(update):
             return
-        elif not watcher.settings.light and late_updates.is_possible(watcher, self.side, update):
-            self._late = late_updates.begin(watcher, self.side, update)
-            if self._late is not None:
-                return
         others = self._other_optimizers(optimizer)
         pending, tape = watcher.pending, watcher.tapes.current
         is_doubted = not pending.losses and bool(pending.cleared_losses)
         is_untouched = tape.passes == len(pending.cleared_losses) == 1 and not tape.gradients_read
         pending.recall_cleared_losses()
-        read = self._read(update, others)
-        losses, squared_norm = read.losses, sum(read.squared_norms)
-        if is_doubted and not (is_untouched and 0 < squared_norm < math.inf):
+        read = Readings(*read_scalars(readings.measure(self.side, self.outputs, update, others)))
+        if is_doubted and not (is_untouched and 0 < sum(read.squared_norms) < math.inf):
             # The gradients that the script cleared were these, or it may have put others in their place.
             pending.drop_losses()
-            losses = []
+            read = read._replace(losses=[])
+        self._judge_readings(update, read, others, reviewing)
+
+    def _put_off(self, update: Update) -> bool:
+        """Leave the readings on their way, if that spares a wait for the card. Returns whether it did."""
+        if self.watcher.settings.light or not late_updates.is_routine(self.watcher, self.side, update):
+            return False
+        if optimizers.is_fused(update.optimizer):
+            self._late = late_updates.begin(self.watcher, self.side, update)
+            return self._late is not None
+        if update.scaler is not None:
+            update.awaited = LateScalars(readings.measure(self.side, self.outputs, update, []))
+        return update.awaited is not None
+
+    def judge_after_scalers_wait(self, update: Update) -> None:
+        """The scaler has read its own flag, so the readings are here. The weights are still untouched."""
+        awaited, update.awaited = update.awaited, None
+        if awaited is not None:
+            self._judge_readings(update, Readings(*awaited.read()), [], reviewing=False)
+
+    def _judge_readings(self, update: Update, read: Readings, others: list[Any], reviewing: bool) -> None:
+        watcher, notes, losses, squared_norm = self.watcher, update.notes, read.losses, sum(read.squared_norms)
         unclipped = read.norm_before_clipping
         self._remember(update, losses, unclipped[0] * unclipped[0] if unclipped else squared_norm, read.scale)
 
@@ -151,7 +155,7 @@ class Updates:
         is_plain = math.isfinite(squared_norm + sum(losses)) and update.closure_calls <= 1
         if watcher.looks_for_spikes and is_plain and not side_alarms:
             alarm = self._spike(update, losses)
-        answer = self._answer(update, alarm, side_alarms)
+        answer = self._answer(update, alarm, side_alarms, are_ranks_calm=read.ranks_in_doubt == [0])
         self.spikes.conclude(answer)
         update.is_skipped = answer.skips_update
         self.side.commit(retake=update.is_skipped)
@@ -167,34 +171,9 @@ class Updates:
     def catch_up(self) -> None:
         """Judge the update whose readings were left on their way. Whatever else goes wrong now may come of that."""
         late, self._late = self._late, None
-        if late is None:
-            return
-        with torch_compat.without_function_modes():
-            losses, squares, of_buffers, scales, unclipped = late.readings.read()
-            scale, squared_norm = next(iter(scales), None), sum(squares)
-            unscaled = squared_norm / (scale * scale) if scale and late.is_scaled else squared_norm
-            past = sum(losses), unclipped[0] * unclipped[0] if unclipped else unscaled, late.rate, scale
-            self.watcher.history.updates.append((late.alarm.step, *past, late.update.notes.serial))
-            if not all_finite((*losses, *squares)):
-                self._answer_late(late, list(zip(late.slots, losses, strict=True)), scale, squared_norm)
-            elif all_finite(of_buffers):
-                late.alarm.tape.let_go_after_all()
-            else:
-                self.side.raise_each(late_updates.buffer_alarms(self.side, late, of_buffers), self.watcher.respond)
-
-    def _answer_late(
-        self, late: LateUpdate, losses: list[tuple[Any, float]], scale: float | None, squared_norm: float
-    ) -> None:
-        tapes = list(dict.fromkeys([*late.alarm.tapes, *self.watcher.tapes.all()]))
-        alarm = dataclasses.replace(late.alarm, losses=losses, scale=scale, tapes=tapes)
-        if (bad := next((pair for pair in losses if not math.isfinite(pair[1])), None)) is not None:
-            self.watcher.respond(dataclasses.replace(alarm, symptom=BadLoss(slot=bad[0], value=bad[1])))
-        elif scale is not None:
-            skip = self._count_skip(late.update.notes, dataclasses.replace(alarm, tapes=late.alarm.tapes, lag=None))
-            if skip is not None:
-                self.watcher.respond(dataclasses.replace(skip, tapes=tapes))
-        elif self.watcher.respond(dataclasses.replace(alarm, tentative=math.isinf(squared_norm))) is Answer.HARMLESS:
-            say(f"the update at step {alarm.step} was left out: the norm of its gradients is beyond float32.")
+        if late is not None:
+            with torch_compat.without_function_modes():
+                late_updates.judge(self.side, late, self._count_skip)
 
     def _count_in_backward(self, optimizer: Any, losses: list[float]) -> None:
         update = Update(optimizer, self.notes_of(optimizer))
@@ -220,25 +199,6 @@ class Updates:
         is_notable = notes.moves.is_notable(notes.steps, squared_norm, rate) or is_new
         if (is_notable or is_wanted) and not (notes.is_sharded or self.watcher.settings.light):
             notes.moves.begin(update.optimizer, step, notes.steps, is_notable)
-
-    def _read(self, update: Update, others: list[Any]) -> _Readings:
-        measure = small_squared_norm if update.notes.is_small_and_plain else squared_norms
-        losses, gradients = [loss for _, loss in self.watcher.pending.losses], optimizers.gradients_of(update.optimizer)
-        scale = None if update.scaler is None else torch_compat.scale_tensor(update.scaler)
-        scales = [] if scale is None else [scale]
-        unclipped = self.watcher.pending.take_norm_before_clipping()
-        try:
-            foreign = squared_norms([g for other in others for g in optimizers.gradients_of(other)])
-            scaled_by = list(map(pending_scalar, scales))
-            norms = [] if unclipped is None else [unclipped]
-            side, outputs = self.side.pending_norms(), self.outputs.pending_flags()
-            return _Readings(*read_scalars([losses, measure(gradients), side, scaled_by, foreign, norms, outputs]))
-        except (MemoryError, RuntimeError) as error:
-            if not free_memory.is_out_of_memory(error):
-                raise
-        # One wait for each, and next to no memory.
-        squares = [math.nan] if any(map(is_bad, gradients)) else []
-        return _Readings(list(map(float, losses)), squares, [], list(map(float, scales)), [], [], [])
 
     def judge_engines_skip(self, update: Update, scale: float | None) -> None:
         """The engine found a non-finite gradient on some rank, and has cleared them all."""
@@ -308,7 +268,7 @@ class Updates:
 
     def _remember(self, update: Update, losses: list[float], squared_norm: float, scales: list[float]) -> None:
         scale = scales[0] if scales else None
-        if scale and update.scaler is not None and not torch_compat.has_unscaled(update.scaler, update.optimizer):
+        if scale and update.is_scaled:
             squared_norm /= scale * scale
         loss = sum(losses) if losses else None
         rate = optimizers.learning_rate(update.optimizer)
@@ -358,13 +318,15 @@ class Updates:
         notes.last_skip = kept
         return alarm if alarm.scale is not None and alarm.scale <= 1 else None
 
-    def _answer(self, update: Update, alarm: Alarm | None, side_alarms: list[Alarm]) -> Answer:
+    def _answer(
+        self, update: Update, alarm: Alarm | None, side_alarms: list[Alarm], are_ranks_calm: bool = False
+    ) -> Answer:
         watcher = self.watcher
         answer = Answer.HARMLESS
         if side_alarms:
             answer = self.side.raise_each([_during(update, each) for each in side_alarms], watcher.respond)
         saw_fault = alarm is not None or answer.skips_update
-        if watcher.agree(update, saw_fault) and not saw_fault:
+        if not are_ranks_calm and float(watcher.add_over_ranks(update, float(saw_fault))) and not saw_fault:
             alarm = watcher.alarm(
                 PeerFault(), optimizer=None if update.engine else update.optimizer, engine=update.engine
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from whynan.backend import free_memory
 from whynan.backend.patches import Patches
 from whynan.watcher.state import Watcher
 from whynan.watcher.wrap import noting_hook
@@ -23,6 +24,7 @@ def install(watcher: Watcher, patches: Patches) -> None:
 
     def ended(*_: Any) -> None:
         watcher.listener.end_graph_capture()
+        free_memory.note_graph_capture()
 
     patches.wrap(torch.cuda.CUDAGraph, "capture_begin", beginning)
     patches.wrap(torch.cuda.CUDAGraph, "capture_end", lambda original: noting_hook(watcher, original, ended))

@@ -145,9 +145,13 @@ class UpdateHooks:
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         if self.watcher.listener.observer is not None:
             return self.watcher.listener.observer.before_step(optimizer)
-        if (running := self._running) is not None and running.gate is not None and running.optimizer is optimizer:
-            with self.watcher.fail_open:
-                late_updates.close_gate(running)  # Inside `scaler.step`, which has set a gate of its own by now.
+        if (running := self._running) is not None and running.optimizer is optimizer:
+            # Inside `scaler.step`, which by now has set a gate of its own, or else has waited for the device.
+            if running.gate is not None:
+                with self.watcher.fail_open:
+                    late_updates.close_gate(running)
+            elif running.awaited is not None:
+                self._judge_inside_scaler(running)
         update = None
         try:
             update = self._begin(optimizer, None, frame)
@@ -168,6 +172,15 @@ class UpdateHooks:
             closure = self._watched_closure(update)
             return ((args[0], closure, *args[2:]), kwargs) if is_positional else (args, {**kwargs, "closure": closure})
         return None
+
+    def _judge_inside_scaler(self, update: Update) -> None:
+        try:
+            self._fail_open(self.updates.judge_after_scalers_wait, update)
+        except BaseException:
+            if update.is_scaled:
+                # A script that catches the stop never reaches `scaler.update`, and its next gradients are scaled.
+                torch_compat.forget_unscaling(update.scaler, update.optimizer)
+            raise
 
     def _watched_closure(self, update: Update) -> Any:
         watcher = self.watcher
@@ -251,6 +264,8 @@ class UpdateHooks:
                 result = None
                 if update is None or not update.is_skipped:
                     result = original(scaler, optimizer, *args, **kwargs)
+                    if update is not None and update.awaited is not None:
+                        self._judge_inside_scaler(update)  # It has skipped the optimizer.
                 elif not torch_compat.has_unscaled(scaler, optimizer):
                     scaler.unscale_(optimizer)  # `scaler.update()` insists that the gradients were looked at.
                 self._end(frame)
@@ -315,5 +330,11 @@ class UpdateHooks:
         return zero_grad
 
 
-for _method in (UpdateHooks._fail_open, UpdateHooks._begin, UpdateHooks._end, UpdateHooks._recover):
+for _method in (
+    UpdateHooks._fail_open,
+    UpdateHooks._begin,
+    UpdateHooks._end,
+    UpdateHooks._recover,
+    UpdateHooks._judge_inside_scaler,
+):
     torch_compat.hide_from_compiler(_method, callees_too=True)
