@@ -19,6 +19,8 @@ SCRIPT = """
     from torch import nn
 
     os.environ["DS_ACCELERATOR"] = "cpu"
+    if os.path.exists("renamed"):
+        sys.modules["whynan.backend.engines"].UPDATE = "_renamed_since"
     import deepspeed
 
     # Its shared-memory extension would have to be compiled.
@@ -92,6 +94,15 @@ def test_a_healthy_zero_run_is_left_alone(stage, dtype, tmp_path):
     done, results = run(tmp_path, stage, dtype, [])
     assert (done.returncode, "whynan" in done.stderr, len(results)) == (0, False, 2), done.stderr
     assert run(tmp_path, stage, dtype, [], is_watched=False)[1] == results
+
+
+@needs_deepspeed
+def test_a_release_that_cannot_be_watched_gets_one_line_from_each_rank_and_trains_on(tmp_path):
+    (tmp_path / "renamed").touch()
+    done, results = run(tmp_path, 2, "fp16", [])
+    said = [line for line in done.stderr.splitlines() if "whynan" in line]
+    notice = "whynan: this release of DeepSpeed has no DeepSpeedEngine._renamed_since. This process runs unwatched."
+    assert (done.returncode, len(results), "".join(said)) == (0, 2, notice * 2)
 
 
 @needs_deepspeed

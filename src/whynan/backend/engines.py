@@ -15,6 +15,14 @@ def is_engine(module: Any) -> bool:
     return any(kind.__name__ == CLASS for kind in type(module).__mro__)
 
 
+def lacking_names(engine: Any) -> list[str]:
+    """Those without which its updates cannot be followed."""
+    wanted = [(engine, UPDATE), (engine, "zero_optimization_partition_weights")]
+    if engine.fp16_enabled() and inner_optimizer(engine) is not None:
+        wanted += [(engine.optimizer, "loss_scale"), (engine.optimizer, "overflow")]
+    return [f"{type(owner).__name__}.{name}" for owner, name in wanted if not hasattr(owner, name)]
+
+
 def inner_optimizer(engine: Any) -> Any:
     """The optimizer that steps the engine's flat copy of the weights. None if it steps the model's own."""
     is_wrapped = type(engine.optimizer).__module__.startswith("deepspeed.runtime")

@@ -81,7 +81,8 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 def owns_its_memory(tensor: torch.Tensor) -> bool:
     """Whether no other tensor views its storage. The storage object that is asked counts as a user too."""
     storage = tensor.untyped_storage()
-    return bool(_C._storage_Use_Count(storage._cdata) == 2)
+    # Only builds for CUDA have it in torch 2.6.
+    return hasattr(_C, "_storage_Use_Count") and bool(_C._storage_Use_Count(storage._cdata) == 2)
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Any]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from whynan.backend import torch_compat
+import torch
+
+from whynan.backend import private_names, torch_compat
 from whynan.backend.patches import Patches
+from whynan.support import torch_support
 from whynan.support.import_hooks import when_imported
 from whynan.watcher.checks.compiled_updates import CompiledUpdates
 from whynan.watcher.checks.light import LightUpdates
@@ -34,6 +37,8 @@ class Attachment:
     def attach(self) -> None:
         watcher, patches = self.watcher, self._patches
         special = None
+        if torch_support.is_untested(torch.__version__) and (lack := private_names.shortfall("torch")):
+            watcher.say_once(f"{lack}, so faults may be missed. A newer whynan may know this release.")
         if isinstance(self.updates, LightUpdates):
             self.updates.install(patches)
         else:

@@ -236,6 +236,13 @@ class Watcher:
             self.tapes.discard()
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
 
+    def decline(self, reason: str) -> None:
+        """This job cannot be watched."""
+        if self.listener.owner != RETIRED:
+            self.listener.retire()
+            self.tapes.discard()
+            say(f"{reason}. This process runs unwatched.")
+
     def alarm(self, symptom: Symptom, **details: Any) -> Alarm:
         details.setdefault("site", calling_site())
         details.setdefault("step", self.counts.step)

@@ -21,6 +21,7 @@ from whynan.support.printout import Printout, columns
 if TYPE_CHECKING:
     import torch
 
+    from whynan.backend.private_names import NameCheck
     from whynan.commands.doctor.doctor import Checkup
 
 MOST_FAILURES_SHOWN = 12
@@ -29,6 +30,7 @@ _LONGEST_CELL = 300
 
 
 def examine(device_name: str | None) -> Printout:
+    from whynan.backend import private_names
     from whynan.commands.doctor.doctor import FAILURES, check_device
     from whynan.commands.doctor.doctor_fit import Fit, judge_fit
 
@@ -42,10 +44,13 @@ def examine(device_name: str | None) -> Printout:
     failed = [checkup for checkup in checkups if checkup.outcome in FAILURES]
     passed = sum(checkup.outcome == "ok" for checkup in checkups)
     problems = sum(fit.status == "problem" for fit in fits)
+    name_checks = [checked for package in private_names.PACKAGES for checked in private_names.check(package)]
+    is_known = not any(checked.missing for checked in name_checks)
     ok = not failed and not problems
 
     lines = _table("Environment", list(facts.items()))
     lines += _table("Driver, CUDA and card", [(fit.status, fit.text) for fit in fits])
+    lines += _table("Private names that whynan relies on", _names_by_package(name_checks))
     if checkups:
         lines += _table(f"Kernels on {device}, forward and backward, against float64", _summary(checkups))
     if failed:
@@ -55,7 +60,10 @@ def examine(device_name: str | None) -> Printout:
     not_run = len(checkups) - passed - len(failed)
     counts = f"{passed} checks passed, {len(failed)} failed" + (f", {not_run} could not run" if not_run else "")
     lines.append(f"{'No fault found' if ok else 'This machine has a fault'}: {counts}.")
+    if not is_known:
+        lines.append("Some private names are missing, so the parts of whynan that need them may not work here.")
     results = {"fit": [asdict(fit) for fit in fits], "checks": [asdict(checkup) for checkup in checkups]}
+    results["private_names"] = [checked._asdict() for checked in name_checks]
     return Printout(lines, {"ok": ok, "device": str(device), "environment": facts, **results}, ok)
 
 
@@ -139,6 +147,15 @@ def _start(device: torch.device) -> str | None:
     except Exception as error:
         return describe_error(error)
     return None
+
+
+def _names_by_package(name_checks: Sequence[NameCheck]) -> list[tuple[str, str]]:
+    rows = []
+    for package in dict.fromkeys(checked.package for checked in name_checks):
+        own = [checked for checked in name_checks if checked.package == package]
+        lacking = [(package, f"lacks {', '.join(each.missing)} (for {each.purpose})") for each in own if each.missing]
+        rows += lacking or [(package, f"all there ({sum(each.total for each in own)})")]
+    return rows
 
 
 def _summary(checkups: Sequence[Checkup]) -> list[tuple[str, ...]]:

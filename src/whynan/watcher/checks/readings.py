@@ -20,6 +20,8 @@ from whynan.watcher.checks.update import Update
 
 
 class Readings(NamedTuple):
+    """What an update is judged by."""
+
     losses: list[float]
     squared_norms: list[float]
     side_checks: list[float]

@@ -31,7 +31,9 @@ class EngineHooks:
         with self.watcher.fail_open:
             engine = getattr(sys.modules[engines.MODULE], engines.CLASS)
             patches.wrap(engine, "__init__", self._building_hook)
-            patches.wrap(engine, engines.UPDATE, self._update_hook)
+            # Libraries import DeepSpeed unasked, so a lack matters only once an engine is built.
+            if hasattr(engine, engines.UPDATE):
+                patches.wrap(engine, engines.UPDATE, self._update_hook)
             if self.special is not None:
                 patches.wrap(engine, "backward", lambda original: paused_hook(self.watcher, original, self._backward))
 
@@ -52,6 +54,9 @@ class EngineHooks:
                     original(*args, **kwargs)
             finally:
                 self.updates.is_engine_starting = False
+            with self.watcher.fail_open:
+                if lacking := engines.lacking_names(args[0]):
+                    self.watcher.decline(f"this release of DeepSpeed has no {' and no '.join(lacking)}")
 
         return build
 
