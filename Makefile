@@ -10,7 +10,7 @@ ON_TWO_CORES := -n 3 --dist worksteal
 # These look for a device in their own process, so they run a second time with the stand-in for CUDA loaded.
 ACCELERATOR := tests/end_to_end/test_accelerator.py
 
-.PHONY: demo test test-all test-real test-stacks sweep lint bench gpu-check
+.PHONY: demo test test-all test-real test-stacks sweep lint bench gpu-check gpu-wheels
 
 demo: $(VENV)/.whynan
 	$(BIN)/whynan demo
@@ -54,9 +54,17 @@ bench: $(VENV)/.tools
 	$(BIN)/python -m pip install -q sherlorch
 	$(BIN)/python benchmarks/run.py $(if $(CASES),--cases $(CASES))
 
-# No prerequisites: a machine with a card may have no network.
+# No prerequisites: a machine with a card may have no network. PART is tests, busy, cases or overhead.
+PART ?= tests
+RESULTS ?= build/gpu-check
 gpu-check:
-	@PYTHON="$(PYTHON)" VENV="$(VENV)" scripts/gpu-check $(GPU_CHECK_FLAGS)
+	@PYTHON="$(PYTHON)" VENV="$(VENV)" scripts/gpu-check --only $(PART) --results "$(RESULTS)" $(GPU_CHECK_FLAGS)
+
+# For that machine: GPU images have everything that whynan needs but msgspec.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d build/wheels msgspec
 
 $(VENV)/.whynan: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -20,11 +20,14 @@ def convolutional() -> Workload:
 
 
 class Tagger(nn.Module):
-    def __init__(self, words: int, width: int, depth: int) -> None:
+    def __init__(self, words: int, width: int, depth: int, heads: int = 4) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
         self.blocks = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True, norm_first=True) for _ in range(depth))
+            *(
+                nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True, norm_first=True)
+                for _ in range(depth)
+            )
         )
         self.head = nn.Linear(width, words)
 

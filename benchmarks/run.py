@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import accuracy
+import busy
 import checking
 import diagnosis
 import memory
@@ -27,6 +28,7 @@ from results import Options, Result
 
 SECTIONS: dict[str, Callable[[Options], Result]] = {
     "overhead": overhead.measure,
+    "busy": busy.measure,
     "programs": programs.measure,
     "trainers": trainers.measure,
     "waits": waits.measure,
@@ -52,7 +54,9 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FOLDER",
         help="what `accuracy` scores (default: tests/cases/plain)",
     )
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="only `overhead` runs on cuda")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="only `overhead` and `busy` run on cuda"
+    )
     parser.add_argument(
         "--workloads", nargs="+", action="extend", choices=overhead.STEPS, help="the models of `overhead`"
     )
@@ -63,9 +67,9 @@ def parse_arguments() -> argparse.Namespace:
     if sys.platform != "linux":
         parser.error("the benchmark reads /proc and pins itself to a core, so it needs Linux")
     if arguments.device == "cuda":
-        if set(arguments.only or ()) - {"overhead"}:
-            parser.error("only overhead runs with --device cuda")
-        arguments.only = ["overhead"]
+        if set(arguments.only or ()) - {"overhead", "busy"}:
+            parser.error("only overhead and busy run with --device cuda")
+        arguments.only = arguments.only or ["busy", "overhead"]
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     arguments.cases = arguments.cases or [Path(__file__).parents[1] / "tests" / "cases" / "plain"]

@@ -12,7 +12,7 @@ from machine import is_installed
 from runner import ROOT, Finished, OutOfTime, Runner
 from table import Row
 
-FILES = (ROOT / "tests/end_to_end/test_accelerator.py", ROOT / "tests/end_to_end/test_device_runs.py")
+FILES = tuple(ROOT / f"tests/end_to_end/test_{name}.py" for name in ("accelerator", "late_updates", "device_runs"))
 ALONE = "fills_the_card"
 
 

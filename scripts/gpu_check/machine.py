@@ -9,13 +9,16 @@ import os
 import platform
 import re
 import runpy
+import shutil
 import sys
 import tomllib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runner import ROOT, OutOfTime, Runner
 
+WHEELS = "build/wheels"
 # Room for a CUDA context and a small model, in each of the processes that share the card.
 BYTES_PER_JOB = 2**30
 # In a process of its own, so that this one holds no memory on the card.
@@ -64,22 +67,35 @@ def is_installed(package: str) -> bool:
     return bool(list(importlib.metadata.distributions(name=package)))
 
 
+def unpack_wheels(folder: Path) -> None:
+    """Those in `WHEELS` that this Python lacks and can load. A GPU image may have no pip, or be read-only."""
+    python = f"cp{sys.version_info.major}{sys.version_info.minor}"
+    for wheel in (ROOT / WHEELS).glob("*.whl"):
+        package, *_, python_tags, _, _ = wheel.stem.split("-")
+        if not is_installed(package) and {python, "py3"} & set(python_tags.split(".")):
+            shutil.unpack_archive(wheel, folder, "zip")
+    sys.path.append(str(folder))
+
+
 def require_packages() -> None:
     needed = [re.split(r"[^\w.-]", requirement)[0] for requirement in (*_project()["dependencies"], "pytest")]
     if missing := [package for package in needed if not is_installed(package)]:
         command = f"{sys.executable} -m pip install {' '.join(missing)}"
-        raise Refusal(f"packages are missing, and this check downloads nothing. Install them with: {command}")
+        raise Refusal(
+            f"packages are missing, and this check downloads nothing. Bring their wheels in {WHEELS}, as "
+            f"`make gpu-wheels` does for msgspec, or install them with: {command}"
+        )
 
 
 def _first_on_path(folder: object, variables: dict[str, str]) -> dict[str, str]:
     return variables | {"PYTHONPATH": os.pathsep.join(filter(None, (str(folder), variables.get("PYTHONPATH"))))}
 
 
-def environment() -> dict[str, str]:
-    """One thread a process, and none of the user's settings for whynan."""
+def environment(unpacked: Path) -> dict[str, str]:
+    """This tree's whynan, one thread a process, and none of the user's settings for whynan."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("WHYNAN_")}
     variables["OMP_NUM_THREADS"] = "1"
-    return variables if importlib.util.find_spec("whynan") else _first_on_path(ROOT / "src", variables)
+    return _first_on_path(ROOT / "src", _first_on_path(unpacked, variables))
 
 
 def add_stand_in(runner: Runner) -> None:

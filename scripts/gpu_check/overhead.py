@@ -1,4 +1,4 @@
-"""Run the overhead benchmark on the device."""
+"""Run a section of the benchmark on the device."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from runner import ROOT, OutOfTime, Runner
 from table import Row
 
 
-def check(runner: Runner, is_short: bool, is_one_model: bool) -> list[Row]:
+def check(runner: Runner, section: str, is_short: bool, is_one_model: bool) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         record = Path(folder, "overhead.json")
-        options = ["--device", "cuda", "--json", str(record)]
+        options = ["--device", "cuda", "--only", section, "--json", str(record)]
         options += ["--quick"] * is_short + ["--workloads", "mlp"] * is_one_model
         try:
             done = runner.run([sys.executable, ROOT / "benchmarks/run.py", *options])
         except OutOfTime:
             return [Row("benchmark", "out of time", has_failed=True)]
-        measured = json.loads(record.read_text())["overhead"] if record.exists() else {"failed": done.last_words}
+        measured = json.loads(record.read_text())[section] if record.exists() else {"failed": done.last_words}
     if done.status:
         return [Row("benchmark", "failed", measured["failed"].strip().splitlines()[-1][-200:], has_failed=True)]
     rows = []

@@ -37,9 +37,14 @@ TRUTH = {
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the check needs Linux")]
 
 
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def gpu_check(*options, **variables):
     environment = {**os.environ, "VENV": os.devnull, "PYTHON": sys.executable, **variables}
-    command = [ROOT / "scripts/gpu-check", *map(str, options)]
+    command = [ROOT / "scripts/gpu-check", "--results", "results", *map(str, options)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
 
 
@@ -57,19 +62,22 @@ def write_case(folder, bad, **truth):
 
 
 @pytest.mark.usefixtures("stand_in_variables")
-def test_every_part_runs_on_the_device_and_the_table_admits_the_stand_in(tmp_path):
+def test_the_parts_run_on_the_device_and_the_table_admits_the_stand_in(tmp_path):
     write_case(tmp_path / "only-on-a-device", "1 if weight.is_cuda else None")
     write_case(tmp_path / "healthy", "None if weight.is_cuda else 1", verdict="healthy")
     tests = tmp_path / "test_device.py"
     tests.write_text("import torch\ndef test_device(): assert torch.ones(1).cuda().is_cuda")
 
-    done = gpu_check("--stand-in", "--quick", "--tests", tests, "--cases", tmp_path)
+    parts = "tests", "cases", "overhead"
+    done = gpu_check("--stand-in", "--quick", "--only", *parts, "--tests", tests, "--cases", tmp_path)
 
     rows = rows_of(done)
     assert done.returncode == 0, done.stdout
     assert done.stdout.startswith("The stand-in for CUDA, NOT A GPU: its times mean nothing. torch ")
     assert rows["test_device.py"] == ("passed", "1 of 1 passed")
     assert rows["all"] == ("passed", "2 of 2 right")
+    for part, subject in zip(parts, ("test_device.py", "all", "mlp, whynan"), strict=True):
+        assert f"| {subject} " in (tmp_path / "results" / f"{part}.md").read_text()
     for tool in ("plain", "whynan", "whynan --light"):
         milliseconds, mib = re.match(r"(\S+) ms a step, (\S+) MiB", rows[f"mlp, {tool}"][1]).groups()
         # The small model's memory, and not the hundreds of MiB that its process has.
@@ -149,4 +157,4 @@ def test_missing_packages_get_one_message(tmp_path):
     done = gpu_check(VENV=str(tmp_path), PYTHONPATH="")
     (message,) = done.stderr.splitlines()
     assert done.returncode == 2
-    assert {"torch", "msgspec", "pytest"} <= set(message.partition("pip install")[2].split())
+    assert {"torch", "rich", "pytest"} <= set(message.partition("pip install")[2].split())
