@@ -11,11 +11,10 @@ from whynan.report.causes import CAUSES
 
 MANUAL = Path(__file__).parents[2] / "docs" / "causes.md"
 INTRODUCTION = """\
-# Causes and their usual cures
+# Causes
 
-Every report names one of these causes. `whynan explain CAUSE` prints the same text in the terminal. The cures here
-are general advice; the fixes that a report marks as working were run on your failing step. The code assumes
-`import torch` and `import torch.nn.functional as F`.
+Every report names one of these causes. **`whynan explain CAUSE` prints its usual origins and cures,** with code. Those
+are general advice, and have not been tried on your run.
 """
 
 LARGE_LAYER = "layer = torch.nn.Linear(4, 3); torch.nn.init.constant_(layer.weight, 300.0); x = leaf([[100.0] * 4])"
@@ -108,17 +107,8 @@ TRIALS = {
 
 
 def manual():
-    table = ["| Cause | In short |", "| --- | --- |"]
-    table += [f"| [`{name}`](#{name}) | {cause.title} |" for name, cause in CAUSES.items()]
-    blocks = [INTRODUCTION.strip(), "\n".join(table)]
-    for name, cause in CAUSES.items():
-        blocks += [f"## {name}", cause.meaning, "Usual origins:", "\n".join(f"- {text}" for text in cause.origins)]
-        blocks.append("Usual cures:")
-        for cure in cause.cures:
-            blocks.append(f"- {cure.advice}")
-            if cure.code:
-                blocks.append("\n".join(f"  {line}" for line in ["```python", *cure.code.splitlines(), "```"]))
-    return "\n\n".join(blocks) + "\n"
+    rows = [f"| `{name}` | {cause.meaning} |" for name, cause in CAUSES.items()]
+    return "\n".join([INTRODUCTION, "| Cause | Meaning |", "| --- | --- |", *rows, ""])
 
 
 def stays_finite(inputs, code, use):
@@ -162,7 +152,8 @@ def test_the_manual_matches_the_table():
 
 
 def test_cures_name_only_commands_that_exist():
-    assert set() < set(re.findall(r"`whynan (\w+)", manual())) <= set(COMMANDS)
+    advice = " ".join(cure.advice for cause in CAUSES.values() for cure in cause.cures)
+    assert set() < set(re.findall(r"`whynan (\w+)", advice)) <= set(COMMANDS)
 
 
 def test_without_an_argument_it_lists_every_cause(capsys):

@@ -17,8 +17,7 @@ from whynan.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The cures in causes.md are fragments, which test_explain.py runs in their setting.
-WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text() and page.name != "causes.md"]
+WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text()]
 FAILING_ON_PURPOSE = {
     "check-a-kernel.md": "reads past the end of operand 0, up to 12 bytes",
     "share-an-incident.md": "the result is not finite",
@@ -62,8 +61,8 @@ class OnlyParses(argparse.ArgumentParser):
 
 
 def test_every_command_line_parses():
-    lines = [line[2:] for page in PAGES for block in blocks(page, "console") for line in block.splitlines()]
-    lines = [line for line in lines if line.startswith("whynan ") and "[" not in line]
+    lines = [line for page in PAGES for block in blocks(page, "console") for line in block.splitlines()]
+    lines = [line.removeprefix("$ ") for line in lines if re.match(r"(\$ )?whynan [^[]*$", line)]
     commands = [shlex.split(line, comments=True)[1:] for line in lines]
     assert len(commands) > 10
     for words in commands:
@@ -76,6 +75,11 @@ def test_the_reference_has_every_command_and_setting():
     text = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in COMMANDS if f"`whynan {name}" not in text] == []
     assert [name for name in config.Settings().as_variables() if name not in text] == []
+
+
+def test_the_readme_leads_to_every_page():
+    text = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
