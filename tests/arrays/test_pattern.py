@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from whynan.arrays.pattern import describe
+from whynan.arrays.pattern_map import draw
 from whynan.records import Pattern
-from whynan.report.pattern_map import draw
 
 LIST = r"\d+(?:, \d+)*(?: and \d+)?"
 
@@ -223,11 +223,11 @@ def test_grids_hold_the_share_of_bad_elements_in_each_cell(shape):
 
 def test_map_shows_the_bottom_row_and_the_foot_of_the_right_edge():
     assert draw(describe(upscale_damage()), ascii_only=True) == [
-        "................  16 rows down, 16 columns across, in 8 lines",
-        "................  . none bad, + fewer, # densest",
-        *["................"] * 4,
-        "...............#",
-        "+++++++++++++++#",
+        "................  16 rows down, 16 columns across",
+        "................  . none bad, # densest",
+        *["................"] * 10,
+        *["...............#"] * 3,
+        "################",
     ]
 
 
@@ -239,7 +239,8 @@ def test_map_turns_to_samples_and_channels_when_the_plane_is_uniform():
 
 def test_map_is_small_and_never_loses_a_lone_bad_element():
     lines = draw(describe(mask((999, 1001), np.s_[:500], np.s_[-1, -1]), None), ascii_only=True)
-    assert len(lines) == 8 and lines[-1] == "." * 31 + ":"
+    assert len(lines) == 16 and lines[-1] == "." * 31 + ":"
+    assert lines[0].endswith("999 rows down, 1,001 columns across, in 16 by 32 cells")
 
 
 @pytest.mark.parametrize("bad", [mask((4, 4)), ~mask((4, 4)), mask((4, 4), (1, 1)), np.array(True)])
@@ -249,4 +250,4 @@ def test_no_map_where_it_would_add_nothing(bad):
 
 def test_map_survives_an_edited_report():
     grid = ((float("nan"), -3.0, float("inf")), (0.5,), (), (0.0, 1.0) * 100)
-    assert max(map(len, draw(Pattern(shape=(4, 4), bad=5, plane=grid)))) < 80
+    assert max(map(len, draw(Pattern(shape=(4, 4), bad=5, plane=grid)))) < 120

@@ -43,6 +43,15 @@ void accumulates(const float *in, float *out, int n) {
     for (int i = 0; i < n; i++) out[i] += in[i];
 }
 
+/* The backward pass of a stencil whose last neighbour has a weight of zero. */
+void scatters(const float *in, float *out, int n) {
+    for (int i = 0; i < n; i++) out[i] = in[i];
+    for (int i = 0; i < n; i++) {
+        volatile float weight = i + 1 < n ? 0.5f : 0.0f;
+        out[i + 1] += weight * in[i];
+    }
+}
+
 void reciprocal(const float *in, float *out, int n) {
     for (int i = 0; i < n; i++) out[i] = 1.0f / in[i];
 }

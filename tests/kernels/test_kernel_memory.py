@@ -118,6 +118,59 @@ def test_finds_faults_that_one_fill_would_hide(c, x, kernel, expected):
     assert texts(check_kernel(allocating(getattr(c, kernel)), x)) == [expected]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_adding_a_zero_of_either_sign_past_the_end_is_found(c, x, sign):
+    assert texts(check_kernel(allocating(c.scatters), sign * x)) == [
+        "writes past the end of result 0, up to 4 bytes (1 element), without changing the number there, as `+= 0` does"
+    ]
+
+
+def beyond(x, count):
+    """The tensor's memory as native code sees it, with `count` elements more."""
+    memory = (ctypes.c_char * (x.nbytes + count * x.itemsize)).from_address(x.data_ptr())
+    return torch.frombuffer(memory, dtype=x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.cfloat])
+def test_adding_zero_is_found_in_other_dtypes(dtype):
+    def add_zeros(x):
+        beyond(x, 3).add_(torch.zeros(8, dtype=dtype))
+
+    (finding,) = check_kernel(add_zeros, torch.ones(5, dtype=dtype)).findings
+
+    assert (finding.kind, finding.side, finding.elements) == ("write", "after", 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float8_e4m3fn])
+def test_a_dtype_without_a_signalling_nan_can_be_checked(dtype):
+    assert check_kernel(torch.clone, torch.ones(5).to(dtype)).ok
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(11, 10), (37, 50)])
+def test_the_outputs_that_a_stray_read_spoils_are_drawn_in_their_own_shape(rows, columns):
+    def add_the_neighbour_below_and_right(x):
+        return x.sum(), x + 0 * beyond(x, columns + 1)[columns + 1 :].view(x.shape)
+
+    check = check_kernel(add_the_neighbour_below_and_right, torch.ones(2, 3, rows, columns))
+
+    _, words, *drawing = str(check).splitlines()
+    assert words == (
+        f"  That spoils {columns + 1} elements of result 1, of shape [2, 3, {rows}, {columns}]: "
+        "last sample only, last channel only, bottom row and the foot of the right edge."
+    )
+    clean = ["." * columns] * (rows - 2)
+    assert [line.split()[0] for line in drawing] == [*clean, "." * (columns - 1) + "#", "#" * columns]
+
+
+def test_each_stray_read_has_a_map_of_its_own(c):
+    check = check_kernel(lambda a, b: allocating(c.over_read)(a) + allocating(c.under_read)(b), *torch.ones(2, 10))
+
+    assert [[(each.tensor, each.words) for each in finding.spoiled] for finding in check.findings] == [
+        [("result 0", "last 3 elements only")],
+        [("result 0", "first 2 elements only")],
+    ]
+
+
 def test_a_finding_carries_its_figures(c):
     (finding,) = check_kernel(allocating(c.over_read), torch.ones(10)).findings
 

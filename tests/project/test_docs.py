@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from harness import run_python
 
 from whynan import config
 from whynan.cli.commands import script as run_script
@@ -17,10 +18,10 @@ from whynan.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The cures in causes.md are fragments, which test_explain.py runs in their setting.
-WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text() and page.name != "causes.md"]
+# The cures in causes.md are fragments, which test_explain.py runs in their setting. The recipe is tested below.
+RUN_ELSEWHERE = ("causes.md", "check-a-kernel.md")
+WITH_EXAMPLES = [page for page in PAGES if "```python" in page.read_text() and page.name not in RUN_ELSEWHERE]
 FAILING_ON_PURPOSE = {
-    "check-a-kernel.md": "reads past the end of operand 0, up to 12 bytes",
     "share-an-incident.md": "the result is not finite",
 }
 
@@ -37,19 +38,26 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     script.write_text("\n".join(blocks(page, "python")))
     for library in re.findall(r"integrations\.(\w+)", script.read_text()):
         pytest.importorskip(library)
-    if "smooth.so" in script.read_text():
-        build_faulty_smoothing(tmp_path)
     failure = FAILING_ON_PURPOSE.get(page.name)
     with contextlib.nullcontext() if failure is None else pytest.raises(AssertionError, match=failure):
         runpy.run_path(str(script), run_name="__main__")
 
 
-def build_faulty_smoothing(folder):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    loop = "for (int i = 0; i < n; i++) y[i] = (x[i] + x[i + 1] + x[i + 2] + x[i + 3]) / 4;"
-    (folder / "smooth.c").write_text(f"void smooth(const float *x, float *y, int n) {{ {loop} }}")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "smooth.so", "smooth.c"], cwd=folder, check=True)
+@pytest.mark.parametrize(("language", "source", "compiler"), [("rust", "blend.rs", "rustc"), ("c", "blend.c", "cc")])
+def test_the_recipe_for_a_kernel_gives_the_verdict_shown(language, source, compiler, tmp_path, monkeypatch):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    page = ROOT / "docs" / "check-a-kernel.md"
+    monkeypatch.chdir(tmp_path)
+    Path(source).write_text(blocks(page, language)[0])
+    (command,) = (block[2:] for block in blocks(page, "console") if block.startswith(f"$ {compiler} "))
+    subprocess.run(shlex.split(command), check=True)
+    Path("check.py").write_text(blocks(page, "python")[0])
+
+    # In a process of its own, since a second library of the same name would not be loaded.
+    run = run_python("check.py", cwd=tmp_path)
+
+    assert run.stderr.endswith(blocks(page, "text")[0])
 
 
 class Parsed(Exception):

@@ -17,8 +17,8 @@ from whynan.records import Pattern
 
 Mask = NDArray[np.bool_]
 
-GRID_ROWS = 16
-GRID_COLUMNS = 32
+# The most rows and columns of cells in a report's maps.
+_GRID = (16, 32)
 _MOST_LISTED = 4
 # In elements: NumPy's reductions are slow along an axis this short, and per-cell counts below a row this long.
 _SHORT_AXIS, _LONG_ROW = 8, 4096
@@ -42,7 +42,7 @@ _ROWS = _Axis("row", "rows", first="top", last="bottom")
 _COLUMNS = _Axis("column", "columns")
 
 
-def describe(bad: Mask, batch_axis: int | None = 0) -> Pattern:
+def describe(bad: Mask, batch_axis: int | None = 0, most_cells: tuple[int, int] = _GRID) -> Pattern:
     """Describe a boolean mask of any rank. `batch_axis` counts samples; None, or an axis it lacks, means none does."""
     bad = np.asarray(bad, dtype=bool, order="C")
     count = int(np.count_nonzero(bad))
@@ -56,8 +56,8 @@ def describe(bad: Mask, batch_axis: int | None = 0) -> Pattern:
         words=_words(bad, count, batch),
         shape=bad.shape,
         bad=count,
-        plane=_shares(bad.reshape(-1, height, width, 1)),
-        by_sample=_shares(bad.reshape(1, *bad.shape[:2], -1)) if batch == 0 and bad.ndim >= 2 else (),
+        plane=_shares(bad.reshape(-1, height, width, 1), most_cells),
+        by_sample=_shares(bad.reshape(1, *bad.shape[:2], -1), most_cells) if batch == 0 and bad.ndim >= 2 else (),
     )
 
 
@@ -223,12 +223,12 @@ def _stub(footprint: Mask, rows: Mask, columns: Mask, left_over: int) -> str | N
     return None
 
 
-def _shares(bad: Mask) -> tuple[tuple[float, ...], ...]:
+def _shares(bad: Mask, most_cells: tuple[int, int]) -> tuple[tuple[float, ...], ...]:
     """The share of bad elements in each cell of a grid laid over the middle two of four axes."""
     outer, height, width, inner = bad.shape
-    columns = list(pairwise(_cell_edges(width, GRID_COLUMNS)))
+    columns = list(pairwise(_cell_edges(width, most_cells[1])))
     grid = []
-    for top, bottom in pairwise(_cell_edges(height, GRID_ROWS)):
+    for top, bottom in pairwise(_cell_edges(height, most_cells[0])):
         band = bad[:, top:bottom]
         # Counting cell by cell needs no memory, but crawls when each cell is a short run in a long stride.
         if width * inner >= _LONG_ROW or width <= _SHORT_AXIS:

@@ -13,12 +13,12 @@ from typing import Literal
 from whynan.arrays.folders import list_folder
 from whynan.arrays.leaves import Leaf
 from whynan.arrays.pattern import describe
+from whynan.arrays.pattern_map import draw
 from whynan.arrays.tensor_files import read_tensors
 from whynan.arrays.tensor_values import Measures, measure, non_finite_mask
 from whynan.arrays.unreadable import UnreadableFile, cause_of
 from whynan.errors import UsageError
 from whynan.records import Pattern
-from whynan.report.pattern_map import draw
 from whynan.support.excerpts import printable
 from whynan.support.numbers import plural
 from whynan.support.printout import Printout

@@ -43,10 +43,14 @@ class Fill(enum.Enum):
     NAN = "NaN"
     HIGH = "a huge value"
     LOW = "a huge negative value"
+    # Arithmetic makes it a quiet NaN, so even `+= 0` changes its bits. A -0.0 would survive `+= 0 * x` for x below 0.
+    SIGNALLING = "a signalling NaN"
 
 
 def fill_value(fill: Fill, dtype: torch.dtype, block: int) -> Tensor:
     """One element. HIGH differs from block to block, or a copy from one guard zone into another would not show."""
+    if fill is Fill.SIGNALLING:
+        return _signalling_nan(dtype)
     value: float
     if fill is Fill.ZERO:
         value = 0
@@ -62,6 +66,16 @@ def fill_value(fill: Fill, dtype: torch.dtype, block: int) -> Tensor:
         # Wide integers are often indices, and a huge one would turn a stray read into a crash.
         value = {Fill.NAN: 1, Fill.HIGH: 2 + block % 7, Fill.LOW: -1}[fill]
     return torch.tensor([value], dtype=torch.float64, device="cpu").to(dtype)
+
+
+def _signalling_nan(dtype: torch.dtype) -> Tensor:
+    """Infinity with its lowest bit set, made from bits since a cast would quieten it. -0 for a dtype without one."""
+    part = dtype.to_real()
+    if not part.is_floating_point or part.itemsize == 1:
+        return torch.tensor([-0.0], device="cpu").to(dtype)
+    infinity = torch.full((dtype.itemsize // part.itemsize,), math.inf, dtype=part, device="cpu")
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[part.itemsize]
+    return (infinity.view(integer) + 1).view(dtype)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from whynan.arrays import pattern_map
 from whynan.kernels.blocks import Side
 from whynan.kernels.judgement import Buffer, FaultKind, MemoryFault
+from whynan.records import Pattern
 
 _PLACES = {Side.BEFORE: "before the start of", Side.AFTER: "past the end of", Side.BETWEEN: "between the elements of"}
 
@@ -27,6 +29,11 @@ class KernelFinding:
     distance_bytes: int | None = None
     # That distance in elements, or how many elements are affected.
     elements: int | None = None
+    # Where each result changes with what the stray memory holds.
+    spoiled: tuple[Pattern, ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        return "\n".join((f"The kernel {self.text}.", *(line for each in self.spoiled for line in _drawn(each))))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +57,7 @@ class KernelCheck:
         return self.ok
 
     def __str__(self) -> str:
-        return "\n".join(f"The kernel {item.text}." for item in self.findings) or f"No fault in {self.runs} runs."
+        return "\n".join(map(str, self.findings)) or f"No fault in {self.runs} runs."
 
 
 def finding_of(fault: MemoryFault) -> KernelFinding:
@@ -61,7 +68,14 @@ def finding_of(fault: MemoryFault) -> KernelFinding:
         side=None if fault.side is Side.INSIDE else fault.side.value,
         distance_bytes=fault.distance_bytes,
         elements=fault.elements,
+        spoiled=tuple(replace(pattern, tensor=buffer_name(buffer, {})) for buffer, pattern in fault.spoiled),
     )
+
+
+def _drawn(spoiled: Pattern) -> Iterator[str]:
+    count, shape = _count(spoiled.bad, "element"), list(spoiled.shape)
+    yield f"  That spoils {count} of {spoiled.tensor}, of shape {shape}: {spoiled.words}."
+    yield from (f"    {line}" for line in pattern_map.draw(spoiled, ascii_only=True))
 
 
 def fault_text(fault: MemoryFault, operand_names: Mapping[int, str]) -> str:
@@ -73,9 +87,11 @@ def fault_text(fault: MemoryFault, operand_names: Mapping[int, str]) -> str:
         return f"never writes {share} of {name}, the first at {list(fault.first)}"
     access = f"{fault.kind}s {_PLACES[fault.side]} {name}"
     if fault.elements is None or fault.distance_bytes is None:
-        return f"{access}, which is not contiguous"
-    bound = "at least" if fault.leaves_zone else "up to"
-    return f"{access}, {bound} {_count(fault.distance_bytes, 'byte')} ({_count(fault.elements, 'element')})"
+        extent = "which is not contiguous"
+    else:
+        bound = "at least" if fault.leaves_zone else "up to"
+        extent = f"{bound} {_count(fault.distance_bytes, 'byte')} ({_count(fault.elements, 'element')})"
+    return f"{access}, {extent}" + (", without changing the number there, as `+= 0` does" if fault.keeps_value else "")
 
 
 def buffer_name(buffer: Buffer, operand_names: Mapping[int, str]) -> str:

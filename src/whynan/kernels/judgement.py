@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from whynan.kernels.blocks import Fill, Side
+from whynan.records import Pattern
 from whynan.support.trees import Keys
 
 Verdict = Literal["kernel", "maths", "unknown"]
@@ -76,6 +77,10 @@ class MemoryFault:
     # For "unwritten": the buffer's size, and the first such element.
     total: int = 0
     first: tuple[int, ...] = ()
+    # For a write: it puts back the number that it found, as adding 0 does.
+    keeps_value: bool = False
+    # For any other: the results that change with what that memory holds, and where.
+    spoiled: tuple[tuple[Buffer, Pattern], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,14 +7,18 @@ halving the set of poisoned zones finds the zone, and moving the poison outwards
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
+from whynan.arrays import pattern
+from whynan.arrays.pattern_map import MOST_CELLS
 from whynan.backend.tensors import non_finite
 from whynan.kernels.blocks import Fill, Side
 from whynan.kernels.judgement import Buffer, FaultKind, MemoryFault
 from whynan.kernels.trials import Bench, Poison, Trial, Zone
 from whynan.kernels.values import differing
+from whynan.records import Pattern
 
 FILLS = (Fill.NAN, Fill.HIGH, Fill.LOW)
 
@@ -77,8 +81,11 @@ class MemorySearch:
             if self._differs(trial) != poisoned:
                 return None
         if zone[1] is Side.INSIDE:
-            return self._uninitialised(zone, trial)
-        return self._out_of_bounds("read", zone, None if zone[1] is Side.BETWEEN else self._reach(fill, zone))
+            fault = self._uninitialised(zone, trial)
+        else:
+            fault = self._out_of_bounds("read", zone, None if zone[1] is Side.BETWEEN else self._reach(fill, zone))
+        spoiled = tuple((buffer, _pattern_of(changed)) for buffer, changed in self._changes(trial).items())
+        return replace(fault, spoiled=spoiled)
 
     def _reach(self, fill: Fill, zone: Zone) -> int:
         """The fewest elements next to the data that must be clean for the result to be."""
@@ -93,11 +100,15 @@ class MemorySearch:
 
     def _writes(self) -> Iterator[MemoryFault]:
         farthest: dict[Zone, int] = {}
-        for trial in (self.clean, self.repeat, *self.poisoned.values()):
+        plain = (self.clean, self.repeat, *self.poisoned.values())
+        guard_zones = [zone for zone in self.clean.zones if zone[1] is not Side.INSIDE]
+        for trial in (*plain, self._bench.run(Poison(Fill.SIGNALLING, frozenset(guard_zones)))):
             for zone, elements in trial.writes.items():
                 if zone in self.clean.zones:
                     farthest[zone] = max(elements, farthest.get(zone, 0))
-        return (self._out_of_bounds("write", zone, elements) for zone, elements in farthest.items())
+        for zone, elements in farthest.items():
+            keeps_value = not any(zone in trial.writes for trial in plain)
+            yield replace(self._out_of_bounds("write", zone, elements), keeps_value=keeps_value)
 
     def _out_of_bounds(self, kind: FaultKind, zone: Zone, elements: int | None) -> MemoryFault:
         (buffer, itemsize, zone_elements), side = self.clean.buffers[zone[0]], zone[1]
@@ -115,3 +126,8 @@ class MemorySearch:
         return MemoryFault(
             "unwritten", buffer, elements=len(places), total=changed.numel(), first=tuple(places[0].tolist())
         )
+
+
+def _pattern_of(changed: Tensor) -> Pattern:
+    """Only a stack of images is taken to have samples: a kernel's matrix has rows."""
+    return pattern.describe(changed.numpy(), 0 if changed.ndim >= 4 else None, (MOST_CELLS, MOST_CELLS))

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from whynan.arrays import pattern_map
 from whynan.records import Batch, Fix, KernelEvidence, Report
-from whynan.report import layout, outline, pattern_map
+from whynan.report import layout, outline
 from whynan.report.layout import BLANK, clean
 from whynan.support.numbers import number
 

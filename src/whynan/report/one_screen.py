@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from whynan.arrays import pattern_map
 from whynan.records import Fix, Place, Report, Stop
-from whynan.report import layout, outline, pattern_map
+from whynan.report import layout, outline
 from whynan.report.layout import BLANK, clean
 
 # The verdict is printed before fixes are tried, so it has to leave them room.

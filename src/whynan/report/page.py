@@ -17,10 +17,10 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
+from whynan.arrays.pattern_map import plane_axes, sample_axes, second_axis
 from whynan.records import Pattern, Peak, Reading, Report
 from whynan.report import charts, outline, page_text, sharing
 from whynan.report.causes import CAUSES
-from whynan.report.pattern_map import plane_axes, sample_axes, second_axis
 from whynan.report.previews import Preview
 from whynan.support.numbers import plural
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from itertools import zip_longest
-from statistics import fmean
 
 from whynan.records import Pattern
 from whynan.support.numbers import plural
 
-MOST_LINES = 8
-# The width of the grids that whynan makes. One in an untrusted report may be wider.
-_MOST_CELLS = 32
+# Along each side of a map. A grid in an untrusted report may have more.
+MOST_CELLS = 64
 _SHADES = "·░▒█"
 _ASCII_SHADES = ".:+#"
 
@@ -19,23 +17,23 @@ Grid = tuple[tuple[float, ...], ...]
 
 
 def draw(pattern: Pattern, ascii_only: bool = False) -> list[str]:
-    """At most 8 lines, with the legend at their right. No lines when the words already say it all."""
+    """A line for each row of the grid, with the legend at their right. No lines when the words already say it all."""
     shape = pattern.shape
     if pattern.bad <= 1 or not shape:
         return []
     shades = _ASCII_SHADES if ascii_only else _SHADES
     views = []
     if len(shape) != 2 or not pattern.by_sample:
-        views.append((pattern.plane, plane_axes(shape)))
+        views.append((pattern.plane, plane_axes(shape), (1, *shape)[-2:]))
     if len(shape) >= 2:
-        views.append((pattern.by_sample, sample_axes(shape)))
-    for grid, axes in views:
-        lines = _shade(_shorten(grid), shades)
+        views.append((pattern.by_sample, sample_axes(shape), shape[:2]))
+    for grid, axes, lengths in views:
+        lines = _shade(grid, shades)
         if len(set("".join(lines))) > 1:
             between = "".join(f"{shade} " for shade in shades[1:-1] if shade in "".join(lines))
             key = f"{shades[0]} none bad, {between and f'{between}fewer, '}{shades[-1]} densest"
-            legend = (axes + (f", in {len(lines)} lines" if len(grid) > len(lines) else ""), key)
             width = max(map(len, lines))
+            legend = (axes if (len(lines), width) == lengths else f"{axes}, in {len(lines)} by {width} cells", key)
             return [f"{line:{width}}  {label}".rstrip() for line, label in zip_longest(lines, legend, fillvalue="")]
     return []
 
@@ -54,17 +52,9 @@ def second_axis(shape: tuple[int, ...]) -> str:
     return {2: "column", 3: "row"}.get(len(shape), "channel")
 
 
-def _shorten(grid: Grid) -> list[list[float]]:
-    lines = min(len(grid), MOST_LINES)
-    bands = (grid[line * len(grid) // lines : (line + 1) * len(grid) // lines] for line in range(lines))
-    return [
-        [fmean(min(1.0, share) if share > 0 else 0.0 for share in cells) for cells in zip(*band, strict=False)]
-        for band in bands
-    ]
-
-
-def _shade(grid: list[list[float]], shades: str) -> list[str]:
+def _shade(grid: Grid, shades: str) -> list[str]:
     """Shade against the densest cell, so that one bad sample in a large batch still shows its shape."""
-    densest = max((share for row in grid for share in row), default=0.0) or 1.0
+    rows = [[min(1.0, share) if share > 0 else 0.0 for share in row[:MOST_CELLS]] for row in grid[:MOST_CELLS]]
+    densest = max((share for row in rows for share in row), default=0.0) or 1.0
     levels = len(shades) - 1
-    return ["".join(shades[math.ceil(share / densest * levels)] for share in row[:_MOST_CELLS]) for row in grid]
+    return ["".join(shades[math.ceil(share / densest * levels)] for share in row) for row in rows]
