@@ -67,6 +67,9 @@ class Stop(Place):
 
     seen: str = ""
     module: str | None = None
+    module_type: str | None = None
+    # `seen` ends by naming the module, since the line alone does not tell which it was.
+    seen_names_module: bool = False
     op: str | None = None
     role: str = "passage"
     # It is where the user chose a value: a key of a configuration file, a constant, or with no `file` a flag.
@@ -255,6 +258,7 @@ class Peak:
     overflowed: bool = False
     # The bad value was born in this module.
     failed: bool = False
+    module_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -263,6 +267,7 @@ class Share:
 
     name: str
     share: float
+    module_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -15,7 +15,7 @@ CASES = [
 ]
 COUNTED = re.compile(r"`([^`]+)` is (0|negative|below 0) in ([\d,]+) of ([\d,]+) places")
 EMPTY = re.compile(r"`([^`]+)` has no elements")
-QUOTED = re.compile(r"(?:is|reaches|turns negative:) (-?[\d,.]+(?:e[+-]\d+)?)(?:, [^,]+ times its input)?")
+QUOTED = re.compile(r"(?:is|reaches|turns negative:) (-?[\d,.]+(?:e[+-]\d+)?)(?: \(\S+ times its input\))?")
 IN_FILE = re.compile(r"It was so in `([^`]+)`, under the key `([^`]+)`")
 
 

@@ -9,6 +9,7 @@ from patching import LINEAR, healed_source, report_for
 
 from scripts import screen_of
 from whynan.report import page
+from whynan.source.patch import Patch
 
 STABLE = {
     "an earlier line": (
@@ -93,10 +94,10 @@ def test_leaving_out_a_sample_is_not_called_no_help_when_the_next_one_takes_its_
 
 def test_the_screen_and_the_page_give_an_edit_with_its_place(tmp_path):
     report = report_for(tmp_path, LINEAR + "update(-net(x).softmax(1).log().mean())")
-    on_page = html.unescape(re.sub("<[^>]+>", "", page.render(report)))
+    on_page = html.unescape(re.sub("<[^>]+>", "", page.render(report, files=Patch(tmp_path, False))))
     assert "`net(x).log_softmax(1)` at " in screen_of(report)
     assert re.search(r"train\.py:13 - update\(.*? \+ update\(-net\(x\)\.log_softmax\(1\)\.mean", screen_of(report))
-    assert re.search(r"train\.py:13, replace\s*net\(x\)\.softmax\(1\)\.log\(\)with\s*net\(x\)\.log_softmax", on_page)
+    assert "\n-update(-net(x).softmax(1).log().mean())\n" in on_page and "\n+update(-net(x).log_softmax(1)" in on_page
 
 
 SETTINGS = {

@@ -1,15 +1,16 @@
+# ruff: noqa: F811
 import html
 import math
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+from page_browser import OPEN_ALL, OVERHANG, browser, show  # noqa: F401
 from page_reports import full_previews, full_report, with_every_string
 
-from whynan.records import Batch, BatchField, Birth, Fix, Pattern, Peak, Reading, Report, Stop
+from whynan.records import ArgumentEdit, Batch, BatchField, Birth, Fix, Pattern, Peak, Reading, Report, Stop
 from whynan.report import page
 
 HOSTILE = "</title></style></script></code></pre>\"'><img src=x onerror=\"document.title='run'\"><i>{{ 7 * 7 }}`<i>`"
@@ -41,40 +42,6 @@ WORST_CONTRAST = """() => {
       return Math.max(ratio, 1 / ratio);
     }));
 }"""
-OPEN_ALL = "document.querySelectorAll('details').forEach((details) => details.open = true)"
-OVERHANG = "document.documentElement.scrollWidth - innerWidth"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("no Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Open a document from disk. The test fails if it logs anything or asks for anything else."""
-    complaints, tabs = [], []
-    file = tmp_path / "report.html"
-
-    def open_tab(document=None, width=1100, **options):
-        file.write_text(document or page.render(full_report(), full_previews()), encoding="utf-8")
-        tab = browser.new_page(viewport={"width": width, "height": 740}, **options)
-        tabs.append(tab)
-        tab.on("console", lambda message: complaints.append(message.text))
-        tab.on("pageerror", complaints.append)
-        tab.on("request", lambda request: request.url == file.as_uri() or complaints.append(request.url))
-        tab.goto(file.as_uri())
-        tab.complaints = complaints
-        return tab
-
-    yield open_tab
-    for tab in tabs:
-        tab.close()
-    assert complaints == []
 
 
 def history_of(values):
@@ -102,9 +69,9 @@ def test_every_part_of_the_report_is_shown_in_words_as_well_as_colour(show):
         "Origin data.py:12",
         "Setting train.py:8",
         "Passes through losses.py:30",
-        "NaN is born losses.py:31 in criterion.dice",
+        "NaN is born losses.py:31 in criterion.dice (Dice)",
         "Spreads train.py:52 in head",
-        "Symptom at step 12",
+        "Symptom",
     ]
     assert tab.locator(".fixes .outcome").all_inner_texts() == ["✓ works", "✗ no help", "? not tried"]
     assert tab.locator(".peaks code:visible").all_inner_texts() == [f"blocks.{at}.mlp" for at in range(4, 14)]
@@ -166,7 +133,7 @@ def test_a_button_copies_the_code_of_a_fix(show, has_clipboard_api):
     if not has_clipboard_api:
         tab.evaluate("navigator.clipboard.writeText = undefined")
 
-    tab.locator("#fixes button").nth(1).press("Enter")
+    tab.locator("#fixes button").press("Enter")
 
     tab.wait_for_selector("button:text('Copied')")
     assert tab.evaluate("navigator.clipboard.readText()") == "if index == 50:\n    continue"
@@ -177,7 +144,7 @@ def test_without_scripts_a_click_selects_the_code_and_no_dead_button_shows(show)
 
     tab.locator("#fixes .copyable pre").first.click()
 
-    assert tab.evaluate("getSelection().toString()").strip() == "overlap / area.clamp(min=1)"
+    assert tab.evaluate("getSelection().toString()").strip() == "if index == 50:\n    continue"
     assert tab.locator("button:visible").count() == 0
 
 
@@ -313,6 +280,35 @@ def test_no_code_and_no_range_is_out_of_view(show, width):
     clipped = "[...document.querySelectorAll('pre, .fields')].filter((box) => box.scrollWidth > box.clientWidth).length"
     assert tab.evaluate(clipped) == 0
     assert tab.text_content(".copyable code") == code
+
+
+def test_wrapped_code_leaves_a_phone_most_of_its_width(show):
+    tab = show(page.render(Report(fixes=(Fix(summary="sum", example="x = 1\n" + "name + " * 30),))), 360)
+
+    left_edges = tab.locator("#fixes .row").last.evaluate("""row => {
+      const range = document.createRange();
+      range.selectNodeContents(row);
+      return [...range.getClientRects()].map((line) => line.left);
+    }""")
+
+    assert 0 < left_edges[-1] - left_edges[0] < 20
+
+
+def test_a_flag_is_named_and_its_new_words_can_be_copied(show):
+    flag = Stop(source="--lr 30", expression="--lr 30", seen="this setting has that value", is_choice=True)
+    fix = Fix(summary="a lower rate", arguments=(ArgumentEdit(old=("--lr", "30"), new=("--lr", "1e-3", "a b")),))
+
+    tab = show(page.render(Report(trail=(flag,), fixes=(fix,))))
+
+    assert "--lr 30 on the command line" in tab.inner_text("header")
+    assert tab.text_content("#fixes .copyable code") == "--lr 1e-3 'a b'"
+
+
+def test_readings_that_count_otherwise_than_the_headline_say_so():
+    report = replace(history_of([1.0] * 33), iteration=16)
+
+    assert "Their step 32 is the headline's" in page.render(report)
+    assert "Their step" not in page.render(replace(report, iteration=32))
 
 
 def test_a_harmful_fix_has_no_green_badge_and_is_not_put_forward():

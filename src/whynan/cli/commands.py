@@ -50,10 +50,13 @@ def show(parser: ArgumentParser, words: list[str]) -> int:
     if options.json:
         output.print_json(strict_json.plain(report), indent=1)
     elif options.open:
+        from whynan.commands.fix.choose import unchanged_files
+        from whynan.launch.reruns import own_job_of
         from whynan.report import page, previews
 
         # Rendered again: the page inside an untrusted incident could hold anything.
-        output.open_in_browser(page.render(report, previews.load(folder), store.as_argument(folder)))
+        files = unchanged_files(own_job_of(folder))
+        output.open_in_browser(page.render(report, previews.load(folder), store.as_argument(folder), files))
     else:
         unfinished = "" if store.is_complete(folder) else "This incident was not written to its end."
         screen = terminal.Screen(report, options.full, incident=store.as_argument(folder))

@@ -48,7 +48,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
         symptom=replace(symptom, iteration=clock.iteration_at(alarm.step)),
         notes=tuple(map(remarks.of_note, notes)),
         trail=stops.trail_of(blame.sightings + diagnosis.upstream.sightings + settings, names),
-        spread=tuple(stops.downstream_stop(passage, names) for passage in details.passages),
+        spread=tuple(stops.downstream_stop(passage, names, diagnosis.term) for passage in details.passages),
         loss_term=spread.term_place(diagnosis.term),
         samples=details.samples,
         batch=batch,

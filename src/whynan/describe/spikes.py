@@ -65,7 +65,9 @@ def record(diagnosis: Diagnosis) -> SpikeRecord | None:
         factor=spike.factor,
         experiments=tuple(_experiments(diagnosis, spike, evidence)),
         sample_shares=tuple(Share(name=str(at), share=share) for at, share in evidence.sample_shares),
-        module_shares=tuple(Share(name=name, share=share) for name, share in evidence.module_shares),
+        module_shares=tuple(
+            Share(name=name, share=share, module_type=kind) for (name, kind), share in evidence.module_shares
+        ),
     )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 
 from whynan.backend.module_names import Names
 from whynan.describe.phrases import fill, shape_or_absence
 from whynan.diagnose.facts import Passage, Sighting, SightingKind
+from whynan.diagnose.spread import term_place
 from whynan.records import Stop
+from whynan.report.outline import module_label
 from whynan.source.places import library_place, line_key, place_fields, place_of
 from whynan.source.settings.setting import InFile, Setting
 from whynan.support.numbers import dtype_name, number, places, plural
@@ -123,7 +126,8 @@ def _choice(setting: Setting, reader: Site | None) -> Stop:
     place = place_of(reader)
     seen = f"this setting reaches {place.file}:{place.line}" if place.file else "this setting has that value"
     if isinstance(setting, InFile):
-        text = f"{setting.key}{' = ' if setting.is_python else ': '}{setting.written}"
+        has_colons = setting.file.name.endswith((".yaml", ".yml", ".json"))
+        text = f"{setting.key}{': ' if has_colons else ' = '}{setting.written}"
         file, line = setting.file.name, setting.line
     else:
         text, file, line = " ".join(setting.words) or f"no {setting.flag}", "", 0
@@ -155,21 +159,31 @@ def _stop(sighting: Sighting, names: Names, is_inner: bool) -> Stop:
     elif op is not None and is_inner and sighting.hop is not None and op.name != "lift_fresh":
         seen += f", at `{op.name}` inside it"
     # One call of a library's model is many places, which only their modules tell apart.
-    seen += f", in `{module}`" if module and op is not None and op.where.library is not None else ""
+    names_module = bool(module) and op is not None and op.where.library is not None
+    if module and names_module:
+        seen += f", in {module_label(module, _module_type(op) if module[-1].isdigit() else None)}"
     return Stop(
         **place_fields(sighting.site),
         seen=seen,
         role=sighting.role,
         module=module,
+        module_type=_module_type(op),
+        seen_names_module=names_module,
         op=op.label if op else None,
         library=library_place(library),
     )
+
+
+def _module_type(op: Op | None) -> str | None:
+    return None if op is None or op.where.module is None else type(op.where.module).__name__
 
 
 def _reads_as_predicate(hop: Hop) -> bool:
     """Some hops say what the value does, and the others describe a result."""
     if hop.kind == "becomes zero":
         return hop.op.name not in _ZERO_MAKERS and hop.value.dtype is not torch.bool
+    if hop.kind == "stays zero":
+        return hop.op.name not in _REDUCTIONS
     return hop.kind in ("is", "reaches", "cancels", "saturates", "turns negative", "has shape")
 
 
@@ -179,21 +193,33 @@ def _hop(hop: Hop) -> str:
     plain = "becomes 0" if hop.kind == "becomes zero" else "made as zeros"
     if value.dtype is torch.bool:
         plain = "the mask is empty: it is false everywhere" if is_all else "the mask is false here"
+    if value.dtype is torch.bool and hop.kind == "is":
+        return f"is {'true' if hop.number else 'false'}"
     text = fill(
         HOPS[hop.kind],
         hop,
         dtype=dtype_name(value.dtype),
         places="" if is_all else places(hop.zeros, value.numel),
         made_zero=_ZERO_MAKERS.get(name, plain),
-        stays_zero=f"{_REDUCTIONS[name]} of all zeros" if name in _REDUCTIONS else "all zeros" if is_all else "is 0",
+        stays_zero=f"{_REDUCTIONS[name]} of all zeros" if name in _REDUCTIONS else "is all zeros" if is_all else "is 0",
     )
-    return text if hop.growth is None else f"{text}, {number(hop.growth)} times its input"
+    return text if hop.growth is None else f"{text} ({number(hop.growth)} times its input)"
 
 
-def downstream_stop(passage: Passage, names: Names) -> Stop:
-    where = passage.op.where
+def downstream_stop(passage: Passage, names: Names, term: tuple[Op, int] | None) -> Stop:
+    """`term` is the sum that makes the loss, and the side of it that is bad."""
+    where, place = passage.op.where, place_of(passage.op.where.site)
+    is_terms_value = not passage.turns_nan and (passage.op.name == "add" or math.isnan(passage.number))
+    if term is not None and term[0] is passage.op and is_terms_value:
+        place = term_place(term) or place
     seen = ("becomes NaN" if passage.turns_nan else f"is {number(passage.number)}") + (
         " in backward" if where.node else ""
     )
-    module, library = names.of(where.module), library_place(where.library_line)
-    return Stop(**place_fields(where.site), seen=seen, module=module, op=passage.op.label, library=library)
+    return Stop(
+        **asdict(place),
+        seen=seen,
+        module=names.of(where.module),
+        module_type=_module_type(passage.op),
+        op=passage.op.label,
+        library=library_place(where.library_line),
+    )

@@ -173,7 +173,8 @@ class SpikeEvidence(NamedTuple):
     without_culprits: Figures | None = None
     outlier: Outlier | None = None
     sample_shares: tuple[tuple[int, float], ...] = ()
-    module_shares: tuple[tuple[str, float], ...] = ()
+    # Each module's name and type, and its share.
+    module_shares: tuple[tuple[tuple[str, str | None], float], ...] = ()
 
 
 class Moved(NamedTuple):

@@ -35,8 +35,11 @@ def path_to_symptom(diagnosis: Diagnosis) -> tuple[Passage, ...]:
         blame.number,
         blame.where.site and line_key(blame.where.library_line or blame.where.site),
     )
+    source = None if blame.birth is None else blame.birth.point.op
     for link in reversed(links):
-        op = link.point.op
+        op, before, source = link.point.op, source, link.point.op
+        if _sums_gradients(op, before):
+            continue
         turns_nan = previous is not None and math.isnan(link.number) and not math.isnan(previous)
         previous = link.number
         if op.where.site is not None:
@@ -46,6 +49,12 @@ def path_to_symptom(diagnosis: Diagnosis) -> tuple[Passage, ...]:
     lines = list(by_line.values())
     turning = [passage for passage in lines[2:-3] if passage.turns_nan]
     return tuple(lines if len(lines) <= _PASSAGES else [*lines[:2], *turning[:1], *lines[-3:]])
+
+
+def _sums_gradients(op: Op, source: Op | None) -> bool:
+    """Autograd adds up a tensor's gradients under whichever node gave the latest, and that may be a healthy term."""
+    is_from_elsewhere = source is not None and source.where.maker is not op.where.maker
+    return op.where.node is not None and op.name == "add" and is_from_elsewhere
 
 
 def loss_term(trace: Trace, birth: Link | None) -> tuple[Op, int] | None:
@@ -98,7 +107,8 @@ def peaks(diagnosis: Diagnosis) -> tuple[Peak, ...]:
                 exact = Probe(overflow).run(wide=True)
                 largest = abs(exact) if exact is not None and math.isfinite(exact) else limit
             name = diagnosis.capture.names.of(module) or ""
-            peak = found.get(id(module)) or Peak(module=name, dtype="float16", largest=0.0, limit=limit)
+            first = Peak(module=name, module_type=type(module).__name__, dtype="float16", largest=0.0, limit=limit)
+            peak = found.get(id(module), first)
             found[id(module)] = replace(
                 peak,
                 largest=max(peak.largest, largest),

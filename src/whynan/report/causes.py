@@ -262,8 +262,8 @@ _TABLE = (
         name="divergence",
         title="Divergence",
         meaning=(
-            "The loss grew by orders of magnitude over several steps until something overflowed. "
-            "The line that overflowed is only where that ended."
+            "The updates spoiled the weights, in one step or as the loss grew over many, until something overflowed. "
+            "The line that failed is only where that ended."
         ),
         origins=(
             "The learning rate is too high, often just as warm-up reaches its peak.",

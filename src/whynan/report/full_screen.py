@@ -62,7 +62,8 @@ def ending(report: Report, width: int, incident: str | None, action: str) -> Ite
         yield from (Text("    " + clean(line), "cyan") for line in report.resume.lines)
         if incident is not None:
             yield Text(clean(f"  Once the cause is mended: whynan resume {incident}"))
-    cures = "" if report.cause == "unknown" else f"Usual cures: whynan explain {report.cause}"
+    cause = outline.root_cause(report)
+    cures = "" if cause == "unknown" else f"Usual cures: whynan explain {cause}"
     yield BLANK
     yield from (Text(clean(line)) for line in (outline.footer(report), action, cures) if line)
 

@@ -33,7 +33,7 @@ def headline(report: Report) -> Text:
 
 
 def birth(place: Birth, width: int, with_operator: bool) -> list[Text]:
-    name = f"{place.module} ({place.module_type})" if place.module else place.module_type
+    name = outline.module_label(place.module, place.module_type, quote="")
     parts = (place.op, place.node and f"run by {place.node}") if with_operator else ()
     operator = "".join(f", {part}" for part in parts if part)
     title = Text.assemble("  ", (clean(outline.location(place)), "bold"), clean(f" in {name}" if name else ""))

@@ -13,10 +13,10 @@ from whynan.arrays import pattern_map
 from whynan.records import Fix, Place, Report, Stop
 from whynan.report import layout, outline
 from whynan.report.layout import BLANK, clean
+from whynan.report.next_step import leading_patches, next_step
 
 # The verdict is printed before fixes are tried, so it has to leave them room.
 _SCREEN_ROWS, _VERDICT_ROWS, _DIFF_LINES = 23, 16, 4
-_NEEDS_RERUN = ("no tape", "lost device", "earlier step for rerun", "untaped", "lost weights")
 
 
 class Need(enum.IntEnum):
@@ -138,29 +138,19 @@ def _line_of(library: Place | None, file: str, line: int) -> tuple[str, int]:
 
 def ending(report: Report, width: int, incident: str | None, action: str, pointer: str) -> list[Text]:
     """`action` is what becomes of the run, and `pointer` where the rest of the report is."""
-    useful = [fix for fix in outline.ranked(report.fixes) if _is_worth_showing(fix)]
-    patches = [fix for fix in useful if fix.is_patch]
-    advice = next((fix for fix in useful if not fix.is_patch), None)
-    # Advice that leads the list is about the origin, which a patch further down would only hide.
-    is_advice_first = advice is not None and advice is useful[0]
+    patches = leading_patches(report)
     state = " ".join(filter(None, (outline.footer(report, is_brief=True), outline.saved_work(report), action)))
     state = state.replace("Weights are intact. The state before this step is saved", "Weights are intact and saved")
     *status, last_line = [line.plain for line in layout.paragraph(state, width, "", "")] or [""]
     status += [f"{last_line} {pointer}".strip()] if len(last_line) + len(pointer) < width else [last_line, pointer]
-    to_do = _next(report, width, incident, advice if is_advice_first else None)
+    to_do = _next(report, width, incident)
     last = [BLANK, *(Text(clean(line)) for line in status if line), *to_do]
-    if not patches or is_advice_first:
+    if not patches:
         return last
     # A path is as long as it is, so the lines that hold one count once.
     room = _SCREEN_ROWS - _rows(verdict(report, width), width) - len(last) - 1
     forms = _forms_of(patches, width)
     return [BLANK, *next((form for form in forms if len(form) <= room), forms[-1]), *last]
-
-
-def _is_worth_showing(fix: Fix) -> bool:
-    """An experiment that is no patch leaves the reader nothing to do, unless it lists the items to remove."""
-    is_bare_experiment = outline.fix_label(fix) == "experiment" and not fix.items
-    return not (fix.is_harmful or fix.outcome == "no help" or is_bare_experiment)
 
 
 def _forms_of(patches: list[Fix], width: int) -> list[list[Text]]:
@@ -181,23 +171,8 @@ def _forms_of(patches: list[Fix], width: int) -> list[list[Text]]:
     return forms
 
 
-def _next(report: Report, width: int, incident: str | None, advice: Fix | None) -> list[Text]:
-    """Without an incident to name, no command is offered: it would act on some other incident."""
-    outcomes = {fix.outcome for fix in report.fixes if fix.is_patch and not fix.is_harmful}
-    needs_rerun = not set(report.unseen_kinds).isdisjoint(_NEEDS_RERUN) and (not outcomes or not report.birth.op)
-    command = ""
-    if incident is not None and needs_rerun:
-        command = f"whynan rerun {incident}"
-    elif advice is not None:
-        remark = (
-            outline.fix_remark(advice, is_brief=True) if outline.fix_label(advice) == "not tried" else advice.remark
-        )
-        text = outline.fix_title(advice) + (f" ({remark})" if remark else "")
-        return layout.paragraph(f"Next: {text}", width, "", style="bold")
-    elif incident is not None and outcomes:
-        command = f"whynan fix --check {'' if outcomes == {'no help'} else '--apply '}{incident}"
-    elif outline.can_be_scanned_for(report):
-        command = "run `whynan scan` with your script and its arguments, to find other items like this"
-    elif report.cause != "unknown":
-        command = f"whynan explain {report.cause}"
+def _next(report: Report, width: int, incident: str | None) -> list[Text]:
+    command, advice = next_step(report, incident)
+    if advice:
+        return layout.paragraph(f"Next: {advice}", width, "", style="bold")
     return [Text(clean(f"Next: {command}"), "bold")] if command else []

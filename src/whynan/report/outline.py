@@ -117,9 +117,9 @@ def headline(report: Report) -> str:
 
 
 def _when(report: Report) -> str:
-    count = report.step if report.iteration is None else report.iteration
+    count = headline_step(report)
     if report.value == "spike":
-        return f"step {count if report.onset is None else symptom_step(report)}"
+        return f"step {count}"
     if report.stage == "inference":
         return "inference" if report.iteration is None else f"batch {count} of inference"
     if report.stage == "evaluation":
@@ -127,6 +127,19 @@ def _when(report: Report) -> str:
     if report.stage == "setup" or (report.stage is None and report.phase == "setup"):
         return "set-up"
     return f"step {count}" + (" after the resume" if report.counts_from_resume else "")
+
+
+def headline_step(report: Report) -> int:
+    """When the value was born, or when a spike showed."""
+    if report.value == "spike" and report.onset is not None:
+        return symptom_step(report)
+    return report.step if report.iteration is None else report.iteration
+
+
+def root_cause(report: Report) -> str:
+    """The cause whose cures apply. Where the headline blames the updates, the failing operator is only their end."""
+    blames_updates = report.onset is not None and report.onset.reason != "coarse moment" and report.spike is None
+    return "divergence" if blames_updates else report.cause
 
 
 def iteration_at(report: Report, step: int) -> int:
@@ -142,6 +155,14 @@ def iteration_at(report: Report, step: int) -> int:
 def symptom_step(report: Report) -> int:
     """When the fault showed, by the count that the headline uses."""
     return report.symptom.step if report.symptom.iteration is None else report.symptom.iteration
+
+
+def module_label(name: str | None, kind: str | None = None, quote: str = "`") -> str:
+    """A Sequential numbers its children, and a bare number would not read as a name. The root has only its kind."""
+    if not name:
+        return kind or ""
+    named = f"{'layer ' if name[0].isdigit() else ''}{quote}{name}{quote}"
+    return f"{named} ({kind})" if kind else named
 
 
 def shown_place(stop: Stop) -> Place:
@@ -257,6 +278,11 @@ def ranked(fixes: Iterable[Fix]) -> list[Fix]:
     return leading + sorted(
         rest, key=lambda fix: 1 if fix.outcome == "no help" else 0 if fix.verified or fix.helped or fix.is_patch else 2
     )
+
+
+def candidates(report: Report) -> list[Fix]:
+    """The fixes that can be written as a patch, best first. An earlier release's were not judged as they are now."""
+    return [fix for fix in report.fixes if fix.is_patch and fix.reach is not None and not fix.is_harmful]
 
 
 def fix_code(fix: Fix) -> str:

@@ -10,18 +10,24 @@ import base64
 import functools
 import hashlib
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
+from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
 from whynan.arrays.pattern_map import plane_axes, sample_axes, second_axis
+from whynan.incident.store import shown_path
 from whynan.records import Pattern, Peak, Reading, Report
 from whynan.report import charts, outline, page_text, sharing
 from whynan.report.causes import CAUSES
+from whynan.report.next_step import leading_patches, next_step
+from whynan.report.page_patches import patches_of
 from whynan.report.previews import Preview
+from whynan.source.patch import Patch
 from whynan.support.numbers import plural
 
 _MOST_READINGS = 2000
@@ -36,14 +42,16 @@ class _Figure:
     svg: Markup
 
 
-def render(report: Report, previews: Sequence[Preview] = (), incident: str | None = None) -> str:
-    """`incident` is how a command names it."""
+def render(
+    report: Report, previews: Sequence[Preview] = (), incident: str | None = None, files: Patch | None = None
+) -> str:
+    """`incident` is how a command names it. With the job's unchanged `files`, fixes come as patches to apply."""
+    patches = {} if files is None else patches_of(report, files)
     report = outline.naming_incident(sharing.without_secrets(report), incident)
     style, script = _asset("page.css"), _asset("page.js")
     readings = sorted(report.history[-_MOST_READINGS:], key=lambda reading: reading.step)
     history = [replace(each, step=each.step if each.iteration is None else each.iteration) for each in readings]
     series = {key: title for key, title in _SERIES.items() if any(getattr(at, key) is not None for at in history)}
-    fixes = outline.ranked(report.fixes)
     template = _environment().get_template("page.html")
     return template.render(
         report=report,
@@ -54,12 +62,18 @@ def render(report: Report, previews: Sequence[Preview] = (), incident: str | Non
         headline=page_text.capitalised(outline.headline(report)),
         samples=outline.samples(report),
         sample_contents=outline.sample_contents(report),
-        symptom_step=outline.symptom_step(report),
+        sample_names={sample.position: sample.name for sample in report.samples},
+        symptom=outline.symptom(report),
         footer=outline.footer(report),
         saved_work=outline.saved_work(report),
-        cause=CAUSES.get(report.cause),
-        fixes=fixes,
-        best_fix=fixes[0] if fixes and fixes[0].verified and not fixes[0].is_harmful else None,
+        cause=CAUSES.get(outline.root_cause(report)),
+        last_cause=CAUSES.get(report.cause),
+        fixes=outline.ranked(report.fixes),
+        best_fix=next(iter(leading_patches(report)), None),
+        candidates=outline.candidates(report),
+        patches=patches,
+        next_step=next_step(report, incident or "INCIDENT"),
+        counts_as_headline=_counts_as_headline(report),
         history=history,
         mark=next(iter(_marks(report).items())),
         series=series,
@@ -85,7 +99,7 @@ def _sections(report: Report, has_previews: bool, has_curves: bool) -> dict[str,
         "shares": report.spike and (report.spike.sample_shares or report.spike.module_shares),
         "history": has_curves,
         "resume": outline.saved_work(report),
-        "cause": report.cause in CAUSES,
+        "cause": outline.root_cause(report) in CAUSES,
     }
     sections = outline.PAGE_SECTIONS | ({"history": ("Readings", "History")} if len(report.history) == 1 else {})
     # Each other section shows the report's field of the same name.
@@ -104,12 +118,19 @@ def _share_of_limit(peak: Peak) -> float:
     return peak.largest / peak.limit if peak.limit > 0 else math.nan
 
 
+def _counts_as_headline(report: Report) -> bool:
+    """Not so where the readings are known only by the calls of all optimizers, and the headline counts otherwise."""
+    is_counted = any(reading.iteration is not None for reading in report.history)
+    return is_counted or report.iteration in (None, report.step)
+
+
 def _marks(report: Report) -> dict[str, int]:
     """The steps that the curves point out, the fault's first."""
-    marks = {"fault": report.step} if report.spike is None else {"spike": report.symptom.step}
-    marks |= {} if report.onset is None else {"onset": report.onset.step}
-    is_counted = any(reading.iteration is not None for reading in report.history)
-    return {name: outline.iteration_at(report, step) if is_counted else step for name, step in marks.items()}
+    name, onset = "fault" if report.spike is None else "spike", report.onset
+    if _counts_as_headline(report):
+        return {name: outline.headline_step(report)} | ({} if onset is None else {"onset": onset.iteration})
+    step = report.step if report.spike is None else report.symptom.step
+    return {name: step} | ({} if onset is None else {"onset": onset.step})
 
 
 def _curve(history: Sequence[Reading], key: str, title: str, marks: dict[str, int]) -> _Figure:
@@ -163,12 +184,17 @@ def _environment() -> jinja2.Environment:
         without_backticks=page_text.without_backticks,
         capitalised=page_text.capitalised,
         underlined=page_text.underlined,
+        rows=page_text.rows,
         number=page_text.compact_number,
         percent=page_text.percent,
         plural=plural,
         fix_remark=outline.fix_remark,
         fix_label=outline.fix_label,
-        fix_code=outline.fix_code,
+        fix_title=outline.fix_title,
+        is_library_line=outline.is_library_line,
+        module_label=outline.module_label,
+        shown_path=lambda path: shown_path(Path(path)),
+        command_line=shlex.join,
         shown_place=outline.shown_place,
         peak_bar=charts.peak_bar,
         share_bar=charts.share_bar,

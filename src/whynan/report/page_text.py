@@ -12,6 +12,8 @@ from whynan.report.outline import split_source
 from whynan.support.excerpts import escape
 
 _MOST_CHARACTERS = 4000
+MOST_ROWS = 400
+_DIFF_ROWS = ((("--- ", "+++ ", "@@", "# "), "heading"), ("+", "added"), ("-", "removed"))
 _CODE_SPAN = re.compile(r"`([^`]+)`")
 
 
@@ -42,6 +44,19 @@ def underlined(place: Place) -> Markup:
     if not inside:
         return Markup("{}").format(before or visible(place.expression))
     return Markup("{}<mark>{}</mark>{}").format(before, inside, after)
+
+
+def rows(code: str, is_diff: bool = False) -> Markup:
+    """Each line as a block of its own, so that it can wrap under itself. Their text together is `code` exactly."""
+    drawn = []
+    for line in code.removesuffix("\n").split("\n")[:MOST_ROWS]:
+        kind = next((kind for start, kind in _DIFF_ROWS if is_diff and line.startswith(start)), "")
+        # The parser would turn a bare carriage return into a line feed, and the patch would no longer fit its file.
+        ending = Markup("&#13;\n" if line.endswith("\r") else "\n")
+        drawn.append((kind, visible(line.removesuffix("\r")), ending))
+    if not code.endswith("\n"):
+        drawn[-1] = (*drawn[-1][:2], Markup())
+    return Markup().join(Markup('<span class="row {}">{}{}</span>').format(*row) for row in drawn)
 
 
 def compact_number(value: float | None, digits: int = 4) -> str:

@@ -145,7 +145,8 @@ def _bare_stop(stop: Stop) -> Stop:
     if not stop.op:
         # Plain Python made the value there, and may spell it out.
         place |= {field: re.sub(r"(?<![\w.])\d[\w.]*", _stars, place[field]) for field in ("source", "expression")}
-    return Stop(**place, seen=stop.op or "", module=stop.module, op=stop.op, role=stop.role, library=library)
+    place |= {"module": stop.module, "module_type": stop.module_type}
+    return Stop(**place, seen=stop.op or "", op=stop.op, role=stop.role, library=library)
 
 
 def _stars(found: re.Match[str]) -> str:

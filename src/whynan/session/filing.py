@@ -78,8 +78,11 @@ class Filing:
     def finish(self, report: Report) -> None:
         def write_page(folder: Path) -> None:
             from whynan.report import page
+            from whynan.source.patch import Patch
+            from whynan.source.places import START_FOLDER
 
-            store.write_file(folder, "report.html", page.render(report, self._previews, self.argument()).encode())
+            document = page.render(report, self._previews, self.argument(), Patch(Path(START_FOLDER), True))
+            store.write_file(folder, "report.html", document.encode())
 
         self.write_report(report)
         self._attempt(write_page)

@@ -101,15 +101,16 @@ class Patch:
             raise Refusal(f"{printable(path)} lies outside {self.folder}. To patch it all the same, add --trust")
         return path
 
-    def base(self) -> Path:
-        """The folder that the diff's paths count from: the current one, if it holds every file."""
-        here = Path.cwd()
+    def base(self, here: Path | None = None) -> Path:
+        """The folder that the diff's paths count from: `here`, or the current one, if it holds every file."""
+        here = here or Path.cwd()
         is_below = all(path.is_relative_to(here) for path in self.files)
         return here if is_below else Path(os.path.commonpath([path.parent for path in self.files]))
 
-    def diff(self) -> bytes:
+    def diff(self, here: Path | None = None) -> bytes:
         """In each file's own encoding and line ends, since `git apply` compares bytes."""
-        return b"".join(line for path, file in sorted(self.files.items()) for line in _diff(path, file, self.base()))
+        base = self.base(here)
+        return b"".join(line for path, file in sorted(self.files.items()) for line in _diff(path, file, base))
 
     def write(self) -> None:
         try:

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from whynan.records import Place
-from whynan.source.syntax import node_at, span_of, text_of
+from whynan.source.syntax import node_at, span_of, statements_around, text_of
 from whynan.support.sites import PACKAGE_FOLDERS, Site
 
 
@@ -34,6 +34,13 @@ def place_fields(site: Site | None) -> dict[str, Any]:
     column = _characters(text, start) if start >= 0 else len(text) - len(text.lstrip())
     end_column = _characters(text, end) if end >= 0 and last == line else len(text)
     node = node_at(site)
+    expression = text_of(site, node) if isinstance(node, ast.expr) else text[column:end_column]
+    if isinstance(getattr(node, "ctx", None), ast.Store) and (assignment := _assignment_at(site)) is not None:
+        # Python points at the target, which is neither the value nor enough to know the line by.
+        expression, value = text_of(site, assignment), assignment.value
+        if value.lineno == line:
+            column = _characters(text, value.col_offset)
+            end_column = _characters(text, value.end_col_offset or 0) if value.end_lineno == line else len(text)
     return {
         "file": short_path(filename),
         "line": line,
@@ -41,8 +48,15 @@ def place_fields(site: Site | None) -> dict[str, Any]:
         "source": text,
         "column": column,
         "end_column": end_column,
-        "expression": text_of(site, node) if isinstance(node, ast.expr) else text[column:end_column],
+        "expression": expression,
     }
+
+
+def _assignment_at(site: Site) -> ast.Assign | ast.AugAssign | None:
+    """Of several statements on the line, the one whose target `site` is."""
+    target = node_at(site)
+    assignments = (each for each in statements_around(site) if isinstance(each, ast.Assign | ast.AugAssign))
+    return next((each for each in assignments if any(node is target for node in ast.walk(each))), None)
 
 
 def place_of(site: Site | None) -> Place:

@@ -12,7 +12,7 @@ from whynan import config
 from whynan.channel import rerun_file
 from whynan.commands.fix.judging import Baseline, reach_of
 from whynan.commands.fix.run import Checker
-from whynan.commands.fix.search import Healed, Healer, candidates, matching_readings
+from whynan.commands.fix.search import Healed, Healer, matching_readings
 from whynan.errors import UsageError
 from whynan.incident import store
 from whynan.launch import reruns, starts
@@ -20,6 +20,7 @@ from whynan.launch.rehearsals import Rehearsal, say_where_log_is, shown_command
 from whynan.launch.reruns import is_same_fault
 from whynan.records import Fix, Report
 from whynan.report import outline
+from whynan.report.outline import candidates
 from whynan.source.patch import Patch
 from whynan.support.excerpts import printable
 from whynan.support.messages import say
@@ -50,14 +51,18 @@ def list_candidates(folder: Path) -> list[str]:
     return [f"{at:3}  {_in_one_line(fix)}" for at, fix in enumerate(fixes, 1)]
 
 
+def unchanged_files(failed: reruns.FailedJob | None, is_trusted: bool = False) -> Patch:
+    """A stranger's incident names a folder of theirs, so its paths count from here."""
+    return Patch(Path.cwd(), is_trusted) if failed is None else Patch(Path(failed.job.folder), True)
+
+
 def choose_patch(folder: Path, request: Request) -> Patch | None:
     """Says why on standard error. None if no patch is good enough for what was asked."""
     if request.steps is not None and request.steps < 1:
         raise UsageError("--steps must be 1 or more")
     report = store.read_report(folder)
     failed = reruns.job_of(folder, request.is_trusted) if request.checks else reruns.own_job_of(folder)
-    # A stranger's incident names a folder of theirs, so its paths count from here.
-    unchanged = Patch(Path.cwd(), request.is_trusted) if failed is None else Patch(Path(failed.job.folder), True)
+    unchanged = unchanged_files(failed, request.is_trusted)
     fixes, named = candidates(report), store.as_argument(folder)
     if request.pick is not None:
         if not 1 <= request.pick <= len(fixes):
@@ -236,4 +241,4 @@ def _other_ways(report: Report) -> str:
     has_items = has_loader or any(fix.items for fix in report.fixes)
     can_skip = report.stage == "training" and has_items and report.symptom.kind in ("loss", "gradient", "buffer")
     can_skip &= report.weights in ("intact", "restored") and report.onset is None
-    return f"{skip if can_skip else ''}Usual cures: whynan explain {printable(report.cause)}"
+    return f"{skip if can_skip else ''}Usual cures: whynan explain {printable(outline.root_cause(report))}"

@@ -29,11 +29,6 @@ class Healed(NamedTuple):
     run: CheckedRun
 
 
-def candidates(report: Report) -> list[Fix]:
-    """The fixes that can be written as a patch, best first. An earlier release's were not judged as they are now."""
-    return [fix for fix in report.fixes if fix.is_patch and fix.reach is not None and not fix.is_harmful]
-
-
 class Healer:
     """A search with a limit on the number of runs. It says what it tries as it goes."""
 
@@ -75,7 +70,7 @@ class Healer:
             if run.fault is None or len(fixes) >= _MOST_FIXES or (has_successor and not fix.verified):
                 continue
             if self._is_progress(fixes, fault, run):
-                further = candidates(run.fault)[:_FURTHER_CANDIDATES]
+                further = outline.candidates(run.fault)[:_FURTHER_CANDIDATES]
                 yield from self._healed(patch, fixes, run.fault, further, max(failing_step, run.fault.symptom.step))
 
     def _complaint(self, run: CheckedRun, fixes: tuple[Fix, ...], failing_step: int) -> str:

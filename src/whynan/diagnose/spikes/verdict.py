@@ -209,12 +209,15 @@ def _field_out_of_range(
     return Outlier(items.field_name(seed.name, fetched), value, usual), way
 
 
-def _module_shares(capture: Capture, measured: Measurement) -> tuple[tuple[str, float], ...]:
-    def owner(parameter: Tensor) -> str:
+def _module_shares(capture: Capture, measured: Measurement) -> tuple[tuple[tuple[str, str | None], float], ...]:
+    def owner(parameter: Tensor) -> tuple[str, str | None]:
         owned = capture.names.owner_of(storage_of(parameter))
-        return "" if owned is None else capture.names.of(owned.module) or owned.attribute
+        if owned is None:
+            return "", None
+        name = capture.names.of(owned.module)
+        return (name, type(owned.module).__name__) if name else (owned.attribute, None)
 
-    shares: defaultdict[str, float] = defaultdict(float)
+    shares: defaultdict[tuple[str, str | None], float] = defaultdict(float)
     for parameter, square in measured.squared_norms if measured.figures.norm else ():
         shares[owner(parameter)] += square / measured.figures.norm**2
     return tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:_MODULES_KEPT])

@@ -11,7 +11,13 @@ for (const button of document.querySelectorAll(".copyable button")) {
     } catch {
       // Plain http and notebook frames have no clipboard API.
       getSelection().selectAllChildren(code);
+      // A selection's own text may have other line ends than a patch needs.
+      code.oncopy = (event) => {
+        event.clipboardData.setData("text/plain", code.textContent);
+        event.preventDefault();
+      };
       button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+      code.oncopy = null;
     }
   });
 }
