@@ -60,7 +60,7 @@ def test_describes_and_draws_the_bad_elements(inspect, tmp_path, suffix):
     status, text = inspect(save(tmp_path / f"out{suffix}", {"out": upscaled()}), "--batch-axis", 0)
     assert status == 1
     assert "57 NaN of 3,072: last sample only, every channel, bottom row and the foot of the right edge" in text
-    assert "▒▒▒▒▒▒▒▒▒▒▒▒▒▒▒█" in text
+    assert "···············█\n      ████████████████" in text
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -192,7 +192,7 @@ def test_names_from_the_file_are_printed_as_text_even_without_unicode(tmp_path, 
     assert main(["inspect", str(path)]) == 1
     sys.stdout.seek(0)
     text = sys.stdout.read()
-    assert r"\x1b[2J[bold]\xe9\n  float32" in text and "+++#" in text
+    assert r"\x1b[2J[bold]\xe9\n  float32" in text and "...#" in text
 
 
 def test_numpy_files_open_without_importing_torch(tmp_path):

@@ -136,7 +136,7 @@ def test_a_later_value_is_not_pinned_on_the_call_that_made_the_tensor(tmp_path):
     """,
     )
     seen = {stop.expression: stop.seen for stop in report.trail}
-    assert "torch.rand(8, 1)" not in seen and seen["x[6]"] == "turns negative: -2"
+    assert "torch.rand(8, 1)" not in seen and seen["x[6] = -2.0"] == "turns negative: -2"
 
 
 def test_a_bad_parameter_that_no_module_owns_is_not_called_an_input(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from page_browser import OPEN_ALL, OVERHANG, browser, show  # noqa: F401
 from page_reports import full_previews, full_report, with_every_string
 
-from whynan.records import ArgumentEdit, Batch, BatchField, Birth, Fix, Pattern, Peak, Reading, Report, Stop
+from whynan.records import ArgumentEdit, Batch, BatchField, Birth, Fix, Pattern, Peak, Reading, Report, Sample, Stop
 from whynan.report import page
 
 HOSTILE = "</title></style></script></code></pre>\"'><img src=x onerror=\"document.title='run'\"><i>{{ 7 * 7 }}`<i>`"
@@ -292,6 +292,16 @@ def test_wrapped_code_leaves_a_phone_most_of_its_width(show):
     }""")
 
     assert 0 < left_edges[-1] - left_edges[0] < 20
+
+
+def test_the_sample_has_its_name_in_the_verdict_and_under_its_picture(show):
+    report = replace(full_report(), samples=(Sample(position=2, dataset_index=50, name="tiles/a_17.png"),))
+
+    tab = show(page.render(report, full_previews()))
+
+    assert "tiles/a_17.png" in tab.inner_text("header")
+    assert set(tab.locator(".pictures li:has-text('a_17') .alarm:has-text('Guilty')").all_inner_texts()) == {"✗ Guilty"}
+    assert "a_17" not in "".join(tab.locator(".pictures .healthy").all_inner_texts())
 
 
 def test_a_flag_is_named_and_its_new_words_can_be_copied(show):
