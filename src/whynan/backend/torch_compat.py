@@ -81,7 +81,8 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 def owns_its_memory(tensor: torch.Tensor) -> bool:
     """Whether no other tensor views its storage. The storage object that is asked counts as a user too."""
     storage = tensor.untyped_storage()
-    return bool(_C._storage_Use_Count(storage._cdata) == 2)
+    # Only builds for CUDA have it in torch 2.6.
+    return hasattr(_C, "_storage_Use_Count") and bool(_C._storage_Use_Count(storage._cdata) == 2)
 
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> dict[Any, Any]:
@@ -408,6 +409,10 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     return state is not None and state["stage"].name != "READY"
 
 
+def forget_unscaling(scaler: Any, optimizer: Any) -> None:
+    scaler._per_optimizer_states.pop(id(optimizer), None)
+
+
 def is_joining(ddp: Any) -> bool:
     """Whether DDP's `join()` is in use, so that ranks may take different numbers of steps."""
     return bool(ddp._join_config.enable)
@@ -583,6 +588,11 @@ def items_being_collated(frame: FrameType) -> list[Any] | None:
 def own_rank() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0
+
+
+def world_size() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_distributed else 1
 
 
 def fsdp_groups(module: Any) -> list[Any]:
