@@ -12,7 +12,7 @@ import sys, warnings, torch
 waits = []
 warnings.filterwarnings("always", "called a synchronizing")
 warnings.showwarning = lambda message, *_: waits.extend([message] * ("called a synchronizing" in str(message)))
-torch.cuda.set_sync_debug_mode("warn")
+torch._C._cuda_set_sync_debug_mode(1)
 """
 LOOP = """
 from torch import nn

@@ -9,12 +9,12 @@ from itertools import islice
 from whynan.commands.scan import rules
 from whynan.commands.scan.examine import examine_in_order, examine_stream
 from whynan.commands.scan.progress import progress_bar
-from whynan.commands.scan.results import ScanResult
 from whynan.commands.scan.sources import Files, Items, Source, open_source
 from whynan.commands.scan.tallies import ScanTallies
 from whynan.commands.scan.user_code import without_a_trace
 from whynan.commands.scan.workers import default_workers, examine_in_workers
 from whynan.errors import UsageError
+from whynan.scanner import ScanResult
 from whynan.support.excerpts import printable
 
 DEFAULT_TIMEOUT = 120.0

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from whynan.commands.scan.results import KINDS, Finding, FlaggedItem, Index, Kind
 from whynan.commands.scan.tallies import BUCKETS_PER_OCTAVE, MOST_FIELDS, FieldTallies, Groups, K, ScanTallies, Tally
+from whynan.scanner import KINDS, Finding, FlaggedItem, Index, Kind
 
 _FEWEST_TO_COMPARE = 4
 _FEWEST_NUMBERS_TO_COMPARE = 20

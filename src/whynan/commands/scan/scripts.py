@@ -25,9 +25,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from whynan.backend.patches import Patches
-from whynan.commands.scan.results import ScanResult
 from whynan.commands.scan.user_code import error_words
 from whynan.errors import UsageError
+from whynan.scanner import ScanResult
 from whynan.source.places import short_path
 from whynan.support.excerpts import printable
 from whynan.support.numbers import plural

@@ -15,9 +15,9 @@ from whynan.arrays import tables
 from whynan.arrays.folders import list_folder
 from whynan.arrays.leaves import Leaf, arrays_in
 from whynan.arrays.tensor_files import read_tensors, reading, suffix_of
-from whynan.commands.scan.results import Index
 from whynan.commands.scan.user_code import as_usage_error, import_attribute, names_attribute
 from whynan.errors import UsageError
+from whynan.scanner import Index
 from whynan.support.excerpts import printable
 from whynan.support.numbers import plural
 
