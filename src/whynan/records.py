@@ -59,6 +59,9 @@ class Birth(Place):
     node: str | None = None
     # The innermost library line below the user's line.
     library: Place | None = None
+    device: str | None = None
+    # By their names in the operator's schema: each tensor's dtype and shape, and the options that shape the result.
+    operands: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -229,6 +232,16 @@ class KernelEvidence:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Precision:
+    """The dtypes in which the failing step ran."""
+
+    # What autocast cast to, if it was on anywhere in the step.
+    autocast: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
+    loss_scale: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pattern:
     """Where the bad elements of one tensor lie. Each grid is small and holds the share of bad elements per cell."""
 
@@ -381,3 +394,6 @@ class Report:
     # The same as their owner knows them, as far as they have names.
     skipped_names: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    # The keys of `environment` that are packages which the run had imported.
+    packages: tuple[str, ...] = ()
+    precision: Precision | None = None

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import platform
 import subprocess
@@ -53,3 +54,35 @@ def test_works_where_torch_cannot_be_imported():
 
     assert "python" in keys
     assert "torch" not in keys
+
+
+def test_a_run_names_the_packages_whose_own_files_it_imported(tmp_path, monkeypatch):
+    site, source, project = (tmp_path / name for name in ("site-packages", "checkout", "project"))
+    editable = json.dumps({"url": source.as_uri(), "dir_info": {"editable": True}})
+    packages = {
+        "Probe_Images": ({"RECORD": "probe_pil.py,,\n"}, site / "probe_pil.py"),
+        "probe_editable": ({"RECORD": "hook.pth,,\n", "direct_url.json": editable}, source / "probe_editable.py"),
+        "probe_unlisted": ({"top_level.txt": "probe_other_name\n"}, site / "probe_other_name.py"),
+        "probe_damaged": ({"RECORD": "hook.pth,,\n", "direct_url.json": "{"}, site / "probe_damaged.py"),
+        "probe_shadowed": ({"RECORD": "probe_shadowed.py,,\n"}, project / "probe_shadowed.py"),
+        "probe_unused": ({"RECORD": "probe_unused.py,,\n"}, None),
+    }
+    for folder in (site, source, project):
+        folder.mkdir()
+    for name, (files, module) in packages.items():
+        (about := site / f"{name}-1.2.dist-info").mkdir()
+        for file, text in (files | {"METADATA": f"Name: {name}\nVersion: 1.2\n"}).items():
+            (about / file).write_text(text)
+        if module is not None:
+            # It stays lazy, and fails if anything wakes it.
+            module.write_text("raise SystemExit")
+            spec = importlib.util.spec_from_file_location(module.stem, module)
+            monkeypatch.setitem(sys.modules, module.stem, lazy := importlib.util.module_from_spec(spec))
+            importlib.util.LazyLoader(spec.loader).exec_module(lazy)
+    monkeypatch.setattr(sys, "path", [str(site), *sys.path])
+
+    facts, names = environment.of_this_run()
+
+    found = {name: facts[name] for name in names if name.startswith("probe")}
+    assert found == dict.fromkeys(("probe-editable", "probe-images", "probe-unlisted"), "1.2")
+    assert "pytest" in names and facts["torch"] == torch.__version__ and str(tmp_path) not in json.dumps(facts)

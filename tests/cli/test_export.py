@@ -15,10 +15,12 @@ from tape_recorder import edit_tape, incident, record, refusal, replayed, zero_b
 from whynan import records
 from whynan.cli.main import main
 from whynan.incident import store
-from whynan.portable import reader, script
+from whynan.portable import reader, script, script_text
 from whynan.portable.stored_trace import Target
+from whynan.portable.views import map_views
 from whynan.report import markdown, previews
 
+THE_MATHS = "It is the maths, which fails anywhere"
 REPORT = records.Report(
     step=9,
     phase="forward",
@@ -35,6 +37,8 @@ REPORT = records.Report(
         module_type="Standardise",
         op="aten.div.Tensor",
         dtype="float32",
+        device="cuda:0",
+        operands={"self": "float32 [1, 3]", "other": "float32 [1, 1]"},
         node="DivBackward0",
         library=records.Place(file="functional.py", line=3),
     ),
@@ -52,7 +56,9 @@ REPORT = records.Report(
         verdict="maths", reason="float64 fails too", experiments=(records.Experiment(name="float64", outcome="NaN"),)
     ),
     pattern=records.Pattern(words="sample 0 only", shape=(1, 3), bad=3),
-    environment={"torch": "2.6.0"},
+    environment={"torch": "2.6.0", "device": "GeForce GTX 1650", "cuda": "12.4", "timm": "1.0.3"},
+    packages=("timm",),
+    precision=records.Precision(autocast=("float16",), weights=("float32",), loss_scale=1024.0),
 )
 
 
@@ -81,11 +87,13 @@ def test_the_archive_replays_and_the_script_runs_on_its_own(folder, tmp_path, ca
         *("previews.json", "report.html"),
     }
     assert "weights and training data" in printed
-    assert made[".md"].read_text(encoding="utf-8") == markdown.render(REPORT)
+    summary = made[".md"].read_text(encoding="utf-8")
+    assert f"`whynan replay {made['.zip'].name}`" in summary and f"`python {made['.py'].name}`" in summary
+    assert members["summary.md"].decode() == summary
     assert replayed(capsys, made[".zip"])["reproduced"]
     assert "whynan" not in made[".py"].read_text()
     run = subprocess.run([sys.executable, made[".py"]], capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (1, "tensor([nan])\n")
+    assert (run.returncode, run.stdout) == (1, f"{THE_MATHS}: it reproduces here.\ntensor([nan])\n")
 
 
 def test_the_form_without_tensors_carries_no_values(folder, tmp_path, capsys):
@@ -93,7 +101,7 @@ def test_the_form_without_tensors_carries_no_values(folder, tmp_path, capsys):
 
     assert (set(made), set(members)) == ({".zip", ".md"}, {"report.json", "manifest.json", "summary.md"})
     assert b"1234" not in members["report.json"] + members["summary.md"]
-    assert "holds no tensors" in printed
+    assert "holds no tensors" in printed and b"To replay: not possible" in members["summary.md"]
     assert store.read_report(store.locate(made[".zip"], tmp_path)).birth == REPORT.birth
     assert "no stored step" in refusal(capsys, "replay", made[".zip"])
 
@@ -163,7 +171,7 @@ def test_a_long_sum_keeps_just_enough_terms(tmp_path):
     terms = torch.full((3000,), 32.0, dtype=torch.float16)
     text = script_of(tmp_path, record(terms.sum)).text
     assert run_script(text)["operand"].numel() == 2048
-    assert len(text) < 400
+    assert len(text) < 500
 
 
 def test_shrinking_does_not_drift_to_a_nan_that_is_only_passed_on(tmp_path):
@@ -223,6 +231,57 @@ def test_an_operator_that_does_not_fail_here_keeps_its_operands_and_says_so(tmp_
     assert torch.equal(variables["operand"], values)
 
 
+def from_a_card(tape):
+    """As if it had been recorded on one, which this process may lack."""
+    return map_views(tape, lambda view: replace(view, device=torch.device("cuda", 0)))
+
+
+def stored_from_a_card(tmp_path, tape, change=lambda op: op):
+    stored = reader.read(incident(tmp_path, tape))
+    alone = from_a_card(stored.parts["operator"])
+    return replace(stored, parts={"operator": replace(alone, ops=[change(alone.ops[0])])})
+
+
+def test_a_fault_of_the_maths_on_a_card_needs_no_card(tmp_path):
+    made = script.build(stored_from_a_card(tmp_path, zero_by_zero()), "maths")
+
+    assert made.text.startswith(f"# {THE_MATHS}: aten.div.Tensor gives NaN") and "cuda" not in made.text
+    run_script(made.text)
+
+
+def test_a_fault_of_the_maths_in_a_cards_own_operator_is_shown_in_its_portable_form(tmp_path):
+    rows, large = noise(4, 3), noise(3, at=1, value=3e38)
+    tape = record(lambda: torch.native_batch_norm(rows, large, large, None, None, True, 0.1, 1e-5)[0])
+    stored = stored_from_a_card(
+        tmp_path, tape, lambda op: replace(op, function=torch.ops.aten.cudnn_batch_norm.default)
+    )
+
+    made = script.build(stored, "maths")
+
+    assert made.heading.startswith(f"{THE_MATHS}: aten.native_batch_norm.default, in the portable form of aten.cudnn_")
+    assert "cuda" not in made.text
+    run_script(made.text)
+
+
+@pytest.mark.parametrize(
+    ("there", "opening"), [("kernel", "It is that machine's kernel"), ("unknown", "Maths or kernel is not")]
+)
+def test_a_fault_of_a_cards_kernel_keeps_its_device_layout_and_flags(tmp_path, capsys, monkeypatch, there, opening):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # The script sets it.
+    image, weight = noise(1, 2, 4, 4).to(memory_format=torch.channels_last), noise(2, 2, 3, 3)
+    tape = record(lambda: F.conv2d(image, weight) / 0)
+    birth = Target(0, tape.ops[0].outputs[0], (0, 0, 0, 0))
+    tape = replace(tape, birth=birth, birth_operands=((image, weight, *tape.ops[0].args[2:]), {}))
+
+    made = script.build(stored_from_a_card(tmp_path, tape), there, {"cudnn_benchmark": "True"})
+    exec(made.text, variables := {})
+
+    assert made.text.startswith(f"# {opening}")
+    assert capsys.readouterr().out.startswith(opening if there == "kernel" else "It does not reproduce here.")
+    assert 'device = "cuda" if torch.cuda.is_available() else "cpu"' in made.text and torch.backends.cudnn.benchmark
+    assert variables["input_"].stride() == image.stride() and torch.equal(variables["input_"].cpu(), image)
+
+
 def test_no_text_of_a_stranger_becomes_code(tmp_path, capsys):
     attack = "x')\nprint('planted')#\"\"\"\\"
     matrix = torch.full((1, 1), math.inf)
@@ -240,7 +299,7 @@ def test_no_text_of_a_stranger_becomes_code(tmp_path, capsys):
 def test_a_mode_that_the_kernel_ignores_stays_a_string(tmp_path):
     attack = "')\nprint('planted')#"
     call = script.FailingCall(torch.ops.aten.gelu.default, {"approximate": attack}, ("", ()), torch.device("cpu"))
-    tree = ast.parse(script.source(call, math.nan))
+    tree = ast.parse(script_text.source(call, "a heading"))
     assert attack in [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
 
 
@@ -253,6 +312,20 @@ def test_the_summary_says_where_why_and_what_helps():
     assert "\n`spread` is 0 in 6 of 6 places.\n" in text
     assert "- works: add an epsilon `spread + 1e-6` (hides it)" in text
     assert "###" not in markdown.render(records.Report())
+
+
+def test_the_summary_opens_on_what_a_maintainer_would_ask():
+    bullets = [line for line in markdown.render(REPORT).splitlines() if line.startswith("- ")]
+
+    assert bullets[0].startswith("- Maths or kernel: the maths.")
+    assert bullets[1:5] == [
+        "- Machine: `GeForce GTX 1650`, torch `2.6.0`, CUDA `12.4`",
+        "- Precision: autocast to `float16`, weights in `float32`, loss scale 1024",
+        "- Operator: `aten.div.Tensor` in `float32` on `cuda:0`",
+        "- Operands: `self: float32 [1, 3]`, `other: float32 [1, 1]`",
+    ]
+    assert "imported packages:\ntimm==1.0.3\n" in markdown.render(REPORT)
+    assert "Maths or kernel: not tested." in markdown.render(replace(REPORT, kernel=None))
 
 
 def test_code_of_several_lines_can_be_pasted_from_the_summary():

@@ -247,7 +247,7 @@ def _an_item_is_short(program, length):
     return program.design.mechanism.cause == "ragged-batch" and length in (None, "6")
 
 
-@claim(r"first of NUMBER calls that fail")
+@claim(r"first of NUMBER (?:calls|layers) that fail")
 def _the_kernel_fails_twice(program, count):
     return program.design.mechanism.cause == "kernel" and count == "2"
 

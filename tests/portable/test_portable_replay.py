@@ -1,6 +1,8 @@
 import math
 import shutil
+import warnings
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 import safetensors.torch
@@ -14,7 +16,7 @@ from whynan.cli.main import main
 from whynan.portable import reader
 from whynan.portable.stored_trace import Summary, Target
 from whynan.portable.views import map_views
-from whynan.records import Report
+from whynan.records import KernelEvidence, Report
 
 
 def exactly_reproduced(outcome):
@@ -29,7 +31,7 @@ def test_a_moved_incident_reproduces(tmp_path, capsys):
     assert exactly_reproduced(replayed(capsys, moved))
     assert main(["replay", str(moved)]) == 0
     text = capsys.readouterr().out
-    assert text.startswith("whynan: the fault reproduces here\n")
+    assert text.startswith("whynan: it is the maths, which fails anywhere: the fault reproduces here\n")
     assert "aten.div.Tensor (model.py:4 net) gives NaN at [2, 0]" in text
 
 
@@ -204,6 +206,78 @@ def test_a_fault_of_the_other_machine_names_the_operator_and_the_environments(tm
     assert "does not reproduce" in text
     assert "first disagreement  aten.convolution.default (model.py:2 net), operator 2 of 3" in text
     assert "GeForce GTX 1650\\x1b[2J -> cpu" in text
+
+
+def first_line(capsys, folder, *options):
+    main(["replay", str(folder), *options])
+    return capsys.readouterr().out.splitlines()[0].removeprefix("whynan: ")
+
+
+def judged(verdict):
+    return Report(kernel=KernelEvidence(verdict=verdict, reason="Its reason."))
+
+
+@pytest.mark.parametrize(
+    ("there", "blame"),
+    [("kernel", "it is that machine's kernel: "), ("maths", ""), ("unknown", "")],
+)
+def test_the_kernel_is_blamed_only_if_the_run_found_it_faulty_and_it_is_finite_here(tmp_path, capsys, there, blame):
+    folder = incident(tmp_path, faulty_convolution(), judged(there))
+
+    assert first_line(capsys, folder) == f"{blame}the fault does not reproduce here"
+    assert first_line(capsys, folder, "--dtype", "float64") == "the fault does not reproduce here in float64"
+
+
+def test_a_fault_that_comes_back_on_a_faulty_kernel_is_not_called_maths(tmp_path, capsys):
+    folder = incident(tmp_path, faulty_convolution(), judged("kernel"))
+
+    def broken(image, weight, *_):
+        return image.new_full((1, 3, 3, 3), 1.0 if image.dtype is torch.float64 else math.nan)
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("convolution", broken, "CPU")
+        line = first_line(capsys, folder)
+
+    assert line == "it is the kernel, and this machine's is faulty too: the fault reproduces here"
+
+
+def test_the_maths_is_blamed_on_a_proof_or_on_a_second_kind_of_device(tmp_path, capsys):
+    large = torch.full((4,), 1e30)
+    tape = record(lambda: torch.linalg.vector_norm(large))  # The result fits, and the squares do not.
+    on_a_card = map_views(replace(tape, birth_operands=None), lambda view: replace(view, device=torch.device("hpu", 0)))
+
+    assert replayed(capsys, incident(tmp_path, tape, judged("maths")))["verdict"] == "unknown"
+    assert replayed(capsys, incident(tmp_path, on_a_card, judged("maths")))["verdict"] == "maths"
+    assert replayed(capsys, incident(tmp_path, zero_by_zero(), judged("kernel")))["verdict"] == "unknown"
+
+
+def test_packages_that_differ_are_shown_even_when_it_reproduces(tmp_path, capsys):
+    recorded = environment.collect(["pytest"]) | {"pluggy": "0.1", "torchgeo": "0.4.1"}
+    folder = incident(tmp_path, zero_by_zero(), Report(environment=recorded))
+
+    assert main(["replay", str(folder)]) == 0
+    differences = capsys.readouterr().out.partition("(recorded -> here)\n")[2].splitlines()
+    assert differences == [f"  pluggy  0.1 -> {metadata.version('pluggy')}", "  Only in the recording: torchgeo=0.4.1"]
+
+
+def test_an_operator_with_no_portable_form_is_named(tmp_path, capsys):
+    folder = incident(tmp_path, zero_by_zero())
+    edit_tape(folder, lambda tape: tape["parts"][0]["steps"][0].update(op="aten._mps_convolution.default"))
+
+    stopped = replayed(capsys, folder)["runs"][0]["stopped_at"]
+
+    assert stopped["op"] == "aten._mps_convolution.default"
+    assert stopped["error"] == "torch has no kernel of it for cpu, and whynan has no portable form of it"
+
+
+def test_notes_for_backward_that_a_card_shapes_otherwise_are_made_here(tmp_path, capsys):
+    x = torch.randn(5, requires_grad=True)
+    tape = record(lambda: torch.autograd.grad(F.logsigmoid(x).sum(), x)[0].neg().log())
+    buffer = tape.ops[0].outputs[1]
+    # CUDA's kernel leaves it empty, and the CPU's backward needs it.
+    tape = map_views(tape, lambda view: replace(view, size=(0,)) if view == buffer else view)
+
+    assert exactly_reproduced(replayed(capsys, incident(tmp_path, tape)))
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def places(node):
 
 def outcome_of(folder):
     try:
-        return replay.replay(reader.read(folder), memory_limit=2**24).reproduced
+        return replay.replay(reader.read(folder), memory_limit=2**24).outcome.reproduced
     except UsageError as error:
         assert str(error).isprintable()
         return "refused"

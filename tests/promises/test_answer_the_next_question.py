@@ -3,9 +3,6 @@
 import importlib.metadata
 import json
 
-import pytest
-
-pytestmark = pytest.mark.xfail(reason="issue 27", raises=AssertionError)
 NO_FIXES = "--fix-seconds=0"
 
 
@@ -15,6 +12,20 @@ def test_a_step_with_batch_norm_from_a_device_replays_in_full_on_the_cpu(device)
     assert run.report["birth"]["line"] == run.line()
     result = json.loads(replay.stdout)
     assert (result["reproduced"], result["scope"]) == (True, "step")
+
+
+def test_each_kernel_of_a_device_gives_the_recorded_numbers_on_the_cpu(device):
+    device.whynan(NO_FIXES, "device_many_kernels.py")
+    result = json.loads(device.whynan("replay", "--json", PYTHONPATH="").stdout)
+    (run,) = result["runs"]
+    assert (result["verdict"], result["scope"], run["devices"], run["first_disagreement"]) == (
+        "maths",
+        "step",
+        ["cpu"],
+        None,
+    )
+    for family in ("batch_norm", "rnn", "lstm_cell", "gru_cell", "flash_attention", "efficient_attention", "rms_norm"):
+        assert any(f"{family}_backward" in name for name in run["portable_forms"])
 
 
 def test_an_incident_has_the_version_of_each_package_that_the_run_imported(device):

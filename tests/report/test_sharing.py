@@ -102,8 +102,12 @@ def fields_holding(value, wanted, path=""):
 def test_without_data_only_the_listed_fields_keep_a_text_or_a_number():
     bare = strict_json.plain(sharing.without_data(filled(records.Report, '"/home/ada/private"')))
     about_the_code = {"file", "function", "module", "module_type", "op", "dtype", "node", "role", "seen", "summary"}
+    about_the_machine = {"device", "packages", "autocast"}
     from_closed_sets = {"stage", "phase", "cause", "value", "kind", "outcome", "effect", "verdict", "replay", "weights"}
-    assert fields_holding(bare, "private") == about_the_code | from_closed_sets | {"words", '"/home/ada/private"'}
+    assert fields_holding(bare, "private") == about_the_code | about_the_machine | from_closed_sets | {
+        "words",
+        '"/home/ada/private"',
+    }
     assert fields_holding(bare, "987654") == {"loss", "grad_norm", "learning_rate", "loss_scale", "plane", "by_sample"}
 
 
@@ -119,6 +123,30 @@ def test_without_data_no_home_folder_or_string_of_the_code_is_left():
 def test_without_data_no_part_of_a_string_of_several_lines_is_left(code):
     bare = sharing.without_data(records.Report(birth=records.Birth(source=code, expression=code))).birth
     assert not any(word in bare.source + bare.expression for word in ("Ada", "1970"))
+
+
+def test_the_summary_to_paste_names_no_item_and_no_outer_folder_and_keeps_the_code():
+    source = 'y = torch.cat(load("/home/ada/scans/")) /n/ 2'
+    sample = records.Sample(
+        position=1,
+        dataset_index="patient-021",
+        name="lovelace_017.png",
+        fields={"note": "born in 1815", "label": "cat"},
+        files=("/home/ada/scans/lovelace_017.png",),
+    )
+    report = records.Report(
+        detail="`spread` is 0 for 'patient-021', in `torch.cat`.",
+        birth=records.Birth(file="/home/ada/lib/net.py", line=3, source=source, column=4, end_column=13),
+        notes=(r"It was read from C:\Users\ada\scans\lovelace_017.png, and ~/ada/cache/stats.pt.",),
+        samples=(sample,),
+        fixes=(records.Fix(summary="leave out items lovelace_017.png, byron_002.png", items=("byron_002.png",)),),
+    )
+
+    text = markdown.render(sharing.for_pasting(report))
+
+    assert not [word for word in ("ada", "lovelace", "byron", "patient", "1815", "Users") if word in text]
+    assert f'y = torch.cat(load("{"*" * 16}")) /n/ 2\n    ^^^^^^^^^\n' in text
+    assert all(kept in text for kept in ("`net.py:3`", "`spread` is 0", "`torch.cat`", "stats.pt", "batch: 1"))
 
 
 TABLE = """

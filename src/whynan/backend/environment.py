@@ -7,20 +7,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from whynan.backend.packages import imported_packages
 from whynan.support.numbers import dtype_name
 
 ABSENT = "(absent)"
 
+# For a machine that is described with no run to go by.
 PACKAGES = (
     "numpy",
     "torchvision",
@@ -51,12 +54,16 @@ VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 
+# A recorded environment may be a stranger's.
+_MOST_PACKAGES = 2000
+
 Probes = dict[str, Callable[[], object]]
 
 
-def collect() -> dict[str, str]:
-    """Describe this process. A fact that does not apply or cannot be read is left out.
+def collect(packages: Iterable[str] = PACKAGES) -> dict[str, str]:
+    """Describe this process, with the installed versions of `packages`.
 
+    A fact that does not apply or cannot be read is left out.
     The card is described only if CUDA is already in use: starting it costs seconds and breaks a later fork.
     """
     probes: Probes = {
@@ -70,9 +77,21 @@ def collect() -> dict[str, str]:
         probes |= _torch_probes(torch)
         if torch.version.cuda or torch.version.hip:
             probes |= _cuda_probes(torch)
-    probes |= {name: partial(metadata.version, name) for name in PACKAGES}
     probes |= {name: partial(os.environ.get, name) for name in VARIABLES}
+    probes |= {name: partial(metadata.version, name) for name in packages if name not in probes}
     return _read(probes)
+
+
+def of_this_run() -> tuple[dict[str, str], tuple[str, ...]]:
+    """The facts with the version of every package that has been imported, and the keys that are those packages."""
+    facts = collect(packages=["whynan"])
+    packages = {name: version for name, version in imported_packages().items() if name not in facts}
+    return facts | packages, tuple(packages)
+
+
+def beside(recorded: Mapping[str, str]) -> dict[str, str]:
+    """This process, to compare with another: it need not have imported that one's packages."""
+    return collect(packages=itertools.islice(recorded, _MOST_PACKAGES))
 
 
 def driver() -> dict[str, str]:

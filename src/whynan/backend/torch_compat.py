@@ -231,6 +231,13 @@ def is_composite(op: Any, device_type: str) -> bool:
     )
 
 
+def has_kernel(op: Any, device_type: str) -> bool:
+    """Whether this build of torch has any implementation of `op` for that device."""
+    composites = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    keys = _C._dispatch_key_for_device(device_type), *composites
+    return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
 # Autograd
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr

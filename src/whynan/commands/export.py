@@ -5,13 +5,18 @@ from __future__ import annotations
 import hashlib
 import itertools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from whynan.errors import UsageError
 from whynan.incident import archive, files, store, strict_json
+from whynan.records import Report
 from whynan.report import markdown, page, previews, sharing
 from whynan.support import janitor
 from whynan.support.numbers import describe_size
 from whynan.support.printout import columns
+
+if TYPE_CHECKING:
+    from whynan.portable.script import Script
 
 # In the order in which they get room in the archive.
 _WITH_TENSORS = (files.STORED_STEP, files.TENSORS, files.PREVIEWS)
@@ -20,7 +25,8 @@ _LOOSE = {files.SUMMARY: "summary to paste", files.SCRIPT: "the failing operator
 
 _PRIVATE = (
     "An incident holds model weights and training data, and so do this archive and any script.\n"
-    "Share them only where you would share those. `whynan export --no-tensors` leaves them out."
+    "Share them only where you would share those. `whynan export --no-tensors` leaves them out.\n"
+    "The summary quotes lines of your code and a few figures, and no item's name or text."
 )
 _NO_TENSORS = (
     "The archive holds no tensors, so it cannot be replayed, and no value, key, text or file name of your data.\n"
@@ -41,7 +47,8 @@ def export_incident(folder: Path, destination: Path, *, with_tensors: bool) -> l
     if not with_tensors:
         report, stem = sharing.without_data(report), f"{stem}-no-tensors"
 
-    generated = {files.REPORT: strict_json.encode(report), files.SUMMARY: markdown.render(report).encode()}
+    generated = {files.REPORT: strict_json.encode(report)}
+    script = None
     copied: dict[str, Path] = {}
     remarks: list[str] = []
     if with_tensors and not store.is_complete(folder):
@@ -50,7 +57,16 @@ def export_incident(folder: Path, destination: Path, *, with_tensors: bool) -> l
         copied = _files_that_fit(folder, remarks)
         # Drawn again: the stored page names the incident's path, and an older one may show a secret.
         generated[files.PAGE] = page.render(report, previews.load(folder)).encode()
-        generated |= _script(folder, remarks) if report.spike is None else {}
+        script = _script(folder, report, remarks) if report.spike is None else None
+    if script is not None:
+        generated[files.SCRIPT] = script.text.encode()
+    attached = markdown.Attachments(
+        archive=f"{stem}.zip",
+        can_be_replayed={files.STORED_STEP, files.TENSORS} <= copied.keys(),
+        script="" if script is None else f"{stem}.py",
+        script_heading="" if script is None else script.heading,
+    )
+    generated[files.SUMMARY] = markdown.render(sharing.for_pasting(report), attached).encode()
 
     try:
         written = _write(destination, stem, generated, copied)
@@ -101,20 +117,21 @@ def _files_that_fit(folder: Path, remarks: list[str]) -> dict[str, Path]:
     return chosen
 
 
-def _script(folder: Path, remarks: list[str]) -> dict[str, bytes]:
+def _script(folder: Path, report: Report, remarks: list[str]) -> Script | None:
     """Always made afresh: a script that arrived in an untrusted archive is never passed on."""
     if not store.has_file(folder, files.STORED_STEP):
         remarks.append("There is no script: the incident holds no stored step.")
-        return {}
+        return None
 
     # Imported late: the rest of an export works without torch.
     from whynan.portable import failing_call, reader, script
 
     try:
-        made = script.build(reader.read(folder))
+        verdict = "unknown" if report.kernel is None else report.kernel.verdict
+        made = script.build(reader.read(folder), verdict, report.environment)
     except failing_call.NoScript as reason:
         remarks.append(f"There is no script: {reason}.")
-        return {}
+        return None
     if not made.fails_here:
         remarks.append("The operator did not fail here on copies of its operands, so the script holds them unshrunk.")
-    return {files.SCRIPT: made.text.encode()}
+    return made

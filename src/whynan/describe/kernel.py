@@ -59,6 +59,7 @@ _RERUNS: dict[RerunKind, str] = {
     "float32": "in float32",
     "zeroed-operands": "with zeros for the non-finite operands",
     "attention-maths-path": "on the maths path of attention",
+    "plain-form": "in its plain form",
     "no-cudnn": "with cuDNN off",
     "no-onednn": "with oneDNN off",
     "cpu": "on the CPU",

@@ -15,6 +15,7 @@ NOTES: dict[NoteKind, str] = {
     "cached": "That line ran earlier, and its result was kept in a cache. With the cache emptied it gives the same.",
     "copied": "The step read it from a copy, `{name}`, which {site} made.",
     "fails again": "This is the first of {calls} calls that fail. The others do so on finite operands too.",
+    "layers fail too": "This is the first of {calls} layers that fail, even on finite operands. Also: {name}.",
     "written into": "{site} wrote the value into `{name}`.",
     "made bad": "No operator has written to it since it was made, so it was made from values like these.",
     "masked": "`{name}` at {site} hides this element from the loss, but not from backward, which multiplies its zero "

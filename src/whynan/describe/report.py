@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from whynan.backend import environment
-from whynan.describe import fixes, onsets, reasons, remarks, spikes, stops
+from whynan.describe import circumstances, fixes, onsets, reasons, remarks, spikes, stops
 from whynan.describe.symptoms import symptom_record, value_name
 from whynan.diagnose import spread
 from whynan.diagnose.diagnosis import Diagnosis
@@ -26,6 +26,7 @@ def report_of(diagnosis: Diagnosis) -> Report:
     batch, settings = details.batch, details.settings + onsets.sightings(diagnosis.onset)
     if batch is not None and details.oddity is not None:
         batch = replace(batch, oddity=remarks.of_oddity(details.oddity, details.samples[0]))
+    facts, packages = environment.of_this_run()
     report = Report(
         step=where.step,
         iteration=place_in_run.iteration_of(diagnosis),
@@ -44,6 +45,8 @@ def report_of(diagnosis: Diagnosis) -> Report:
             dtype=None if point is None else dtype_name(point.value.dtype),
             node=where.node,
             library=library_place(where.library),
+            device=None if point is None else str(point.value.device),
+            operands={} if point is None else circumstances.operands_of(point.op),
         ),
         symptom=replace(symptom, iteration=clock.iteration_at(alarm.step)),
         notes=tuple(map(remarks.of_note, notes)),
@@ -61,7 +64,9 @@ def report_of(diagnosis: Diagnosis) -> Report:
         spike=spikes.record(diagnosis),
         onset=onsets.record(diagnosis.onset, clock),
         replay=blame.exactness or ("none" if diagnosis.reproduction is None else diagnosis.reproduction.exactness),
-        environment=environment.collect(),
+        environment=facts,
+        packages=packages,
+        precision=circumstances.precision_of(diagnosis),
     )
     return with_blind_spots(report, diagnosis.blind_spots)
 

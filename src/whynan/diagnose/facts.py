@@ -29,7 +29,7 @@ SightingKind = Literal[
 ]  # fmt: skip
 NoteKind = Literal[
     "reached model", "made bad", "masked", "compiled only", "does not recur", "cudnn searches", "memory fault",
-    "waited", "waited in", "written into", "cached", "copied", "fails again",
+    "waited", "waited in", "written into", "cached", "copied", "fails again", "layers fail too",
 ]  # fmt: skip
 BlindSpotKind = Literal[
     "no tape", "other thread", "lost device", "birth out of memory", "birth interrupted", "birth failed",

@@ -49,6 +49,8 @@ class Change(Variation):
     on_optimizer: Callable[[Any], object] | None = None
     on_input: Callable[[Tensor, Held], Tensor] | None = None
     runs_comm_hook: bool = True
+    # Around each taped call, for a flag of torch's.
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     scale: float = _TRIAL_SCALE
     undo_mode: UndoMode | None = None
     _prepared_for: UndoMode | None = None
@@ -129,7 +131,8 @@ class Change(Variation):
     @contextlib.contextmanager
     def intercepting(self, context: ReplayContext) -> Iterator[None]:
         if not self.interceptions and self.precision is None:
-            yield
+            with self.setting():
+                yield
             return
         mode, patches = _Interceptor(self, context), Patches()
 
@@ -145,7 +148,7 @@ class Change(Variation):
         if self.precision is not None:
             self._redirect_autocast(patches, *self.precision)
         try:
-            with mode:
+            with self.setting(), mode:
                 yield
         finally:
             patches.undo()

@@ -17,7 +17,7 @@ from whynan.backend.op_call import OpCall
 from whynan.backend.operators import ATTENTION, ATTENTION_BACKWARD, CONVOLUTIONS, MASK_PARAMETERS, MATMULS
 from whynan.backend.tensors import dense, is_inexact, widened
 from whynan.backend.torch_compat import schema_of
-from whynan.kernels.plain_forms import attention_mask
+from whynan.kernels.plain_forms.attention import attention_mask
 from whynan.kernels.reruns import run_in_float64
 from whynan.support.trees import leaves
 

@@ -19,6 +19,7 @@ RerunKind = Literal[
     "float32",
     "zeroed-operands",
     "attention-maths-path",
+    "plain-form",
     "no-cudnn",
     "no-onednn",
     "cpu",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from whynan.backend import torch_compat
 from whynan.backend.op_call import OpCall
 from whynan.backend.random_state import KeptRandomness
 from whynan.backend.tensors import dense, is_inexact, non_finite, widened
@@ -26,18 +27,20 @@ MOST_ELEMENTS_FOR_CPU = 2**25
 
 def run_on_copies(call: OpCall, randomness: KeptRandomness | None = None) -> list[Tensor]:
     """The copies keep their strides, alignment and overlaps, so that the kernel takes the same path."""
+    if plain_form_of(call) and not torch_compat.has_kernel(call.function, call.device.type):
+        return run_portably(call, randomness)
     copies, _ = copy_into_blocks(call.arguments)
     with randomness or KeptRandomness.around(copies), _plain(call.device):
         return replace(call, arguments=copies).run()
 
 
-def run_portably(call: OpCall) -> list[Tensor]:
+def run_portably(call: OpCall, randomness: KeptRandomness | None = None) -> list[Tensor]:
     """Like `run_on_copies`, but a fused or vendor operator gives way to its plain form, perhaps with fewer outputs."""
-    plain_form = plain_form_of(call.name) if call.traits.is_builtin else None
+    plain_form = plain_form_of(call)
     if plain_form is None:
-        return run_on_copies(call)
+        return run_on_copies(call, randomness)
     copies, _ = copy_into_blocks(call.with_defaults)
-    with _plain(call.device):
+    with randomness or KeptRandomness.around(copies), _plain(call.device):
         return plain_form(copies)
 
 

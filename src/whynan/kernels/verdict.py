@@ -20,7 +20,8 @@ from whynan.backend import atomics, torch_compat
 from whynan.backend.op_call import OpCall
 from whynan.backend.operators import CONVOLUTIONS, MASK_PARAMETERS, MATMULS, POOLS
 from whynan.backend.random_state import KeptRandomness
-from whynan.backend.tensors import dense, is_inexact, widened
+from whynan.backend.switches import turned_off
+from whynan.backend.tensors import dense, is_inexact, non_finite, widened
 from whynan.kernels import bounds
 from whynan.kernels.judgement import Grounds, Judgement, Rerun, RerunKind, Verdict
 from whynan.kernels.native import judge_native
@@ -55,6 +56,18 @@ def judge_operator(
     return Judgement(verdict, reason, tuple(inquiry.experiments))
 
 
+def fails_on_harmless_operands(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `op`, with zeros for what is not finite, still makes a bad value where nothing can overflow. One run."""
+    call = OpCall.of(op, args, kwargs)
+    call = call.changed(Tensor, lambda _, leaf: leaf.detach().nan_to_num(0, 0, 0) if is_inexact(leaf) else leaf)
+    result = run_on_copies(call)[0]
+    bad = non_finite(result)
+    if not bad.any():
+        return False
+    element = tuple(int(index) for index in torch.unravel_index(bad.flatten().byte().argmax(), bad.shape))
+    return _Inquiry(call, 0, element).safe_bound(call, result.dtype, None) is not None
+
+
 class _Inquiry:
     """The experiments on one bad element."""
 
@@ -67,7 +80,7 @@ class _Inquiry:
     def judge_custom_operator(self) -> Judgement:
         """Nothing is known of its intermediates, so float64 is only quoted; guard zones and repeats decide."""
         judgement = judge_native(self.call.function, *self.call.split())
-        if judgement.verdict == "maths" and not _draws_random_numbers(self.call):
+        if judgement.verdict == "maths" and not draws_random_numbers(self.call):
             self._try("float64", partial(run_in_float64, self.call))
         return replace(judgement, experiments=(*judgement.experiments, *self.experiments))
 
@@ -92,7 +105,7 @@ class _Inquiry:
         if _is_finite(exact) and self._can_overflow_by_order(limit):
             return "maths", Grounds("order-of-sums", name, exact)
         if finite := sum(map(cmath.isfinite, repeats)):
-            if exact is not None and not cmath.isfinite(exact) and self._safe_bound(call, dtype, exact) is None:
+            if exact is not None and not cmath.isfinite(exact) and self.safe_bound(call, dtype, exact) is None:
                 return "maths", Grounds("bad-in-float64", name, exact)
             return "kernel", Grounds("repeats-disagree", runs=REPEATS, finite_runs=finite)
         if (finite_call := self._without_non_finite_operands()) is None:
@@ -100,7 +113,7 @@ class _Inquiry:
         for kind, value in alternatives.items():
             if _is_finite(exact) and _is_finite(value) and self._is_finite_by_merit(finite_call, dtype, value, exact):
                 return "kernel", Grounds("other-implementation", name, value, implementation=kind)
-        if (largest := self._safe_bound(finite_call, dtype, exact)) is not None:
+        if (largest := self.safe_bound(finite_call, dtype, exact)) is not None:
             return "kernel", Grounds("small-operands", name, largest)
         if exact is None:
             return "unknown", Grounds("no-float64")
@@ -118,13 +131,13 @@ class _Inquiry:
             or call.name.startswith(("as_strided", "resize"))
         ):
             return "maths", Grounds("view")
-        if _draws_random_numbers(call):
+        if draws_random_numbers(call):
             return "maths", Grounds("random")
         if bounds.has_row_with_nothing_to_attend_to(call):
             return "maths", Grounds("masked-row")
         return None
 
-    def _safe_bound(self, call: OpCall, dtype: torch.dtype, exact: complex | None) -> float | None:
+    def safe_bound(self, call: OpCall, dtype: torch.dtype, exact: complex | None) -> float | None:
         """The largest intermediate, if it and every operand fit the narrowest dtype in play with room to spare."""
         if call.name in POOLS and not _is_finite(exact):
             return None  # A window that lies wholly in the padding is non-finite in any precision.
@@ -191,7 +204,7 @@ def _is_finite(value: complex | None) -> TypeGuard[complex]:
     return value is not None and cmath.isfinite(value)
 
 
-def _draws_random_numbers(call: OpCall) -> bool:
+def draws_random_numbers(call: OpCall) -> bool:
     named = call.with_defaults
     # Attention and recurrent layers carry torch's tag for the sake of a dropout that is usually off.
     has_dropout_off = named.get("dropout_p", named.get("dropout")) == 0
@@ -199,11 +212,9 @@ def _draws_random_numbers(call: OpCall) -> bool:
 
 
 def _other_implementations(call: OpCall) -> Iterator[tuple[RerunKind, Run]]:
-    if plain_form_of(call.name):
-        yield (
-            "attention-maths-path" if "attention" in call.name else "no-cudnn",
-            partial(run_portably, call),
-        )
+    if plain_form_of(call):
+        kind: RerunKind = "no-cudnn" if "cudnn" in call.name else "plain-form"
+        yield "attention-maths-path" if "attention" in call.name else kind, partial(run_portably, call)
     elif call.device.type == "cuda" and call.name in CONVOLUTIONS and torch.backends.cudnn.enabled:
         yield "no-cudnn", partial(_run_without, torch.backends.cudnn, call)
     elif call.device.type == "cpu" and call.name in CONVOLUTIONS + MATMULS and _uses_onednn():
@@ -218,9 +229,5 @@ def _uses_onednn() -> bool:
 
 
 def _run_without(backend: Any, call: OpCall) -> list[Tensor]:
-    # Not `backend.flags(...)`, which resets every flag that it is not given.
-    backend.enabled = False
-    try:
+    with turned_off(backend):
         return run_on_copies(call)
-    finally:
-        backend.enabled = True

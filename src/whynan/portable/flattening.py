@@ -21,6 +21,8 @@ from whynan.trace.view import View
 
 _LOOKUPS = ("index", "index_select", "gather", "take", "embedding")
 _LARGE_BYTES, _LOOKUP_SHARE = 1 << 20, 4
+# Dropout masks must not take the room that the step needs for its weights.
+_MASK_BYTES = 16 << 20
 
 
 def flatten(trace: Trace, symptom: tuple[Value, Element], birth: Point | None, names: Names) -> StoredTrace:
@@ -33,6 +35,7 @@ class _Builder:
         self._steps: list[StoredOp] = []
         self._storages: dict[int, torch.Tensor] = {}
         self._live: set[int] = set()
+        self._room_for_masks = _MASK_BYTES
         self._labels: dict[Any, str] = {}
         # By the index of each operator that computes with data alone: the size of the largest tensor behind it.
         self._largest_of_data: dict[int, int] = {}
@@ -47,7 +50,12 @@ class _Builder:
         self._live = set(self._storages)
         birth = None
         for op in ops:
-            self._add_constants(op) if self._is_constant(op) else self._add(op)
+            if self._is_constant(op):
+                self._add_constants(op)
+            elif self._is_dropout_with_mask(op):
+                self._add_dropout(op)
+            else:
+                self._add(op)
             if self._birth is not None and op is self._birth.op and not self._is_constant(op):
                 birth = Target(len(self._steps) - 1, self._birth.value.view, self._birth.element)
         if self._is_drawn(value):
@@ -128,6 +136,25 @@ class _Builder:
             )
         )
         self._live.update(value.memory.number for value in op.outputs)
+
+    def _is_dropout_with_mask(self, op: Op) -> bool:
+        is_birth = self._birth is not None and op is self._birth.op
+        is_dropout = op.name == "native_dropout" and op.named["train"] is not False
+        return is_dropout and not is_birth and op.outputs[1].numel <= self._room_for_masks
+
+    def _add_dropout(self, op: Op) -> None:
+        """As its mask and the product with that, since no other device draws the same mask."""
+        output, mask = op.outputs
+        try:
+            self._add_constant(self._loaded(op, mask), self._label(op))
+        except OutOfReach:
+            self._add(op)
+            return
+        self._room_for_masks -= mask.numel
+        share_kept = 1 - op.named["p"]
+        arguments = op.inputs[0], mask, 1 / share_kept if share_kept else 0.0
+        product = torch.ops.aten.native_dropout_backward.default
+        self._add(replace(op, function=product, args=arguments, kwargs={}, outputs=[output], random=None))
 
     def _ensure_live(self, value: Value) -> None:
         if value.memory.number not in self._live:

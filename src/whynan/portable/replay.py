@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from whynan.backend.op_call import OpCall
 from whynan.errors import UsageError
-from whynan.portable import memory, retarget
+from whynan.kernels.judgement import Judgement, Verdict
+from whynan.kernels.verdict import draws_random_numbers, judge_operator
+from whynan.portable import answer, memory, retarget
+from whynan.portable.comparison import Comparison
 from whynan.portable.machine import Machine, garbage_like
 from whynan.portable.reader import StoredStep
 from whynan.portable.step_format import Scope
-from whynan.portable.stored_trace import StoredOp, StoredTrace, Summary, Target
-from whynan.portable.views import inputs_of, summary_of
+from whynan.portable.stored_trace import StoredTrace, Target
+from whynan.portable.substitutes import Substitute
 from whynan.support.excerpts import printable
-from whynan.trace.view import View
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,8 @@ class Run:
     symptom: Observation | None
     first_disagreement: Disagreement | None
     stopped_at: Failure | None
+    # The operators that have no kernel here, and ran in their portable forms.
+    portable_forms: tuple[str, ...]
     notes: tuple[str, ...]
 
 
@@ -80,6 +86,14 @@ class Outcome:
     notes: tuple[str, ...]
     # False where the bad value is stored and not computed: it came from a file, from NumPy or from native code.
     ran_birth: bool = False
+    verdict: Verdict = "unknown"
+
+
+class Replayed(NamedTuple):
+    """An outcome, with this machine's experiments on the birth's operator if that failed here too."""
+
+    outcome: Outcome
+    judgement: Judgement | None = None
 
 
 def replay(
@@ -89,18 +103,37 @@ def replay(
     dtype: torch.dtype | None = None,
     memory_limit: int = memory.LIMIT_BYTES,
     is_spike: bool = False,
-) -> Outcome:
+    verdict_there: str = "unknown",
+) -> Replayed:
     """Run the parts, widest first, until one reproduces. A narrower one tells a faulty operator from its operands."""
-    runs = []
+    runs: list[Run] = []
+    judgement = None
     for scope, trace in stored.parts.items():
-        runs.append(_run(scope, trace, device, dtype, memory_limit, is_spike))
-        if runs[-1].reproduced:
+        run, judgement = _run(scope, trace, device, dtype, memory_limit, is_spike)
+        runs.append(run)
+        if run.reproduced:
             break
     deciding = next((run for run in runs if run.stopped_at is None), None)
     notes = (*stored.left_out, *(f"Part of the stored step was not run: {reason}." for reason in stored.unavailable))
     if deciding is None:
-        return Outcome(False, None, tuple(runs), notes)
-    return Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, is_spike or deciding.birth is not None)
+        return Replayed(Outcome(False, None, tuple(runs), notes))
+    verdict: Verdict = "unknown"
+    if not deciding.reproduced:
+        judgement = None
+        if dtype is None and _is_finite_on_the_same_operands(runs[-1]):
+            verdict = answer.where_it_is_finite(verdict_there)
+    elif judgement is not None and (birth := stored.parts[deciding.scope].birth) is not None:
+        is_other_device = all(torch.device(name).type != birth.view.device.type for name in deciding.devices)
+        verdict = answer.where_it_fails_again(verdict_there, judgement, is_other_device)
+    ran_birth = is_spike or deciding.birth is not None
+    return Replayed(Outcome(deciding.reproduced, deciding.scope, tuple(runs), notes, ran_birth, verdict), judgement)
+
+
+def _is_finite_on_the_same_operands(run: Run) -> bool:
+    birth, first = run.birth, run.first_disagreement
+    if birth is None or birth.after is None or not math.isfinite(birth.value):
+        return False
+    return first is None or first.index >= birth.after.index
 
 
 def _run(
@@ -110,7 +143,7 @@ def _run(
     dtype: torch.dtype | None,
     limit: int,
     is_spike: bool,
-) -> Run:
+) -> tuple[Run, Judgement | None]:
     trace = retarget.on_device(recorded, device)
     if dtype is not None:
         trace = retarget.in_dtype(trace, dtype)
@@ -118,16 +151,20 @@ def _run(
     devices = retarget.devices_of(trace)
     targets = [target for target in (trace.birth, trace.symptom) if target is not None]
     seen: dict[Target, Observation] = {}
-    comparison = _Comparison()
-    stopped_at = None
+    comparison = Comparison()
+    first = stopped_at = birth_call = judgement = None
 
     with memory.capped(limit, devices):
         for index in range(-1, len(trace.ops)):
             operator = Operator(index, str(trace.ops[index].function), trace.ops[index].label) if index >= 0 else None
             try:
                 if operator is not None:
+                    op = trace.ops[index]
+                    if trace.birth is not None and trace.birth.after == index:
+                        birth_call = machine.call_of(op).changed(torch.Tensor, lambda _, tensor: tensor.clone())
                     shapes = machine.run(index)
-                    comparison.add(operator, recorded.ops[index], trace.ops[index], shapes, machine)
+                    if first is None and (words := comparison.difference(recorded.ops[index], op, shapes, machine)):
+                        first = Disagreement(index, operator.op, operator.label, *words)
                 for target in targets:
                     if target.after == index:
                         seen[target] = Observation(operator, target.element, machine.value_at(target))
@@ -137,21 +174,38 @@ def _run(
                 name, label = (operator.op, operator.label) if operator else ("the stored input", "")
                 stopped_at = Failure(index, name, label, printable(str(error).partition("\n")[0] or repr(error)))
                 break
+        came_back = stopped_at is None and not any(math.isfinite(seen[target].value) for target in targets)
+        if came_back and birth_call is not None:
+            judgement = _judged(birth_call, trace)
 
-    came_back = all(target in seen and not math.isfinite(seen[target].value) for target in targets)
     if is_spike:
-        came_back = trace.symptom in seen and _is_as_large(seen[trace.symptom].value, recorded)
-    return Run(
+        came_back = stopped_at is None and _is_as_large(seen[trace.symptom].value, recorded)
+    run = Run(
         scope=scope,
-        reproduced=came_back and stopped_at is None,
+        reproduced=came_back,
         operators=len(trace.ops),
         devices=tuple(sorted(map(str, devices))),
         birth=seen.get(trace.birth) if trace.birth else None,
         symptom=seen.get(trace.symptom) if scope == "step" else None,
-        first_disagreement=comparison.first,
+        first_disagreement=first,
         stopped_at=stopped_at,
-        notes=tuple(_caveats(recorded, trace, asked_for_device=device is not None)),
+        portable_forms=_substituted(trace, machine, "plain form"),
+        notes=tuple(_caveats(recorded, trace, machine, asked_for_device=device is not None)),
     )
+    return run, judgement
+
+
+def _judged(call: OpCall, trace: StoredTrace) -> Judgement | None:
+    assert trace.birth is not None
+    outputs = trace.ops[trace.birth.after].outputs
+    if trace.birth.view not in outputs:
+        return None
+    return judge_operator(call.function, *call.split(), outputs.index(trace.birth.view), trace.birth.element)
+
+
+def _substituted(trace: StoredTrace, machine: Machine, how: Substitute) -> tuple[str, ...]:
+    names = (str(trace.ops[index].function) for index, ways in machine.substituted.items() if how in ways)
+    return tuple(dict.fromkeys(names))
 
 
 def _is_as_large(value: float, recorded: StoredTrace) -> bool:
@@ -162,78 +216,23 @@ def _is_as_large(value: float, recorded: StoredTrace) -> bool:
     return bool(sizes) and abs(value) >= sizes[0] / 2
 
 
-def _caveats(recorded: StoredTrace, trace: StoredTrace, *, asked_for_device: bool) -> list[str]:
+def _caveats(recorded: StoredTrace, trace: StoredTrace, machine: Machine, *, asked_for_device: bool) -> list[str]:
     notes = []
     if not asked_for_device:
         for absent in sorted(retarget.devices_of(recorded) - retarget.devices_of(trace), key=str):
             notes.append(f"This machine has no {absent}, so {retarget.place_for(absent)} was used.")
-    pairs = zip(recorded.ops, trace.ops, strict=True)
-    if any(before.rng_state is not None and after.rng_state is None for before, after in pairs):
-        notes.append("The random numbers differ: this device cannot load the recorded generator state.")
+    if widened := _substituted(trace, machine, "float32"):
+        notes.append(f"Computed in float32 and then rounded, for want of a kernel in half: {', '.join(widened)}.")
+    for index, (before, op) in enumerate(zip(recorded.ops, trace.ops, strict=True)):
+        if not op.call.traits.is_random or not draws_random_numbers(op.call):
+            continue
+        if "plain form" in machine.substituted.get(index, ()) and "dropout" not in op.call.name:
+            notes.append(f"{op.function} ran without its dropout, whose mask only the recorded kernel can draw.")
+        elif before.rng_state is not None and op.rng_state is None:
+            notes.append("The random numbers differ: this device cannot load the recorded generator state.")
     for op in trace.ops:
         fills = map(garbage_like, op.outputs, op.summaries)
         if op.call.traits.is_empty and not all(map(math.isfinite, fills)):
             notes.append("Uninitialised memory that held NaN or Inf in the recording was filled with the same.")
             break
-    return notes
-
-
-class _Comparison:
-    """Finds the first output whose range is not the recorded one, to within rounding."""
-
-    def __init__(self) -> None:
-        self.first: Disagreement | None = None
-        # The coarsest rounding that each storage has been through, on either machine. A float32 loss computed from
-        # float16 activations is only as repeatable as float16.
-        self._epsilon: dict[int, float] = {}
-        # The shape of each storage that began as garbage. Until it is filled, its pieces may still hold some.
-        self._began_as_garbage: dict[int, tuple[int, ...]] = {}
-
-    def add(
-        self, operator: Operator, recorded: StoredOp, op: StoredOp, shapes: list[tuple[int, ...]], machine: Machine
-    ) -> None:
-        if self.first is not None:
-            return
-        if op.call.traits.is_empty:
-            self._began_as_garbage |= {view.storage: view.size for view in op.outputs}
-            return
-        views = (*inputs_of(recorded), *recorded.outputs, *op.outputs)
-        epsilon = max((self._epsilon_of(view) for view in views), default=0.0)
-        self._epsilon |= {view.storage: epsilon for view in op.outputs}
-        outputs = list(zip(op.outputs, shapes, op.summaries, strict=True))
-        for view, shape, expected in outputs[:1] if op.call.traits.returns_workspace else outputs:
-            if self._began_as_garbage.get(view.storage, view.size) != view.size:
-                continue
-            if shape != view.size:
-                words = f"shape {list(view.size)}", f"shape {list(shape)}"
-            elif expected and (found := summary_of(machine.tensor(view))) and not _agree(expected, found, epsilon):
-                words = _describe(expected), _describe(found)
-            else:
-                continue
-            self.first = Disagreement(operator.index, operator.op, operator.label, *words)
-            return
-
-    def _epsilon_of(self, view: View) -> float:
-        own = torch.finfo(view.dtype).eps if view.dtype.is_floating_point or view.dtype.is_complex else 0.0
-        return max(own, self._epsilon.get(view.storage, 0.0))
-
-
-def _holds_nan(summary: Summary) -> bool:
-    return math.isnan(summary.low) or math.isnan(summary.high)
-
-
-def _agree(a: Summary, b: Summary, epsilon: float) -> bool:
-    """Whether both ends match in about half of the dtype's digits, which leaves room for another order of summation."""
-    if _holds_nan(a) or _holds_nan(b):
-        return _holds_nan(a) and _holds_nan(b)
-    scale = max((abs(end) for end in (a.low, a.high, b.low, b.high) if math.isfinite(end)), default=0.0)
-    slack = math.sqrt(epsilon) * scale + epsilon
-    return all(x == y or abs(x - y) <= slack for x, y in ((a.low, b.low), (a.high, b.high)))
-
-
-def _describe(summary: Summary) -> str:
-    if _holds_nan(summary):
-        return "NaN"
-    return (
-        f"{summary.low:.9g}" if summary.low == summary.high else f"values from {summary.low:.9g} to {summary.high:.9g}"
-    )
+    return list(dict.fromkeys(notes))

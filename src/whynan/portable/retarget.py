@@ -13,6 +13,7 @@ from whynan.portable.views import map_arguments, map_views, timed_views, typed
 from whynan.support.numbers import dtype_name
 
 CPU = torch.device("cpu")
+ACCELERATORS = ("cuda", "mps", "xpu")
 
 _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
 
@@ -20,7 +21,7 @@ _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torc
 def is_present(device: torch.device) -> bool:
     if device.type == "cpu":
         return True
-    backend = getattr(torch, device.type, None) if device.type in ("cuda", "mps", "xpu") else None
+    backend = getattr(torch, device.type, None) if device.type in ACCELERATORS else None
     return backend is not None and backend.is_available() and (device.index or 0) < backend.device_count()
 
 

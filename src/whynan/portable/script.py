@@ -1,35 +1,36 @@
-"""A stand-alone script that shows the birth's operator failing.
-
-An incident may be a stranger's, and the script will be run. So no text of the incident is copied into it: names come
-from this torch's own operator and schema, and values are printed from numbers and tensors. The one string that can
-appear, an operator's mode, is written as a literal.
-"""
+"""Choose the call that a stand-alone script shows, its device, and what it may say of the maths or the kernel."""
 
 from __future__ import annotations
 
-import base64
-import keyword
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from whynan.backend import torch_compat
-from whynan.backend.op_call import OpCall
-from whynan.portable import failing_call, memory
-from whynan.portable.failing_call import FailingCall, NoScript
+from whynan.errors import UsageError
+from whynan.kernels.judgement import Judgement, Verdict
+from whynan.kernels.verdict import judge_operator
+from whynan.portable import answer, failing_call, memory
+from whynan.portable.failing_call import FailingCall, NoKernel, NoScript, where_like
 from whynan.portable.reader import StoredStep
-from whynan.portable.retarget import devices_of, place_for
+from whynan.portable.replay import replay
+from whynan.portable.retarget import ACCELERATORS, CPU, devices_of, place_for
+from whynan.portable.script_text import ON_THE_CPU, Placement, source
 from whynan.portable.shrink import shrink
-from whynan.portable.views import bytes_of
-from whynan.support.numbers import describe_size
-from whynan.support.trees import leaves, map_leaves
+from whynan.portable.stored_trace import StoredTrace
+from whynan.portable.views import worst_part
+from whynan.support.trees import leaves
+from whynan.trace.view import View
 
-# A larger tensor is embedded as base64, up to a size that can still be attached to a bug report.
-MAX_LISTED_ELEMENTS = 256
-MAX_EMBEDDED_BYTES = 256 * 1024
-
-_TAKEN_NAMES = frozenset({"self", "input", "torch", "result", "nan", "inf", "b64decode", "print", "complex"})
+_OPENINGS: dict[Verdict, str] = {
+    "maths": "It is the maths, which fails anywhere",
+    "kernel": "It is that machine's kernel",
+    "unknown": "Maths or kernel is not settled",
+}
+# By their keys in an environment. Each changes which of its kernels cuDNN picks.
+_CUDNN_FLAGS = {"cudnn_benchmark": "benchmark", "cudnn_deterministic": "deterministic"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,115 +38,97 @@ class Script:
     """The source of a stand-alone reproduction."""
 
     text: str
+    # Its first line.
+    heading: str
     # Whether the operator failed on this machine. If not, the operands are the recorded ones.
     fails_here: bool
 
 
-def build(stored: StoredStep) -> Script:
+def build(stored: StoredStep, verdict_there: str = "unknown", environment: Mapping[str, str] | None = None) -> Script:
     """Raises `NoScript` with the reason when there can be none."""
-    if "operator" not in stored.parts:
+    trace = stored.parts.get("operator")
+    if trace is None:
         raise NoScript("the incident does not hold an operator that made the value")
-    trace = stored.parts["operator"]
+    if len(trace.ops) != 1 or trace.birth is None or trace.birth.view not in trace.ops[0].outputs:
+        raise NoScript("the incident does not hold the birth's operator on its own")
+
+    def make() -> Script:
+        anywhere = None if verdict_there == "kernel" else _for_the_cpu(trace, verdict_there)
+        return anywhere or _for_its_device(trace, verdict_there, environment or {})
+
     with memory.capped(memory.LIMIT_BYTES, map(place_for, devices_of(trace))):
         # Kernels would warn on standard error about trial shapes that the user never had.
-        shrunk = torch_compat.with_native_warnings_in_python(lambda: shrink(*failing_call.from_trace(trace)))
-    return Script(source(shrunk.call, shrunk.value), fails_here=not math.isfinite(shrunk.value))
+        return torch_compat.with_native_warnings_in_python(make)
 
 
-def source(call: FailingCall, value: float) -> str:
-    writer = _Writer()
-    definitions, passed = [], {}
-    for name, argument in call.arguments.items():
-        passed[name] = writer.literal(argument)
-        if leaves(argument, torch.Tensor):
-            definitions.append(f"{_variable(name)} = {passed[name]}")
-            passed[name] = _variable(name)
-    args, kwargs = OpCall(call.function, passed).split()
-    args += [
-        f"**{{{name!r}: {text}}}" if keyword.iskeyword(name) else f"{name}={text}" for name, text in kwargs.items()
-    ]
-    invocation = f"torch.ops.{call.function}({', '.join(args)})"
-
-    holder, path = call.output_path
-    result = (_variable(holder) if holder else invocation) + "".join(f"[{index}]" for index in path)
-    if math.isfinite(value):
-        heading = f"# {call.function} failed on these operands in training, but not when this script was made"
-    else:
-        heading = f"# {call.function} gives {'NaN' if math.isnan(value) else value}"
-    lines = [
-        f"{heading} (torch {torch.__version__}).",
-        *sorted(writer.imports),
-        "import torch",
-        "",
-        *([f"torch.manual_seed({failing_call.SEED})"] if call.traits.is_random else []),
-        *definitions,
-        *([invocation] if holder else []),
-        f"result = {result}",
-        "print(result)",
-        'assert result.isfinite().all(), "the result is not finite"',
-    ]
-    return "\n".join(lines) + "\n"
+def _for_the_cpu(trace: StoredTrace, verdict_there: str) -> Script | None:
+    """Whoever is sent a fault of the maths needs no card to see it. None if it does not fail on this CPU."""
+    try:
+        alone = StoredStep({"operator": trace}, (), ())
+        outcome, _ = replay(alone, device=CPU, verdict_there=verdict_there)
+    except UsageError as error:
+        raise NoScript(str(error)) from None
+    if not outcome.reproduced or outcome.verdict == "kernel":
+        return None
+    try:
+        (call, element), within = failing_call.from_trace(trace, CPU), ""
+    except NoKernel as refused:
+        if (inside := failing_call.inside_substitute(refused.call)) is None:
+            return None
+        (call, element), within = inside, f", in the portable form of {refused.call.function},"
+    shrunk = shrink(call.with_tensors(call.tensors), element)
+    if math.isfinite(shrunk.value):
+        return None
+    heading = _heading(outcome.verdict, f"{call.function}{within} gives {_named(shrunk.value)} on a CPU")
+    return Script(source(shrunk.call, heading, outcome.verdict), heading, fails_here=True)
 
 
-def _variable(name: str) -> str:
-    if name == "self":
-        return "operand"
-    return f"{name}_" if name in _TAKEN_NAMES or keyword.iskeyword(name) else name
+def _for_its_device(trace: StoredTrace, verdict_there: str, environment: Mapping[str, str]) -> Script:
+    call, element = failing_call.from_trace(trace, None)
+    placement, output = _placement(trace, environment), call.outputs()[call.output_path]
+    if math.isfinite(value := worst_part(output[element])):
+        verdict = answer.where_it_is_finite(verdict_there)
+        seen = f"{call.function} failed on these operands in training, but not when this script was made"
+        only_element = () if output.isfinite().all() else element
+        heading = _heading(verdict, f"{seen}, on {output.device.type}")
+        return Script(source(call, heading, verdict, placement, only_element), heading, fails_here=False)
+
+    verdict = answer.where_it_fails_again(verdict_there, _judged(call, element, trace), is_other_device=False)
+    smaller = shrink(call, element).call
+    # Shrinking simplifies the values too, which may turn a kernel's fault into an overflow.
+    if verdict != "kernel" or _is_still_the_kernel(smaller, value, trace):
+        call = smaller
+    heading = _heading(verdict, f"{call.function} gives {_named(value)} on {output.device.type}")
+    return Script(source(call, heading, verdict, placement), heading, fails_here=True)
 
 
-class _Writer:
-    """Python source for values, and the imports that it needs."""
-
-    def __init__(self) -> None:
-        self.imports: set[str] = set()
-        self._embedded = 0
-
-    def literal(self, value: object) -> str:
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(self.literal, value))}]"
-        if isinstance(value, float) and not math.isfinite(value):
-            return f"{'-' * (value < 0)}torch.{abs(value)}"
-        if isinstance(value, complex):
-            return f"complex({self.literal(value.real)}, {self.literal(value.imag)})"
-        if isinstance(value, torch.device):
-            return f'torch.device("{value}")'
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return str(value)
-        if value is None or isinstance(value, int | float | str):
-            return ascii(value)
-        raise NoScript(f"an argument of type {type(value).__name__} cannot be written as source")
-
-    def _tensor(self, tensor: torch.Tensor) -> str:
-        shape, flat = list(tensor.shape), tensor.cpu().flatten()
-        options = f"dtype={tensor.dtype}" + ("" if tensor.device.type == "cpu" else f', device="{tensor.device}"')
-        if len(flat) == 0:
-            return f"torch.empty({shape}, {options})"
-        # Compared as bytes, so that NaN equals NaN and 0.0 is not -0.0.
-        raw = bytes_of(flat.clone()).reshape(len(flat), -1)
-        if len(flat) > 4 and bool((raw == raw[0]).all()):
-            return f"torch.full({shape}, {self.literal(_shortest(flat[0].item(), tensor.dtype))}, {options})"
-        if len(flat) <= MAX_LISTED_ELEMENTS:
-            numbers = map_leaves(tensor.tolist(), float, lambda number: _shortest(number, tensor.dtype))
-            return f"torch.tensor({self.literal(numbers)}, {options})"
-
-        self._embedded += raw.numel()
-        if self._embedded > MAX_EMBEDDED_BYTES:
-            raise NoScript(f"the operands did not shrink below {describe_size(MAX_EMBEDDED_BYTES)}")
-        self.imports.add("from base64 import b64decode")
-        data = f'bytearray(b64decode("{base64.b64encode(raw.numpy().tobytes()).decode()}"))'
-        move = "" if tensor.device.type == "cpu" else f'.to("{tensor.device}")'
-        return f"torch.frombuffer({data}, dtype={tensor.dtype}).reshape({shape}){move}"
+def _judged(call: FailingCall, element: tuple[int, ...], trace: StoredTrace) -> Judgement:
+    assert trace.birth is not None
+    return judge_operator(call.function, *call.split(), trace.ops[0].outputs.index(trace.birth.view), element)
 
 
-def _shortest(number: complex, dtype: torch.dtype) -> complex:
-    """The number with the fewest digits that is the same in `dtype`: 0.1 rather than 0.10000000149011612."""
-    if not isinstance(number, float) or not math.isfinite(number):
-        return number
-    candidates = (float(f"{number:.{digits}g}") for digits in range(1, 18))
-    largest = torch.finfo(dtype).max
-    return next(
-        (short for short in candidates if abs(short) <= largest and torch.tensor(short, dtype=dtype).item() == number),
-        number,
-    )
+def _is_still_the_kernel(call: FailingCall, bad: float, trace: StoredTrace) -> bool:
+    output = call.output()
+    places = [] if output is None else where_like(output, bad).nonzero()[:1].tolist()
+    return bool(places) and _judged(call, tuple(places[0]), trace).verdict == "kernel"
+
+
+def _placement(trace: StoredTrace, environment: Mapping[str, str]) -> Placement:
+    """By the recording, since the machine that exports it may have no card."""
+    op = trace.ops[0]
+    kind = next((kind for kind in ACCELERATORS if any(device.type == kind for device in devices_of(trace))), None)
+    if kind is None:
+        return ON_THE_CPU
+    fallback = f' if torch.{kind}.is_available() else "cpu"' if torch_compat.has_kernel(op.function, "cpu") else ""
+    flags = (flag for key, flag in _CUDNN_FLAGS.items() if environment.get(key) == "True")
+    lines = f'device = "{kind}"{fallback}', *(f"torch.backends.cudnn.{flag} = True" for flag in flags)
+    on_it = (name for name, given in op.call.arguments.items() if any(v.device != CPU for v in leaves(given, View)))
+    return Placement(lines, frozenset((*on_it, "device")))
+
+
+def _heading(verdict: Verdict, seen: str) -> str:
+    return f"{_OPENINGS[verdict]}: {seen} (torch {torch.__version__})."
+
+
+def _named(value: float) -> str:
+    return "NaN" if math.isnan(value) else str(value)

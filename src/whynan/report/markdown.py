@@ -9,14 +9,23 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from whynan.records import Batch, Birth, Fix, KernelEvidence, Place, Report, Stop
+from whynan.records import Batch, Birth, Fix, KernelEvidence, Place, Precision, Report, Stop
 from whynan.report import outline
 from whynan.support.excerpts import printable
 
 _MAX_CHARACTERS = 2000
 _MAX_ITEMS = 30
 _MAX_CODE_LINES = 60
+_WIDTH = 100
+
+# The keys of an environment that are asked for first, and what goes before each value.
+_MACHINE = {
+    "device": "", "ranks": "ranks ", "torch": "torch ", "cuda": "CUDA ", "rocm": "ROCm ", "cudnn": "cuDNN ",
+    "driver": "driver ", "python": "Python ", "system": "",
+}  # fmt: skip
+_ARRIVED_BAD = ("bad-input", "bad-state", "ragged-batch")
 
 # A span that the sentence marks as code, or a word that GitHub turns into a link or a mention even when it is escaped.
 _CODE_IN_PROSE = re.compile(r"(?<!`)`([^`]+)`(?!`)|(?<![^\s`])([^\s`]*(?:@|://|www\.|#\d)[^\s`]*)", re.IGNORECASE)
@@ -25,16 +34,25 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|^[-+=]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 
 
-def render(report: Report) -> str:
-    return "\n\n".join(block for block in _blocks(report) if block) + "\n"
+class Attachments(NamedTuple):
+    """The files that go with a summary, by name."""
+
+    archive: str
+    can_be_replayed: bool
+    script: str = ""
+    # What the script's first line says.
+    script_heading: str = ""
 
 
-def _blocks(report: Report) -> Iterator[str]:
+def render(report: Report, attached: Attachments | None = None) -> str:
+    return "\n\n".join(block for block in _blocks(report, attached) if block) + "\n"
+
+
+def _blocks(report: Report, attached: Attachments | None) -> Iterator[str]:
     yield f"## whynan: {_prose(outline.headline(report))}"
     yield from _birth(report.birth)
     yield _prose(report.detail)
-    yield _bullets(_facts(report))
-    environment = [f"{key}: {value}" for key, value in report.environment.items()]
+    yield _bullets([*_first_questions(report, attached), *_facts(report)])
     bodies: dict[outline.Section, str] = {
         "onset": _bullets(map(_prose, report.onset.findings)) if report.onset else "",
         "experiments": _bullets(map(_prose, report.spike.experiments)) if report.spike else "",
@@ -48,7 +66,7 @@ def _blocks(report: Report) -> Iterator[str]:
         # Its paths mean nothing to whoever reads a bug report.
         "resume": "",
         "unseen": _bullets(map(_prose, report.unseen)),
-        "environment": _fenced(environment) if environment else "",
+        "environment": _environment(report),
     }
     yield from (f"### {title}\n\n{bodies[name]}" for name, title in outline.TITLES.items() if bodies[name])
 
@@ -66,11 +84,65 @@ def _birth(birth: Birth) -> Iterator[str]:
         yield _fenced([before + inside + after, *carets])
 
 
+def _first_questions(report: Report, attached: Attachments | None) -> Iterator[str]:
+    """What a maintainer would otherwise have to ask."""
+    birth, facts = report.birth, report.environment
+    yield f"Maths or kernel: {_maths_or_kernel(report)}"
+    if known := [key for key in _MACHINE if facts.get(key, "none") != "none"]:
+        yield f"Machine: {', '.join(_MACHINE[key] + _code(facts[key]) for key in known)}"
+    if report.precision is not None:
+        yield f"Precision: {_precision(report.precision)}"
+    if birth.op:
+        dtype, device = birth.dtype and f" in {_code(birth.dtype)}", birth.device and f" on {_code(birth.device)}"
+        yield f"Operator: {_code(birth.op)}{dtype or ''}{device or ''}"
+    if birth.operands:
+        operands = [_code(f"{name}: {text}") for name, text in birth.operands.items()]
+        yield f"Operands: {', '.join(_first_few(operands))}"
+    if attached is not None:
+        yield f"To replay: {_how_to_replay(attached, facts.get('whynan'))}"
+    if attached is not None and attached.script:
+        yield f"With torch alone: {_code(f'python {attached.script}')}. {_prose(attached.script_heading)}"
+
+
+def _maths_or_kernel(report: Report) -> str:
+    verdict = None if report.kernel is None else report.kernel.verdict
+    if verdict == "kernel" or report.cause == "kernel":
+        return "the kernel. It may not fail on another device, or with other versions."
+    if verdict == "maths":
+        return "the maths. Experiments on the operator found no fault of its kernel."
+    if report.cause in _ARRIVED_BAD:
+        return "neither. The step was given data or state that it could not use."
+    return "not settled." if verdict else "not tested."
+
+
+def _precision(precision: Precision) -> str:
+    parts = [f"autocast to {_code(', '.join(precision.autocast))}" if precision.autocast else "no autocast"]
+    if precision.weights:
+        parts.append(f"weights in {_code(', '.join(precision.weights))}")
+    if precision.loss_scale is not None:
+        parts.append(f"loss scale {precision.loss_scale:g}")
+    return ", ".join(parts)
+
+
+def _how_to_replay(attached: Attachments, version: str | None) -> str:
+    if not attached.can_be_replayed:
+        return f"not possible, since {_code(attached.archive)} holds no tensors."
+    needs = f"It needs whynan{f' {_code(version)} or newer' if version else ''}, and none of the code or data."
+    return f"{_code(f'whynan replay {attached.archive}')}. {needs} Without a GPU it uses the CPU."
+
+
+def _environment(report: Report) -> str:
+    packages = set(report.packages)
+    lines = [f"{key}: {value}" for key, value in report.environment.items() if key not in packages]
+    versions = " ".join(f"{key}=={value}" for key, value in report.environment.items() if key in packages)
+    if versions:
+        lines += ["", "imported packages:", *textwrap.wrap(versions, _WIDTH, break_on_hyphens=False)]
+    return _fenced(lines) if lines else ""
+
+
 def _facts(report: Report) -> Iterator[str]:
     birth = report.birth
     yield f"Cause: {_code(report.cause)}"
-    if birth.op:
-        yield f"Operator: {_code(birth.op)}" + (f" in {_code(birth.dtype)}" if birth.dtype else "")
     if birth.node:
         yield f"Autograd node: {_code(birth.node)}"
     if birth.library:
@@ -126,7 +198,10 @@ def _kernel(evidence: KernelEvidence) -> Iterator[str]:
 
 
 def _fix(fix: Fix) -> str:
-    text = f"{_prose(outline.fix_label(fix))}: {(_code if fix.is_expression else _prose)(fix.summary)}"
+    label = outline.fix_label(fix)
+    # Its text was not run, but to call it "not tried" would hide the one thing that was seen.
+    label = "helped" if fix.helped and label == "not tried" else label
+    text = f"{_prose(label)}: {(_code if fix.is_expression else _prose)(fix.summary)}"
     code = outline.fix_code(fix).splitlines()
     if len(code) == 1:
         text += f" {_code(code[0])}"

@@ -152,7 +152,8 @@ def ending(report: Report, width: int, incident: str | None, action: str, pointe
         return last
     # A path is as long as it is, so the lines that hold one count once.
     room = _SCREEN_ROWS - _rows(verdict(report, width), width) - len(last) - 1
-    forms = _forms_of(patches, width)
+    # Which way round a faulty kernel costs least depends on the card, so the reader gets the choice.
+    forms = _forms_of(patches, width, alternatives=2 if report.cause == "kernel" else 1)
     return [BLANK, *next((form for form in forms if len(form) <= room), forms[-1]), *last]
 
 
@@ -162,7 +163,7 @@ def _is_worth_showing(fix: Fix) -> bool:
     return not (fix.is_harmful or fix.outcome == "no help" or is_bare_experiment)
 
 
-def _forms_of(patches: list[Fix], width: int) -> list[list[Text]]:
+def _forms_of(patches: list[Fix], width: int, alternatives: int) -> list[list[Text]]:
     """Ways to show the best patch, the fullest first."""
     best, title = patches[0], outline.fix_title(patches[0])
     how = "it ran on this step" if best.verified else "" if best.helped else "not tried yet"
@@ -176,7 +177,8 @@ def _forms_of(patches: list[Fix], width: int) -> list[list[Text]]:
         forms.insert(0, (placed if best.is_expression else described) + diff)
     others = [fix for fix in patches[1:] if not (fix.is_expression and best.is_expression)]
     if others:
-        forms.insert(0, forms[0] + layout.paragraph(f"Or: {outline.fix_title(others[0])}", width, ""))
+        titles = [outline.fix_title(fix) for fix in others[:alternatives] if fix is others[0] or len(fix.edits) == 1]
+        forms.insert(0, forms[0] + layout.paragraph(f"Or: {'; or '.join(titles)}", width, ""))
     return forms
 
 

@@ -40,6 +40,12 @@ _STRING_OR_COMMENT = re.compile(r"([\"'])((?:\\.|(?!\1).)*)(\1|$)|#.*", re.MULTI
 _LONG_QUOTES = re.compile(r"\"\"\"|'''|\\\n")
 _ROW_OF_NUMBERS = re.compile(r"(?:[-+]?\d[\d_]*\.\d*(?:e[-+]?\d+)?,\s*){3,}[-+]?\d[\w.]*")
 _PLAIN_SUMMARIES = re.compile(r"0 / 0|b?float(16|32|64)|cast to bfloat16 and not to float16|no communication hook")
+# The folders of a path that starts at a root, a drive, a home or a parent.
+_OUTER_FOLDERS = re.compile(r"(?<![\w.)\]/\\])(?:~|\.\.|[A-Za-z]:)?[/\\]+(?:[\w.@+=-]+[/\\]+)+")
+# A shorter name of an item, such as "12", would be found in every figure.
+_SHORTEST_NAME = 3
+# An item that happens to be called the same does not make these private.
+_NAMES_OF_CODE = ("op", "dtype", "module", "module_type", "cause", "verdict", "environment", "packages", "operands")
 _WHAT_WAS_LEFT_OUT = (
     "Values, keys, texts and file names of the data were left out, with every sentence that may hold one."
 )
@@ -82,6 +88,37 @@ def _without_patch(fix: Fix) -> Fix:
     return dataclasses.replace(fix, edits=(), arguments=(), diff=None)
 
 
+def for_pasting(report: Report) -> Report:
+    """A summary is read by anyone, where an archive may be sent to one person. It keeps the figures that explain the
+    fault, and loses what names a person or a record: an item's name, key, text and files, and every outer folder."""
+    names = {name for sample in report.samples for name in _names_of(sample)}
+    names |= {item for fix in report.fixes for item in fix.items if not item.isdigit()}
+    # A string key is quoted in sentences with or without its quotes, and a file with or without its folder.
+    names |= {PurePath(name).name for name in names}
+    sought = sorted((name for name in names if len(name) >= _SHORTEST_NAME), key=len, reverse=True)
+    named = re.compile("|".join(rf"(?<![\w.]){re.escape(name)}(?!\w)" for name in sought) or "(?!)")
+
+    def hide(field: str, text: str) -> str:
+        if field == "file":
+            return _bare_path(text)
+        if field in _CODE_FIELDS:
+            # Only in its strings and comments, and at the same length, since columns count in it.
+            return _STRING_OR_COMMENT.sub(lambda found: _OUTER_FOLDERS.sub(_stars, named.sub(_stars, found[0])), text)
+        return text if field in _NAMES_OF_CODE else _OUTER_FOLDERS.sub("", named.sub(secrets.MASK, text))
+
+    samples = tuple(
+        Sample(position=each.position, dataset_index=each.dataset_index if type(each.dataset_index) is int else None)
+        for each in report.samples
+    )
+    hidden: Report = _with_texts(dataclasses.replace(report, samples=samples), hide)
+    return hidden
+
+
+def _names_of(sample: Sample) -> list[str]:
+    known_by = sample.name, sample.dataset_index, sample.token, *sample.files, *sample.fields.values()
+    return [name for name in known_by if isinstance(name, str)]
+
+
 def without_data(report: Report) -> Report:
     """Built anew from what is known to be safe, so that a field which is added later stays out."""
     cause = CAUSES.get(report.cause)
@@ -105,6 +142,8 @@ def without_data(report: Report) -> Report:
             dtype=birth.dtype,
             node=birth.node,
             library=_place_or_none(birth.library),
+            device=birth.device,
+            operands=birth.operands,
         ),
         symptom=SymptomRecord(kind=symptom.kind, step=symptom.step, iteration=symptom.iteration),
         notes=(_WHAT_WAS_LEFT_OUT,),
@@ -121,6 +160,8 @@ def without_data(report: Report) -> Report:
         weights=report.weights,
         occurrences=report.occurrences,
         environment=report.environment,
+        packages=report.packages,
+        precision=report.precision,
     )
 
 

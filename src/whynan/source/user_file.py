@@ -149,6 +149,9 @@ class UserFile(TextFile):
         blank = len(re.findall(r"\A\n{0,2}", "".join(self._lines[line - 1 : line + 1]))[0])
         return [self.edit(line, 0, "", f"\n\n{indented}" + "\n" * (2 - blank))]
 
+    def below_imports(self, statement: str) -> Edit:
+        return self.edit(self._line_below_imports(), 0, "", f"\n{self.spelled(statement)}\n")
+
     def completed(self, edits: Sequence[Edit]) -> list[Edit] | None:
         """With any imports that they need. None if the result does not parse, or uses a name that is not there."""
         try:

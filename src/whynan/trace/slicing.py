@@ -66,7 +66,7 @@ class Chain:
     # An earlier birth that may reach the symptom too, where memory did not allow the check.
     unchecked_source: Op | None = None
     # The faulty kernels on the way, which would have made a NaN even if they had not been handed one.
-    later_failures: int = 0
+    later_failures: tuple[Op, ...] = ()
 
     @property
     def nan_maker(self) -> Link | None:

@@ -70,7 +70,7 @@ def compare(paths: list[Path], device_name: str | None) -> Printout:
             _start(_choose_device(device_name))
         # Saved output of `doctor` names the driver even where torch cannot use it; an incident does not.
         driver = {key: value for key, value in environment.driver().items() if key in sides[0][1]}
-        sides.append(("this machine", environment.collect() | driver))
+        sides.append(("this machine", environment.beside(sides[0][1]) | driver))
     (first_name, first), (second_name, second) = sides
     rows = environment.differences(first, second)
     if rows:

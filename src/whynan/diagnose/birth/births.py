@@ -15,7 +15,7 @@ from whynan.backend.tensors import has_nan
 from whynan.capture.batches import BatchPart
 from whynan.capture.capture import Capture
 from whynan.capture.provenance import NumpyWarning
-from whynan.diagnose.birth import bad_inputs, explaining
+from whynan.diagnose.birth import bad_inputs, explaining, faulty_kernels
 from whynan.diagnose.diagnosis import Blame, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Explanation, Note, Reason, Sighting
 from whynan.diagnose.history import changes
@@ -38,8 +38,8 @@ _LAYERS = ("convolution", "mm", "addmm", "native_batch_norm", "native_layer_norm
 
 def blame(capture: Capture, trace: Trace, chain: Chain) -> Blame:
     found = _through_state(capture, chain, _blame_end(capture, trace, chain))
-    if chain.later_failures:
-        found = replace(found, notes=(*found.notes, Note("fails again", calls=chain.later_failures + 1)))
+    if found.cause == "kernel" and found.birth is not None:
+        found = replace(found, notes=(*found.notes, *faulty_kernels.other_failures(capture, trace, chain, found.birth)))
     return found if found.number is not None else replace(found, number=chain.number)
 
 
@@ -233,7 +233,7 @@ def from_first_faulty_kernel(trace: Trace, chain: Chain) -> Chain:
         earlier = slicing.follow(trace, *handed[0])
         if earlier.end != "computed":
             break
-        chain = replace(earlier, links=chain.links + earlier.links, later_failures=chain.later_failures + 1)
+        chain = replace(earlier, links=chain.links + earlier.links, later_failures=(*chain.later_failures, point.op))
     return chain
 
 

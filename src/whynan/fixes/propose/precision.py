@@ -159,7 +159,10 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     """Without edits, if they would override a setting that was not found."""
     diagnosis, framework = situation.diagnosis, _framework(situation.diagnosis)
     if framework is None:
-        return Proposal(phrase("dtype", dtype=dtype_name(wide)), edits=_in_script(situation, narrow, wide))
+        in_script = _in_script(situation, narrow, wide)
+        is_switched_off = wide is torch.float32 and bool(in_script) and all(_is_flag(edit) for _, edit in in_script)
+        summary = phrase("autocast off") if is_switched_off else phrase("dtype", dtype=dtype_name(wide))
+        return Proposal(summary, edits=in_script)
     values, edits = framework.keywords[dtype_name(wide)], []
     for script, call in _framework_calls(diagnosis, framework):
         given = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -170,6 +173,11 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     # A framework's setting is short enough to be the fix's name, and is what its users know.
     summary = phrase("dtype setting", dtype=dtype_name(wide), setting=framework.setting(dtype_name(wide)))
     return Proposal(summary, edits=edits)
+
+
+def _is_flag(edit: Edit) -> bool:
+    """Whether it comes from `_autocasts_changed`, which for float32 writes `False`, and not from a changed cast."""
+    return "False" in edit.new
 
 
 def _framework_calls(diagnosis: Diagnosis, framework: Framework) -> Iterator[tuple[UserFile, ast.Call]]:

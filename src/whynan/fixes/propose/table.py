@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterable
 from typing import get_args
 
 from whynan.fixes.proposals import Proposal, Situation
-from whynan.fixes.propose import bad_items, expressions, float32_set, precision, settings, tensors, training, upstream
+from whynan.fixes.propose import (
+    backends,
+    bad_items,
+    expressions,
+    float32_set,
+    precision,
+    settings,
+    tensors,
+    training,
+    upstream,
+)
 from whynan.records import CauseName
 
 Proposer = Callable[[Situation], Iterable[Proposal]]
@@ -28,6 +38,7 @@ PROPOSERS: tuple[tuple[Proposer, set[CauseName]], ...] = (
     (expressions.for_term, _OF_FAULTS - {"divergence"}),
     (precision.for_cast, _OF_FAULTS),
     (precision.wider_dtypes, _OF_FAULTS - _ARRIVED_BAD),
+    (backends.for_kernel, {"kernel"}),
     (float32_set.for_modules, {"overflow", "underflow", "kernel"}),
     (bad_items.for_samples, (_OF_FAULTS | _OF_SPIKES) - {"kernel", "divergence"}),
     (upstream.for_bad_values, _ARRIVED_BAD),
