@@ -252,7 +252,7 @@ def test_the_maths_is_blamed_on_a_proof_or_on_a_second_kind_of_device(tmp_path, 
 
 
 def test_packages_that_differ_are_shown_even_when_it_reproduces(tmp_path, capsys):
-    recorded = environment.collect(["pytest"]) | {"pluggy": "0.1", "torchgeo": "0.4.1"}
+    recorded = environment.collect() | {"pytest": pytest.__version__, "pluggy": "0.1", "torchgeo": "0.4.1"}
     folder = incident(tmp_path, zero_by_zero(), Report(environment=recorded))
 
     assert main(["replay", str(folder)]) == 0

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import itertools
 import os
 import platform
 import re
@@ -60,12 +59,30 @@ _MOST_PACKAGES = 2000
 Probes = dict[str, Callable[[], object]]
 
 
-def collect(packages: Iterable[str] = PACKAGES) -> dict[str, str]:
-    """Describe this process, with the installed versions of `packages`.
+def collect() -> dict[str, str]:
+    """Describe this process. A fact that does not apply or cannot be read is left out."""
+    return _machine() | _installed(PACKAGES)
 
-    A fact that does not apply or cannot be read is left out.
-    The card is described only if CUDA is already in use: starting it costs seconds and breaks a later fork.
-    """
+
+def of_this_run() -> tuple[dict[str, str], tuple[str, ...]]:
+    """The facts with the version of every package that has been imported, and the keys that are those packages."""
+    facts = _machine() | _installed(["whynan"])
+    packages = {name: version for name, version in imported_packages().items() if name not in facts}
+    return facts | packages, tuple(packages)
+
+
+def beside(recorded: Mapping[str, str]) -> dict[str, str]:
+    """This process, with the packages of another and no more. It need not have imported them."""
+    facts = {key: value for key, value in collect().items() if key in recorded or key not in PACKAGES}
+    return facts | _installed([key for key in recorded if key not in facts][:_MOST_PACKAGES])
+
+
+def _installed(packages: Iterable[str]) -> dict[str, str]:
+    return _read({name: partial(metadata.version, name) for name in packages})
+
+
+def _machine() -> dict[str, str]:
+    """The card is described only if CUDA is already in use: starting it costs seconds and breaks a later fork."""
     probes: Probes = {
         "python": platform.python_version,
         "system": lambda: f"{platform.system()} {platform.machine()}",
@@ -78,20 +95,7 @@ def collect(packages: Iterable[str] = PACKAGES) -> dict[str, str]:
         if torch.version.cuda or torch.version.hip:
             probes |= _cuda_probes(torch)
     probes |= {name: partial(os.environ.get, name) for name in VARIABLES}
-    probes |= {name: partial(metadata.version, name) for name in packages if name not in probes}
     return _read(probes)
-
-
-def of_this_run() -> tuple[dict[str, str], tuple[str, ...]]:
-    """The facts with the version of every package that has been imported, and the keys that are those packages."""
-    facts = collect(packages=["whynan"])
-    packages = {name: version for name, version in imported_packages().items() if name not in facts}
-    return facts | packages, tuple(packages)
-
-
-def beside(recorded: Mapping[str, str]) -> dict[str, str]:
-    """This process, to compare with another: it need not have imported that one's packages."""
-    return collect(packages=itertools.islice(recorded, _MOST_PACKAGES))
 
 
 def driver() -> dict[str, str]:

@@ -17,7 +17,7 @@ _TF32_EPSILON = torch.finfo(torch.float16).eps
 _MAY_USE_TF32 = (*CONVOLUTIONS, *MATMULS, "cudnn_rnn")
 
 
-class Comparison:
+class RangeComparison:
     """Whether the range of each output is the recorded one, to within rounding."""
 
     def __init__(self) -> None:

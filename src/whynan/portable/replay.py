@@ -13,7 +13,7 @@ from whynan.errors import UsageError
 from whynan.kernels.judgement import Judgement, Verdict
 from whynan.kernels.verdict import draws_random_numbers, judge_operator
 from whynan.portable import answer, memory, retarget
-from whynan.portable.comparison import Comparison
+from whynan.portable.comparison import RangeComparison
 from whynan.portable.machine import Machine, garbage_like
 from whynan.portable.reader import StoredStep
 from whynan.portable.step_format import Scope
@@ -151,7 +151,7 @@ def _run(
     devices = retarget.devices_of(trace)
     targets = [target for target in (trace.birth, trace.symptom) if target is not None]
     seen: dict[Target, Observation] = {}
-    comparison = Comparison()
+    comparison = RangeComparison()
     first = stopped_at = birth_call = judgement = None
 
     with memory.capped(limit, devices):

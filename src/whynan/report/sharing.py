@@ -39,7 +39,11 @@ _SETTING = re.compile(
 _STRING_OR_COMMENT = re.compile(r"([\"'])((?:\\.|(?!\1).)*)(\1|$)|#.*", re.MULTILINE)
 _LONG_QUOTES = re.compile(r"\"\"\"|'''|\\\n")
 _ROW_OF_NUMBERS = re.compile(r"(?:[-+]?\d[\d_]*\.\d*(?:e[-+]?\d+)?,\s*){3,}[-+]?\d[\w.]*")
-_PLAIN_SUMMARIES = re.compile(r"0 / 0|b?float(16|32|64)|cast to bfloat16 and not to float16|no communication hook")
+_PLAIN_SUMMARIES = re.compile(
+    r"0 / 0|b?float(16|32|64)|cast to bfloat16 and not to float16|no communication hook"
+    r"|(autocast|cuDNN|MIOpen|oneDNN|(flash|memory-efficient|cuDNN's) attention) off"
+    r"|b?float(16|32): (Trainer|Fabric)\(precision=\"(32-true|bf16-mixed)\"\)"
+)
 # The folders of a path that starts at a root, a drive, a home or a parent.
 _OUTER_FOLDERS = re.compile(r"(?<![\w.)\]/\\])(?:~|\.\.|[A-Za-z]:)?[/\\]+(?:[\w.@+=-]+[/\\]+)+")
 # A shorter name of an item, such as "12", would be found in every figure.

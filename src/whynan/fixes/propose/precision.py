@@ -160,8 +160,9 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     diagnosis, framework = situation.diagnosis, _framework(situation.diagnosis)
     if framework is None:
         in_script = _in_script(situation, narrow, wide)
-        is_switched_off = wide is torch.float32 and bool(in_script) and all(_is_flag(edit) for _, edit in in_script)
-        summary = phrase("autocast off") if is_switched_off else phrase("dtype", dtype=dtype_name(wide))
+        # Against a faulty kernel the wider dtype is not the point, so the fix is named for what it does.
+        is_way_round = diagnosis.cause == "kernel" and _only_turns_autocast_off(in_script)
+        summary = phrase("autocast off") if is_way_round else phrase("dtype", dtype=dtype_name(wide))
         return Proposal(summary, edits=in_script)
     values, edits = framework.keywords[dtype_name(wide)], []
     for script, call in _framework_calls(diagnosis, framework):
@@ -175,9 +176,8 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     return Proposal(summary, edits=edits)
 
 
-def _is_flag(edit: Edit) -> bool:
-    """Whether it comes from `_autocasts_changed`, which for float32 writes `False`, and not from a changed cast."""
-    return "False" in edit.new
+def _only_turns_autocast_off(edits: Placed) -> bool:
+    return bool(edits) and all(edit.new.count("False") > edit.old.count("False") for _, edit in edits)
 
 
 def _framework_calls(diagnosis: Diagnosis, framework: Framework) -> Iterator[tuple[UserFile, ast.Call]]:
