@@ -325,7 +325,8 @@ def test_the_summary_opens_on_what_a_maintainer_would_ask():
         "- Operands: `self: float32 [1, 3]`, `other: float32 [1, 1]`",
     ]
     assert "imported packages:\ntimm==1.0.3\n" in markdown.render(REPORT)
-    assert "Maths or kernel: not tested." in markdown.render(replace(REPORT, kernel=None))
+    for cause, answer in {"unknown": "not tested", "bad-input": "neither", "inf-arithmetic": "the maths"}.items():
+        assert f"Maths or kernel: {answer}" in markdown.render(replace(REPORT, kernel=None, cause=cause))
 
 
 def test_code_of_several_lines_can_be_pasted_from_the_summary():

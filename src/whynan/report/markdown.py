@@ -110,9 +110,11 @@ def _maths_or_kernel(report: Report) -> str:
         return "the kernel. It may not fail on another device, or with other versions."
     if verdict == "maths":
         return "the maths. Experiments on the operator found no fault of its kernel."
+    if report.cause == "inf-arithmetic":
+        return "the maths. The operator was handed an infinity, for which it has no finite answer."
     if report.cause in _ARRIVED_BAD:
         return "neither. The step was given data or state that it could not use."
-    return "not settled." if verdict else "not tested."
+    return "not settled in the run." if verdict else "not tested in the run."
 
 
 def _precision(precision: Precision) -> str:

@@ -290,7 +290,9 @@ def fix_remark(fix: Fix, is_brief: bool = False) -> str:
     effect = None if fix.is_harmful else _EFFECTS.get(fix.effect or "")
     parts = [": ".join(filter(None, (effect, fix.remark)))]
     if fix_label(fix) == "experiment" or (fix.helped and not fix.is_harmful):
-        parts.insert(0, "the step was finite in an experiment" if fix.is_patch else "finite, but not a patch")
+        # An export without data has no edits, and no diff to show that any were looked for.
+        may_be_patch = fix.is_patch or fix.diff is None
+        parts.insert(0, "the step was finite in an experiment" if may_be_patch else "finite, but not a patch")
     moves = (("loss", fix.loss_change), ("gradients", fix.gradient_change))
     measured = [(name, change) for name, change in moves if change is not None]
     if measured and fix.reach is not None and not fix.is_harmful and max(change for _, change in measured) < ROUNDING:
