@@ -4,6 +4,7 @@ import numpy
 import pytest
 import torch
 
+from whynan.backend import random_marks
 from whynan.backend.random_state import KeptRandomness, borrowed_state
 
 OWN = torch.Generator()
@@ -32,3 +33,20 @@ def test_a_borrowed_state_repeats_its_draws_and_is_given_back():
         assert torch.rand(()) == expected
 
     assert torch.get_rng_state().equal(now)
+
+
+@pytest.mark.parametrize("bits", [numpy.random.MT19937, numpy.random.PCG64])
+def test_a_mark_gives_the_state_that_the_generators_had_whatever_they_draw_later(bits):
+    dice, earlier, marked = random.Random(0), numpy.random.get_bit_generator(), []
+    draws = [random.random, lambda: random.gauss(0, 1), lambda: random.randbytes(999), lambda: random.seed(3)]
+    draws += [numpy.random.randn, lambda: numpy.random.rand(333), lambda: numpy.random.seed(5)]
+    numpy.random.set_bit_generator(bits(1))
+    try:
+        for _ in range(200):
+            dice.choice(draws)()
+            marked.append((random_marks.mark_all(), random.getstate(), numpy.random.get_state(legacy=False)))
+    finally:
+        numpy.random.set_bit_generator(earlier)
+    for marks, of_python, of_numpy in marked:
+        assert marks.python() == of_python
+        numpy.testing.assert_equal(marks.numpy(), of_numpy)

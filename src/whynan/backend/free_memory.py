@@ -18,7 +18,7 @@ import torch
 
 HOST = torch.device("cpu")
 # Below this, reading the system's counters takes longer than the copy.
-_WORTH_ASKING_BYTES = 4 << 20
+WORTH_ASKING_BYTES = 4 << 20
 _FRESH_SECONDS = 0.1
 _CGROUP_ROOT, _OWN_CGROUPS = "/sys/fs/cgroup", "/proc/self/cgroup"
 # A group's limit, what it uses, and the key of its file cache, which can be given up: cgroup v2, then v1.
@@ -31,7 +31,7 @@ _graphs_captured = 0
 
 def can_spare(size: int, device: torch.device = HOST, share: float = 0.5) -> bool:
     """Whether `size` bytes are at most that share of what is spare there."""
-    return size < _WORTH_ASKING_BYTES or size <= share * spare_bytes(device)
+    return size < WORTH_ASKING_BYTES or size <= share * spare_bytes(device)
 
 
 def spare_bytes(device: torch.device = HOST) -> float:

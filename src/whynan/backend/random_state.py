@@ -155,12 +155,3 @@ def set_data_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[1])
     if state[2] is not None:
         numpy.random.set_state(state[2])
-
-
-# torch's generators, Python's, and NumPy's if it has been used.
-AllRandomStates = tuple[RandomState, Any, Any]
-
-
-def all_random_states() -> AllRandomStates:
-    legacy = numpy.random.get_state(legacy=False) if "numpy.random" in sys.modules else None
-    return random_state(set()), random.getstate(), legacy

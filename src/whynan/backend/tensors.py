@@ -101,8 +101,9 @@ def small_squared_norm(gradients: list[Tensor]) -> list[PendingScalar]:
 
 def _host_squared_norm(tensors: list[Tensor]) -> float:
     total = 0.0
-    small = []
-    for tensor in tensors:
+    are_all_small = max(map(Tensor.numel, tensors)) < _FLATTEN_ELEMENTS
+    small = tensors if are_all_small else []
+    for tensor in () if are_all_small else tensors:
         if tensor.numel() < _FLATTEN_ELEMENTS:
             small.append(tensor)
         elif tensor.is_contiguous():

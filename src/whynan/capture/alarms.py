@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
-from whynan.backend.random_state import AllRandomStates
+from whynan.backend.random_marks import RandomMarks
 from whynan.backend.structures import Slot
 from whynan.capture.snapshots import UpdateSnapshot
 from whynan.capture.symptoms import Symptom
@@ -47,7 +47,7 @@ class Lag(NamedTuple):
 
     # These put its rates, schedulers and scaler back.
     undo: list[Callable[[], object]]
-    random_at_start: AllRandomStates | None
+    random_at_start: RandomMarks | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +17,9 @@ from whynan.backend.structures import rebuild
 from whynan.backend.tensors import write_quietly
 
 Copy = TypeVar("Copy")
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
+# Updates by hand are copied on every step, and these spare loops in Python over all weights.
+_size_of, _layout_of, _place_of = attrgetter("nbytes"), attrgetter("layout"), attrgetter("device", "dtype")
 
 
 def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
@@ -24,13 +28,13 @@ def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
 
 
 def weights_if_room(weights: list[Tensor]) -> WeightsCopy | None:
-    is_possible = bool(weights) and all(type(weight) in _PLAIN and weight.layout is torch.strided for weight in weights)
+    is_possible = _PLAIN.issuperset(map(type, weights)) and set(map(_layout_of, weights)) == {torch.strided}
     return _if_room(weights, False, lambda: WeightsCopy(weights)) if is_possible else None
 
 
 def _if_room(tensors: list[Tensor], to_host: bool, copy: Callable[[], Copy]) -> Copy | None:
     sizes: Counter[torch.device] = Counter()
-    for tensor in tensors:
+    for tensor in tensors if sum(map(_size_of, tensors)) >= free_memory.WORTH_ASKING_BYTES else ():
         sizes[free_memory.HOST if to_host else tensor.device] += tensor.nbytes
     try:
         return copy() if all(free_memory.can_spare(size, device) for device, size in sizes.items()) else None
@@ -69,8 +73,8 @@ class WeightsCopy:
 
     def __init__(self, weights: list[Tensor]) -> None:
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for weight in weights:
-            groups.setdefault((weight.device, weight.dtype), []).append(weight)
+        for place, alike in itertools.groupby(weights, _place_of):
+            groups.setdefault(place, []).extend(alike)
         self._members = [(list(map(id, group)), list(map(Tensor.numel, group))) for group in groups.values()]
         with torch.no_grad():
             # For a single tensor, flattening gives a view.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from whynan.backend.random_state import AllRandomStates
+from whynan.backend.random_marks import RandomMarks
 from whynan.capture import step_counts
 from whynan.capture.alarms import Alarm
 from whynan.capture.batches import BatchPart, Fetch
@@ -40,9 +40,9 @@ def record(watcher: Watcher, alarm: Alarm, frame: FrameType | None) -> dict[str,
     }
 
 
-def _at_first_call(tape: Tape, at_start: AllRandomStates) -> AllRandomStates:
+def _at_first_call(tape: Tape, at_start: RandomMarks) -> RandomMarks:
     first = Entry._make(tape.entries[min(tape.training_calls)]) if tape.training_calls else None
-    return at_start if first is None or first.random is None else (first.random, *at_start[1:])
+    return at_start if first is None or first.random is None else at_start._replace(torch=first.random)
 
 
 def training_batches(tape: Tape) -> list[tuple[Fetch, dict[str, Any]]]:

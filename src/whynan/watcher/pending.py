@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from whynan.backend.random_state import AllRandomStates, all_random_states
+from whynan.backend.random_marks import RandomMarks, mark_all
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
@@ -34,15 +34,15 @@ class PendingUpdate:
         self.last_reading = 0.0
         self.failed_test: FailedOwnTest | None = None
         # As of the last update; or if a pass over a loader has begun or ended since, as of that.
-        self.random_at_start: AllRandomStates | None = None
-        self._random_after_backward: AllRandomStates | None = None
+        self.random_at_start: RandomMarks | None = None
+        self._random_after_backward: RandomMarks | None = None
 
     def note_start(self) -> None:
-        self.random_at_start, self._random_after_backward = self._random_after_backward or all_random_states(), None
+        self.random_at_start, self._random_after_backward = self._random_after_backward or mark_all(), None
 
     def note_backward_before_hand_update(self) -> None:
         """Such an update is heard of only when the next step has begun, and has drawn its batch."""
-        self._random_after_backward = all_random_states()
+        self._random_after_backward = mark_all()
 
     def add_losses(self, losses: list[Loss]) -> None:
         self.losses, self.cleared_losses = self.losses[-_LOSSES_KEPT:] + losses, []

@@ -35,22 +35,26 @@ class ReturnListener:
     def __init__(self, code: CodeType, callback: Callable[[], None]) -> None:
         self._code, self._callback = code, callback
         self._events = 0
-        self.was_called = False
+        self.has_returned = False
         if sys.getprofile() is None and sys.gettrace() is None:
             sys.setprofile(self)
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
         self._events += 1
-        if event == "call" and frame.f_code is self._code:
-            self.was_called = True
-            frame.f_trace = _LastWill(self._callback)
-        if self.was_called or self._events > _MOST_EVENTS:
+        is_called = event == "call" and frame.f_code is self._code
+        if is_called:
+            frame.f_trace = _LastWill(self._returned)
+        if is_called or self._events > _MOST_EVENTS:
             sys.setprofile(None)
+
+    def _returned(self) -> None:
+        self.has_returned = True
+        self._callback()
 
     def stop(self) -> None:
         if sys.getprofile() is self:
             sys.setprofile(None)
 
 
-for _method in (ReturnListener.__call__, _LastWill.__del__):
+for _method in (ReturnListener.__call__, ReturnListener._returned, _LastWill.__del__):
     torch_compat.hide_from_compiler(_method, callees_too=True)

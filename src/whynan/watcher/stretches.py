@@ -182,7 +182,8 @@ class Stretches:
         if (return_listener := self._return_listener) is not None:
             self._return_listener = None
             return_listener.stop()
-            if not return_listener.was_called:
+            # It was not called, or the stretch ends inside it. Listening for it would only cost time.
+            if not return_listener.has_returned:
                 stretch.busiest_function = None
         stretch.carries_gradients |= carries_gradients
         if visit is None:
