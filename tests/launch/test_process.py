@@ -280,3 +280,10 @@ def test_a_training_script_prints_the_same_bits_and_hears_nothing_from_whynan(tr
 def test_a_training_script_has_the_same_standard_error(section, training_runs):
     watched, plain = (run.stderr.split(f"== {section}\n")[1].split("== ")[0] for run in training_runs)
     assert watched == plain
+
+
+def test_a_healthy_run_does_not_load_the_diagnosis(tmp_path):
+    write_script(tmp_path, "import sys, torch; print(*sys.modules)")
+    loaded = set(run_whynan("train.py", cwd=tmp_path, is_real=True).stdout.split())
+    assert "whynan.watcher" in loaded
+    assert not loaded & {"whynan.replay", "whynan.trace", "whynan.kernels", "whynan.fixes", "rich", "jinja2"}

@@ -43,6 +43,7 @@ def qualified_name(op: Any) -> str:
 
 
 foreach_norm: Any = torch._foreach_norm
+foreach_copy: Any = torch._foreach_copy_
 flatten_dense: Callable[[list[torch.Tensor]], torch.Tensor] = _C._nn.flatten_dense_tensors
 
 # Tensors

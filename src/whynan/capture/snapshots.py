@@ -17,9 +17,11 @@ from whynan.backend.structures import rebuild
 from whynan.backend.tensors import write_quietly
 
 Copy = TypeVar("Copy")
+_MAPPED_BYTES = 32 << 20
 _PLAIN = {Tensor, torch.nn.Parameter}
 # Updates by hand are copied on every step, and these spare loops in Python over all weights.
 _size_of, _layout_of, _place_of = attrgetter("nbytes"), attrgetter("layout"), attrgetter("device", "dtype")
+_form_of = attrgetter("device", "dtype", "shape")
 
 
 def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
@@ -27,8 +29,11 @@ def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
     return _if_room(tensors, to_host, lambda: UpdateSnapshot(optimizer, tensors, to_host))
 
 
-def weights_if_room(weights: list[Tensor]) -> WeightsCopy | None:
+def weights_if_room(weights: list[Tensor], spare: WeightsCopy | None = None) -> WeightsCopy | None:
+    """`spare` is a copy that is no longer needed, whose memory is used again if it fits."""
     is_possible = _PLAIN.issuperset(map(type, weights)) and set(map(_layout_of, weights)) == {torch.strided}
+    if is_possible and spare is not None and spare.take_again(weights):
+        return spare
     return _if_room(weights, False, lambda: WeightsCopy(weights)) if is_possible else None
 
 
@@ -76,9 +81,27 @@ class WeightsCopy:
         for place, alike in itertools.groupby(weights, _place_of):
             groups.setdefault(place, []).extend(alike)
         self._members = [(list(map(id, group)), list(map(Tensor.numel, group))) for group in groups.values()]
+        self._forms = list(map(_form_of, weights))
+        self._pieces: list[Tensor] = []
         with torch.no_grad():
             # For a single tensor, flattening gives a view.
             self.values = [torch_compat.flatten_dense(g) if g[1:] else g[0].flatten().clone() for g in groups.values()]
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """A block that is allocated anew on each step fragments the host's heap. A large one is mapped by itself."""
+        return len(self.values) == 1 and self.values[0].is_cpu and self.values[0].nbytes < _MAPPED_BYTES
+
+    def take_again(self, weights: list[Tensor]) -> bool:
+        """Returns whether they are the same weights as before, in the same form."""
+        flat, (keys, sizes) = self.values[0], self._members[0]
+        if list(map(id, weights)) != keys or list(map(_form_of, weights)) != self._forms:
+            return False
+        if not self._pieces:
+            self._pieces = [piece.view(weight.shape) for piece, weight in zip(flat.split(sizes), weights, strict=True)]
+        with torch.inference_mode():
+            torch_compat.foreach_copy(self._pieces, weights)
+        return True
 
     def covers(self, weights: list[Tensor]) -> bool:
         sizes = {key: size for keys, sizes in self._members for key, size in zip(keys, sizes, strict=True)}

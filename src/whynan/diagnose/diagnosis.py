@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from whynan.diagnose.facts import (
     Sighting,
     SpikeEvidence,
 )
+from whynan.diagnose.knowledge import Knowledge
 from whynan.kernels import Judgement
 from whynan.records import Batch, CauseName, Exactness, Pattern, Peak, Phase, Reading, Sample
 from whynan.replay.reproducer import Reproduction
@@ -88,15 +88,6 @@ class Upstream:
     is_unwritten: bool = False
     # Whether training is what made the operand too large or too small.
     ends_at_trained_weight: bool = False
-
-
-class Knowledge(enum.IntEnum):
-    """How much a rank has found. The one that knows most writes the report."""
-
-    NONE = 0
-    # A value that arrived bad, which may be another rank's doing.
-    ARRIVAL = 1
-    BIRTH = 2
 
 
 class Culprits(NamedTuple):

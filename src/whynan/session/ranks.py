@@ -17,7 +17,7 @@ from whynan.backend import engines, torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
-from whynan.diagnose.diagnosis import Knowledge
+from whynan.diagnose.knowledge import Knowledge
 from whynan.support.progress import Progress
 from whynan.watcher.optimizer_notes import OptimizerNotes
 from whynan.watcher.state import Watcher

@@ -21,7 +21,7 @@ from whynan.backend.tensors import is_bad
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.context import autocast_as
 from whynan.describe.symptoms import bare_report
-from whynan.diagnose.diagnosis import Diagnosis, Knowledge
+from whynan.diagnose.knowledge import Knowledge
 from whynan.incident import store
 from whynan.records import Report
 from whynan.report import outline
@@ -37,6 +37,7 @@ from whynan.watcher.capturing import capture_of, clock_of
 from whynan.watcher.state import Watcher
 
 if TYPE_CHECKING:
+    from whynan.diagnose.diagnosis import Diagnosis
     from whynan.session.held_back import HeldBack
 
 MAX_INCIDENTS = 10

@@ -13,7 +13,7 @@ from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar, all_finite, has_storage, read_scalars, squared_norms
 from whynan.backend.torch_compat import storage_id, without_function_modes
 from whynan.capture.alarms import Answer
-from whynan.capture.snapshots import weights_if_room
+from whynan.capture.snapshots import WeightsCopy, weights_if_room
 from whynan.capture.symptoms import BadParameter
 from whynan.errors import Fault
 from whynan.watcher.checks.updates import Updates, loss_alarm
@@ -30,6 +30,7 @@ class HandUpdates:
         # Set when a gradient is non-finite. The script may still clean it, so each write is checked as it happens.
         self.is_wary = False
         self.is_skipping = False
+        self._spare_copy: WeightsCopy | None = None
         self._verdict: tuple[object, bool] = None, False
         self._leaves: tuple[object, dict[int, ref[Tensor]]] = None, {}
 
@@ -141,7 +142,8 @@ class HandUpdates:
         side, tape = self._updates.side, self._watcher.tapes.current
         self.is_wary = self.is_skipping = False
         # The copy that is checked now is the one to go back to after the next update.
-        weights = weights_if_room(tape.written_parameters())
+        earlier, spare, self._spare_copy = tape.weights_before, self._spare_copy, None
+        weights = weights_if_room(tape.written_parameters(), spare)
         alarms = side.alarms(read_scalars([side.pending_norms(written=weights)])[0])
         alarms = [dataclasses.replace(alarm, step=alarm.step - self._watcher.counts.counts_passes) for alarm in alarms]
         answer = Answer.SKIP
@@ -151,4 +153,6 @@ class HandUpdates:
             side.commit(retake=answer.skips_update)
             self._watcher.start_new_tape()
         self._watcher.tapes.current.weights_before = weights if answer is Answer.HARMLESS else None
+        if answer is Answer.HARMLESS and earlier is not None and earlier.is_worth_keeping:
+            self._spare_copy = earlier
         self._watcher.announce_update()
