@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fast_start
 import pytest
+import torch
 
 import whynan
 from whynan.capture.symptoms import BadGradient
@@ -18,6 +19,8 @@ from whynan.watcher.capturing import capture_of
 
 # One thread per process, and ranks that talk on loopback only.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def diagnose(block, **options):

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from harness import needs_torchscript
 from safetensors.torch import save_file
 
 from whynan.arrays.tensor_values import measure, non_finite_mask
@@ -148,6 +149,7 @@ def test_never_runs_pickled_code(inspect, tmp_path, suffix):
     assert not (tmp_path / "ran").exists()
 
 
+@needs_torchscript
 def test_says_why_a_torch_file_is_refused(inspect, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -3,7 +3,7 @@
 import runpy
 
 import pytest
-from harness import reports_in, run_whynan
+from harness import needs_torchscript, reports_in, run_whynan
 
 import whynan
 from scripts import report_of, screen_of, script
@@ -35,6 +35,11 @@ BIRTHS = {
         "@torch.jit.script\ndef spread(x):\n    return (x - x).log()\nfit(1, lambda: spread(model[0].bias).sum())",
         "(x - x).log()", "domain", 0,
     ),
+    "backward from an edge": (
+        "loss = (model[1].weight * 0).abs().sqrt().sum()\nedge = torch.autograd.graph.get_gradient_edge(loss)\n"
+        "del loss\ntorch.autograd.backward([edge], [torch.ones(())])\ntorch.optim.SGD(model.parameters()).step()",
+        "(model[1].weight * 0).abs().sqrt()", "singular-gradient", 0,
+    ),
     "vmap of grad": (
         "slopes = torch.func.vmap(torch.func.grad(lambda x: (x * x).sqrt()))\n"
         "fit(1, lambda: slopes(model[1].bias).sum())",
@@ -54,13 +59,16 @@ BIRTHS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", BIRTHS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_torchscript] * ("scripted" in name)) for name in BIRTHS]
+)
 def test_the_birth_is_found(name, tmp_path):
     program, *expected = BIRTHS[name]
     report = report_of(tmp_path, START + program)
     assert [report.birth.expression, report.cause, report.step] == expected
 
 
+@needs_torchscript
 def test_a_birth_in_a_scripted_module_has_its_own_line(tmp_path):
     report = report_of(
         tmp_path,

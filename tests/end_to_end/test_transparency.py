@@ -15,6 +15,7 @@ import weakref
 import numpy
 import pytest
 import torch
+from harness import needs_torchscript
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -198,8 +199,12 @@ def exported(model, strict):
 @pytest.mark.parametrize(
     "convert",
     [
-        pytest.param(torch.jit.script, id="script"),
-        pytest.param(lambda model: torch.jit.trace(model, torch.randn(6, 4), check_trace=False), id="trace"),
+        pytest.param(lambda model: torch.jit.script(model), id="script", marks=needs_torchscript),
+        pytest.param(
+            lambda model: torch.jit.trace(model, torch.randn(6, 4), check_trace=False),
+            id="trace",
+            marks=needs_torchscript,
+        ),
         pytest.param(torch.fx.symbolic_trace, id="fx"),
         pytest.param(lambda model: exported(model, strict=False), id="export"),
         pytest.param(lambda model: exported(model, strict=True), id="strict-export"),
@@ -216,6 +221,7 @@ def test_a_trained_model_converts_and_trains_on(convert):
     assert_unchanged(program)
 
 
+@needs_torchscript
 def test_tracing_a_function_records_none_of_the_watchers_operators():
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -232,6 +238,7 @@ def test_tracing_a_function_records_none_of_the_watchers_operators():
     assert_unchanged(program)
 
 
+@needs_torchscript
 def test_a_scripted_function_is_unchanged():
     def swish(x):
         return x * functional.gelu(x)
@@ -854,6 +861,7 @@ def test_torch_is_as_before_once_the_block_ends(ending):
     assert [key for key in after.keys() - before.keys() if isinstance(key[0], type)] == []
 
 
+@needs_torchscript
 def test_transforms_and_scripted_functions_still_compile_whole_and_trace():
     def program():
         torch.compiler.reset()

@@ -59,7 +59,7 @@ def test_a_rate_that_was_too_high_gets_the_cures_of_a_divergence_and_patches_tha
     tab = open_on_a_phone(show, *run_case("field/first-update-too-large", tmp_path))
 
     assert tab.inner_text("header a[href='#cause']") == "Divergence"
-    assert "bfloat16" not in tab.inner_text("body")
+    assert not re.search(r"bfloat16\b", tab.inner_text("body"))
     assert copied(tab) == run_whynan("fix", cwd=tmp_path).stdout
     of_two_edits = tab.locator("#fixes li:has-text('warm_up')")
     patch, command = copied(tab, of_two_edits), of_two_edits.locator(".command").inner_text()

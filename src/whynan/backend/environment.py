@@ -140,7 +140,8 @@ def _torch_probes(torch: Any) -> Probes:
 def _cuda_probes(torch: Any) -> Probes:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     probes: Probes = {
-        "cudnn": lambda: cudnn.version(),
+        # Asking loads the library, and the process aborts if memory does not allow that.
+        "cudnn": lambda: cudnn.version() if torch.cuda.is_initialized() else None,
         **_driver_probes(),
         "cudnn_enabled": lambda: cudnn.enabled,
         "cudnn_benchmark": lambda: cudnn.benchmark,

@@ -47,7 +47,11 @@ TABLE = (
         _foreach_norm _foreach_copy_ Tensor._version Tensor._base Tensor._values Tensor._indices
         Tensor._post_accumulate_grad_hooks UntypedStorage._cdata _tensor _ops _functorch jit._script""",
     ),
-    NeededNames("the tape", "torch/autograd/*.py", "_engine_run_backward _SingleLevelFunction _forward_cls"),
+    NeededNames(
+        "the tape",
+        "torch/autograd/*.py",
+        "_engine_run_backward _get_grad_fn_or_grad_acc _SingleLevelFunction _forward_cls",
+    ),
     NeededNames(
         "the tape", "torch/autograd/profiler.py", "_record_function_enter_new _record_function_exit _RecordFunction"
     ),

@@ -35,6 +35,9 @@ class RandomMarks(NamedTuple):
     python: Mark
     numpy: Mark | None
 
+    def states(self) -> tuple[RandomState, Any, Any]:
+        return self.torch, self.python(), None if self.numpy is None else self.numpy()
+
 
 def mark_all() -> RandomMarks:
     has_numpy = "numpy.random" in sys.modules

@@ -247,6 +247,8 @@ current_node: Callable[[], Any] = _C._current_autograd_node
 # Behind both `backward` and `grad`, on whichever thread calls them.
 ENGINE_ENTRY = "_engine_run_backward"
 RUN_BACKWARD = torch.autograd, ENGINE_ENTRY
+# Behind `get_gradient_edge`, which its users import by name.
+NODE_OF_EDGE = torch.autograd.graph, "_get_grad_fn_or_grad_acc"
 native_apply = _C._FunctionBase.__dict__["apply"]
 # The class whose `apply` to hook. Up to torch 2.13 `Function.apply` is Python and calls its base's, so a hook on the
 # base also catches aliases taken earlier. From 2.14 it is the native method itself, and such aliases bypass any hook.

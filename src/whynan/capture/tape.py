@@ -8,7 +8,8 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -97,6 +98,8 @@ class Tape:
     # An alarm refers to it, so its inputs have to stay. In a rerun they stay whatever they cost.
     is_evidence = keeps_everything = False
     loss_scale: PendingScalar | None = None
+    # The slots of the results whose `GradientEdge` was taken, by autograd node and output.
+    edges: Mapping[tuple[int, int], Slot] = MappingProxyType({})
     compiled_calls: frozenset[int] = frozenset()
     # The ids of tensors that were copied because their memory is not torch's. The next tape has to look again.
     foreign: tuple[int, ...] = ()

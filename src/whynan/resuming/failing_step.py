@@ -30,8 +30,10 @@ def record(watcher: Watcher, alarm: Alarm, frame: FrameType | None) -> dict[str,
     at_start = watcher.pending.random_at_start if alarm.lag is None else alarm.lag.random_at_start
     loop = _counting_loop(frame, tape)
     return {
-        "random": {} if at_start is None else loadable.of_random_states(at_start),
-        "random at model": {} if at_start is None else loadable.of_random_states(_at_first_call(tape, at_start)),
+        "random": {} if at_start is None else loadable.of_random_states(at_start.states()),
+        "random at model": {}
+        if at_start is None
+        else loadable.of_random_states(_at_first_call(tape, at_start).states()),
         "batches": [_of_batch(watcher, *pair) for pair in training_batches(tape)],
         "counters": {
             name: table[key] - (ahead and not key.endswith("epoch")) for name, _, table, key in counters(frame)

@@ -10,8 +10,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from whynan.backend.random_marks import RandomMarks
-
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
@@ -39,12 +37,12 @@ def loadable(value: Any) -> Any:
     return table
 
 
-def of_random_states(states: RandomMarks) -> dict[str, Any]:
-    """Each is what its library's own function to set the state takes."""
+def of_random_states(states: tuple[Any, ...]) -> dict[str, Any]:
+    """Given those of torch, Python and NumPy. Each is what its library's own function to set the state takes."""
     of_torch, python, legacy = states
     by_device = of_torch if isinstance(of_torch, dict) else {torch.device("cpu"): of_torch}
-    found = {"torch": by_device[torch.device("cpu")], "python": python()}
-    found |= {"numpy": _of_arrays(legacy())} if legacy is not None else {}
+    found = {"torch": by_device[torch.device("cpu")], "python": python}
+    found |= {"numpy": _of_arrays(legacy)} if legacy is not None else {}
     return found | {str(device): state for device, state in by_device.items() if device.type != "cpu"}
 
 

@@ -138,6 +138,9 @@ def _descend(trace: Trace, branches: list[_Branch], taint: Taint | None) -> Chai
         causes = _causes(trace, point, number, taint)
         if isinstance(causes, str):
             op.pinned = True
+            if causes == "literal" and math.isnan(number) and op.name in ("fill", "masked_fill") and op.traits.written:
+                # What `x[index] = nan` has become in newer releases of torch. Older ones make a tensor of the number.
+                return Chain(links, "leaf", (point.value, point.element), number)
             return Chain(links, causes, None, _literal_behind(point, number) if causes == "literal" else number)
         op.pinned |= math.isnan(number) and not math.isnan(causes[0].number)
         branches += [(links, cause) for cause in reversed(causes[1:])]

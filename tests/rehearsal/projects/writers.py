@@ -110,3 +110,5 @@ def with_arrow(folder, number):
 
 
 WRITERS = {name.removeprefix("with_"): writer for name, writer in dict(globals()).items() if name.startswith("with_")}
+if not hasattr(torch.jit, "script"):
+    del WRITERS["torchscript"]

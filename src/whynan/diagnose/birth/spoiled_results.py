@@ -26,7 +26,7 @@ _GAP_HANDLERS = ("dropna", "fillna", "masked_invalid", "fix_invalid")
 
 
 def is_fault(capture: Capture, symptom: BadOutput, trace: Trace, chain: Chain) -> bool:
-    is_gap = chain.end == "leaf" and math.isnan(chain.number) and _is_data(capture, chain)
+    is_gap = math.isnan(chain.number) and _is_data(capture, chain)
     if chain.end != "computed" and capture.alarm.tape.carries_gaps:
         return False
     if is_gap and (symptom.is_tested or _leaves_gaps_out(symptom)):
@@ -67,7 +67,9 @@ def _is_expected(symptom: BadOutput, chain: Chain) -> bool:
 
 
 def _is_data(capture: Capture, chain: Chain) -> bool:
-    return chain.leaf is not None and leaf_tensors.owner_of(capture, chain.leaf[0]) is None
+    if chain.end == "literal":
+        return chain.links[-1].point.op.where.module is None  # The script marks a gap itself.
+    return chain.end == "leaf" and chain.leaf is not None and leaf_tensors.owner_of(capture, chain.leaf[0]) is None
 
 
 def _leaves_a_model(trace: Trace, chain: Chain) -> bool:

@@ -77,7 +77,7 @@ def _layout_change(field: BatchField, past: FieldHistory) -> Iterator[Difference
     counts = {(tuple(shape), dtype_name(dtype)): count for (shape, dtype), count in past.layouts.items()}
     own = counts.pop((field.shape, field.dtype), 0)
     healthy = sum(counts.values())
-    if own != 1 or len(counts) != 1 or healthy != past.count - 1:
+    if own != 1 or healthy < 2 or len(counts) != 1 or healthy != past.count - 1:
         return
     shape, dtype = next(iter(counts))
     now, then = (field.dtype, dtype) if shape == field.shape else (field.shape, shape)

@@ -48,12 +48,35 @@ class GradientHooks:
             patches.wrap(torch.nn.utils, name, partial(self._listing_hook, first=first, before=before))
         for name, hear in (("scale", self._scale), ("unscale_", self._unscale), ("update", None)):
             wrap_scalers(self.watcher, patches, name, partial(paused_hook, self.watcher, before=hear))
+        patches.wrap(*torch_compat.NODE_OF_EDGE, lambda original: noting_hook(self.watcher, original, self._edge_taken))
         patches.wrap(*torch_compat.RUN_BACKWARD, lambda original: noting_hook(self.watcher, original, self._backward))
 
-    def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-        """This hears of a backward pass that the mode does not: one in an untaped stretch, or on another thread."""
+    def _edge_taken(self, args: tuple[Any, ...], kwargs: dict[str, Any], node: Any) -> None:
+        """A pipeline lets go of a stage's output, and later starts backward from its place in the graph."""
+        tape = self.watcher.tapes.current
+        tensor: Any = args[0] if args else kwargs["t"]
+        known = tape.known.get(id(tensor))
+        if known is not None and known[0]() is tensor and known[1] is not None and self.watcher.listener.is_listening:
+            tape.edges = {**tape.edges, (torch_compat.node_number(node), tensor.output_nr): known[1]}
+
+    def _backward_from_edges(self, edges: Any, gradients: Any) -> None:
         watcher = self.watcher
-        if watcher.listener.is_untaped and watcher.listener.listening == get_ident():
+        places = [(torch_compat.node_number(edge.node), edge.output_nr) for edge in edges]
+        if all(place in watcher.tapes.current.edges for place in places):
+            roots = [watcher.tapes.current.edges[place] for place in places]
+            finish = self.special.hear(
+                calls.BACKWARD, torch.autograd.backward, (roots, gradients), {}, sys._getframe(1)
+            )
+            if callable(finish):
+                finish(None)
+
+    def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+        """For a pass that the mode does not hear: in an untaped stretch, from no tensor, or on another thread."""
+        watcher = self.watcher
+        if watcher.tapes.current.edges and watcher.listener.is_listening and not watcher.listener.is_untaped:
+            if kwargs.get("accumulate_grad") and not tensors_in(args[0]):
+                self._backward_from_edges(*args[:2])
+        elif watcher.listener.is_untaped and watcher.listener.listening == get_ident():
             depth = watcher.listener.pause()
             watcher.stretches.end(carries_gradients=True)
             if kwargs.get("accumulate_grad"):
