@@ -56,8 +56,9 @@ class GradientHooks:
         tape = self.watcher.tapes.current
         tensor: Any = args[0] if args else kwargs["t"]
         known = tape.known.get(id(tensor))
+        output = tensor.output_nr
         if known is not None and known[0]() is tensor and known[1] is not None and self.watcher.listener.is_listening:
-            tape.edges = {**tape.edges, (torch_compat.node_number(node), tensor.output_nr): known[1]}
+            tape.edges = {**tape.edges, (torch_compat.node_number(node), output): known[1]}
 
     def _backward_from_edges(self, edges: Any, gradients: Any) -> None:
         watcher = self.watcher
