@@ -103,7 +103,7 @@ class LightningState(FrameworkState):
 
     def save(self, path: Path) -> None:
         loop = self.owner.fit_loop.epoch_loop
-        batches, updates = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer
+        batches, updates = loop.batch_progress, _automatic_loop(loop).optim_progress.optimizer
         # Its counters say that a step has begun, and the gradients that it has gathered for that are not saved.
         gathered = batches.current.completed % self.owner.accumulate_grad_batches
         with contextlib.ExitStack() as undo:
@@ -125,7 +125,7 @@ class LightningState(FrameworkState):
     @contextlib.contextmanager
     def one_update_back(self) -> Iterator[None]:
         loop, size = self.owner.fit_loop.epoch_loop, self.owner.accumulate_grad_batches
-        updates = loop.automatic_optimization.optim_progress.optimizer.step
+        updates = _automatic_loop(loop).optim_progress.optimizer.step
         with contextlib.ExitStack() as undo:
             undo.enter_context(_changed(loop, {"_batches_that_stepped": loop._batches_that_stepped - 1}))
             for progress, back in ((loop.batch_progress, size), (updates, 1)):
@@ -136,8 +136,17 @@ class LightningState(FrameworkState):
 
     def count_on_from(self, updates: int) -> None:
         loop = self.owner.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = updates - 1
-        loop.manual_optimization.optim_step_progress.total.completed = updates - 1
+        _automatic_loop(loop).optim_progress.optimizer.step.total.completed = updates - 1
+        _manual_loop(loop).optim_step_progress.total.completed = updates - 1
+
+
+def _automatic_loop(epoch_loop: Any) -> Any:
+    """Lightning 1 keeps its two loops one level further down."""
+    return getattr(epoch_loop, "automatic_optimization", None) or epoch_loop.batch_loop.optimizer_loop
+
+
+def _manual_loop(epoch_loop: Any) -> Any:
+    return getattr(epoch_loop, "manual_optimization", None) or epoch_loop.batch_loop.manual_loop
 
 
 class AccelerateState(FrameworkState):
