@@ -11,7 +11,7 @@ from typing import NamedTuple
 from whynan import config
 from whynan.channel import rerun_file
 from whynan.commands.fix.judging import Baseline, reach_of
-from whynan.commands.fix.run import Checker
+from whynan.commands.fix.run import CheckedRun, Checker
 from whynan.commands.fix.search import Healed, Healer, candidates, matching_readings
 from whynan.errors import UsageError
 from whynan.incident import store
@@ -143,7 +143,12 @@ def _checked(
     if not fixes:
         _say_why_not(report, "there is no patch, so nothing was changed.", request, named)
         return None
-    baseline = Baseline(report, run)
+
+    def run_again(last_step: int) -> CheckedRun:
+        say("  a step before the fault had another loss. To see whether the patch caused that, the job runs without it")
+        return checker.run(unchanged, last_step, 0)
+
+    baseline = Baseline(report, run, run_again)
     healer = Healer(checker, baseline, unchanged, steps, fix_seconds)
     healed = healer.heal(report, fixes)
     if healer.own_failure:

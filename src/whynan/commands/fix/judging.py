@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Callable
 
 from whynan.commands.fix.run import CheckedRun
 from whynan.records import Fix, Reading, Report
@@ -16,13 +17,15 @@ _MORE_EXACT = 0.05
 # Training amplifies rounding, but gradually. A difference may be this many times the largest before it.
 _DRIFT = 30.0
 _RECENT_STEPS = 50
+_STEPS_PAST_A_DEPARTURE = 20
 _REACHES = ("nothing", "rounding", "training")
 
 
 class Baseline:
     """The job without a patch, as far as its fault."""
 
-    def __init__(self, report: Report, run: CheckedRun) -> None:
+    def __init__(self, report: Report, run: CheckedRun, run_again: Callable[[int], CheckedRun]) -> None:
+        """`run_again` runs the job without a patch once more, up to a step."""
         assert run.fault is not None
         self.fault = run.fault
         self.run, self.failing_step = run, run.fault.symptom.step
@@ -35,10 +38,12 @@ class Baseline:
         # After a jump, the job's first steps say nothing of what is usual at its fault.
         self._before_jump = [each for each in report.history if each.step < report.step] if run.has_jumped else []
         recorded = {reading.step: reading.loss for reading in report.history}
-        pairs = ((recorded.get(r.step), r.loss) for readings in self._healthy for r in readings)
-        # If it goes another way each time, two runs cannot be compared step by step. One that resumes has no twin.
-        is_resumed = self.failing_step != report.symptom.step
-        self.is_repeatable = is_resumed or not any(_differ(old, new, _MORE_EXACT) for old, new in pairs)
+        pairs = [(recorded[r.step], r.loss) for readings in self._healthy for r in readings if r.step in recorded]
+        # To differ from the failed run proves nothing: this one may have resumed from a checkpoint of that one's.
+        self._has_twin = bool(pairs) and not any(_differ(old, new, _MORE_EXACT) for old, new in pairs)
+        self._run_again = run_again
+        # If it goes another way each time, two runs cannot be compared step by step.
+        self.is_repeatable = True
 
     @property
     def healthy_steps(self) -> int:
@@ -55,17 +60,31 @@ class Baseline:
                 complaint = complaint or (loss_range.relapse(patched) if self._has_diverged else "")
             else:
                 usual = _allowing(Usual.of(r.loss for r in recent[-_RECENT_STEPS:]), fixes[0])
-                complaint = self._departure(healthy, patched, reach) or loss_range.complaint(
+                complaint = self._change_to_healthy_steps(at, healthy, patched, reach) or loss_range.complaint(
                     patched[len(healthy) :], usual
                 )
             if complaint:
                 return complaint
         return ""
 
-    def _departure(self, healthy: list[Reading], patched: list[Reading], reach: str) -> str:
+    def _change_to_healthy_steps(self, at: int, healthy: list[Reading], patched: list[Reading], reach: str) -> str:
+        """The patch is blamed only if the job gives the same losses twice without it."""
+        if (departure := self._departure(healthy, patched, reach)) is None:
+            return ""
+        old, new = departure
+        if not self._has_twin:
+            twins = list(self._run_again(old.step + _STEPS_PAST_A_DEPARTURE).readings.values())
+            self.is_repeatable = self._departure(healthy, twins[at] if at < len(twins) else [], reach) is None
+            if not self.is_repeatable:
+                return ""
+            self._has_twin = True
+        step = outline.iteration_at(self.fault, old.step)
+        return f"it changes a healthy step: the loss of step {step} goes from {old.loss:.6g} to {new.loss:.6g}"
+
+    def _departure(self, healthy: list[Reading], patched: list[Reading], reach: str) -> tuple[Reading, Reading] | None:
         sizes = [abs(reading.loss) for reading in healthy if reading.loss is not None and math.isfinite(reading.loss)]
         if not (sizes and self.is_repeatable):
-            return ""
+            return None
         rounding = _MORE_EXACT if reach == "rounding" else ROUNDING_IN_HALF if self._is_in_half else ROUNDING
         typical, largest = statistics.median(sizes), 0.0
         for old, new in zip(healthy, patched, strict=False):
@@ -73,11 +92,9 @@ class Baseline:
                 continue
             share = abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss))
             if not share <= max(rounding, _DRIFT * largest):
-                change = f"from {old.loss:.6g} to {new.loss:.6g}"
-                step = outline.iteration_at(self.fault, old.step)
-                return f"it changes a healthy step: the loss of step {step} goes {change}"
+                return old, new
             largest = max(largest, share)
-        return ""
+        return None
 
 
 def reach_of(fixes: tuple[Fix, ...]) -> str:
