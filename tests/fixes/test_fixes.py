@@ -35,7 +35,7 @@ for (x,) in DataLoader(dataset, batch_size=4):
     optimizer.step()
 """
 LOSSES = {
-    "(y / x.sum(1, keepdim=True)).mean()": "y / x.sum(1, keepdim=True).masked_fill(x.sum(1, keepdim=True) == 0, 1)",
+    "(y / x.sum(1, keepdim=True)).mean()": "y / divisor.masked_fill(divisor == 0, 1)",
     "(1 / x).mean() * y.mean()": "1 / x.masked_fill(x == 0, 1)",
     "(y * torch.log(x)).mean()": "torch.log(x.clamp(min=1e-8))",
     "y.square().sum(1).sqrt().mean()": "torch.linalg.vector_norm(y, 2, 1)",

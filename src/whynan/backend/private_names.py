@@ -73,6 +73,7 @@ TABLE = (
         _num_workers _rcvd_idx _send_idx _in_order""",
     ),
     NeededNames("data loaders", "torch/utils/data/_utils/fetch.py", "_MapDatasetFetcher"),
+    NeededNames("data loaders", "torch/_utils.py", "ExceptionWrapper reraise"),
     NeededNames(
         "a replay",
         "",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
 import operator
 import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FrameType
+from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any, TypeVar
 
 import torch
@@ -438,6 +439,7 @@ WRAPPER_CHILDREN = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "_FabricModule": "_forward_module",
+    "_LightningModuleWrapperBase": "_forward_module",
 }
 
 # Data loaders
@@ -445,6 +447,7 @@ WRAPPER_CHILDREN = {
 LoaderIterator = dataloader._BaseDataLoaderIter
 WorkerLoaderIterator = dataloader._MultiProcessingDataLoaderIter
 MapFetcher = fetch._MapDatasetFetcher
+ErrorCarrier = torch._utils.ExceptionWrapper
 NEXT_INDEX = "_next_index"
 
 
@@ -579,10 +582,18 @@ def call_backend_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
-def items_being_collated(frame: FrameType) -> list[Any] | None:
-    """In the frame of a DataLoader's fetcher."""
+def items_being_collated(traceback: TracebackType) -> list[Any] | None:
+    """At the frame of a DataLoader's fetcher, if it had got as far as the collate function."""
+    frame = traceback.tb_frame
     is_fetcher = frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch"
-    return frame.f_locals.get("data") if is_fetcher else None
+    is_collating = is_fetcher and "collate_fn" in linecache.getline(frame.f_code.co_filename, traceback.tb_lineno)
+    return frame.f_locals.get("data") if is_collating else None
+
+
+def error_being_reraised(frame: FrameType) -> Any:
+    """The `ErrorCarrier` from a worker, in the frame that raises its error in the trainer."""
+    carrier = frame.f_locals.get("self") if frame.f_code.co_name == "reraise" else None
+    return carrier if isinstance(carrier, ErrorCarrier) else None
 
 
 def own_rank() -> int:

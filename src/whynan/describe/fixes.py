@@ -32,6 +32,8 @@ PHRASES: dict[PhraseKind, str] = {
     "finite mask": "the masked entries become finite",
     "without term": "the model trains without it",
     "all needed": "each birth lay behind the one before, so all are needed",
+    "one behind another": "each birth lay behind the one before",
+    "zero quotient": "the term is 0 where its divisor is",
     "log-probabilities": "use `{function}` at {file}:{line}, and drop the log",
     "leave out term": "leave out the term `{code}`",
     "earlier cast": "it has to act on the cast, which came before this step",

@@ -140,7 +140,9 @@ def _operand_names(blame: Blame) -> dict[int, str]:
 
 def _ragged(ragged: RaggedItems) -> str:
     def has(position: int) -> str:
-        return f"item {ragged.items[position]} has {shape_or_absence(ragged.shapes[position])}"
+        name = ragged.names[position] if ragged.names else None
+        item = f"item {ragged.items[position]}" + (f" (`{name}`)" if name else "")
+        return f"{item} has {shape_or_absence(ragged.shapes[position])}"
 
     usual = min(set(range(len(ragged.items))) - set(ragged.odd_positions))
     others = ", ".join(f"`{other}`" for other in ragged.other_fields[:3])

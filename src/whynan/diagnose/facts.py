@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -229,3 +230,5 @@ class RaggedItems(NamedTuple):
     shapes: list[tuple[int, ...] | None]
     odd_positions: list[int]
     other_fields: list[str]
+    # By position, as their owner knows them.
+    names: Sequence[str | None] = ()

@@ -36,6 +36,8 @@ def next_birth(diagnosis: Diagnosis, change: Change, failure: TrialResult, deadl
         chain = slicing.follow(again.trace, *again.symptom)
         blame = births.blame(capture, again.trace, chain)
         mask = explaining.masking_op(again.trace, chain)
+    except TimeoutError:
+        return None
     except Exception as error:
         # The trial's own verdict stands without this.
         note_swallowed()

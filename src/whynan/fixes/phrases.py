@@ -18,7 +18,8 @@ PhraseKind = Literal[
     "change flag", "add flag", "drop flag", "and so on", "changes healthy", "mistake upstream", "mistake upstream from",
     "far outside", "earlier state", "lost values", "mend data", "invented values", "other readers", "one element",
     "negative rate", "climbs", "own clipping", "lower rate by", "in dtype", "is target", "infinite datum", "any nan",
-    "source not found", "other value", "computed from it", "multiplies rate", "decay",
+    "source not found", "other value", "computed from it", "multiplies rate", "decay", "zero quotient",
+    "one behind another",
 ]  # fmt: skip
 
 

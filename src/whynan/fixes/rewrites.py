@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
+import itertools
+import re
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -16,6 +19,10 @@ from whynan.support.sites import Site
 
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
 _DRAWS = ("bernoulli", "multinomial")
+# An operand of up to this many characters is easier to read twice than under a new name.
+_SHORT = 16
+# Their parts may not run, may run often or later, or may bind a name that the divisor reads.
+_NOT_RUN_ONCE = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast.Yield)
 _SYMBOLS = {
     "add": "+",
     "sub": "-",
@@ -48,14 +55,25 @@ class Rewrite:
             return not isinstance(self.call.node, ast.AugAssign)
         if self.operand >= len(self.call.operands) or is_literal(self.call.operands[self.operand]):
             return False
-        if not can_fill(self.template, self.call.operands[self.operand]):
+        if not can_fill(self.template, self.call.operands[self.operand]) and self._line_for_divisor is None:
             return False
         # The call would write to a copy, so that the script loses the operation and not only its NaN.
         writes_to_it = self.operand == 0 and is_in_place(self.call.node)
         return not writes_to_it or _is_temporary(self.call.operands[0], self.script.site)
 
+    @functools.cached_property
+    def _line_for_divisor(self) -> ast.stmt | None:
+        """The statement above which a divisor gets a name, if the template would otherwise repeat a long one."""
+        if self.call.name != "div" or self.operand != 1 or self.template.count("{0}") < 2:
+            return None
+        divisor = self.call.operands[1]
+        is_computed = any(isinstance(node, ast.Call | ast.BinOp) for node in ast.walk(divisor))
+        is_short = len(self.script.text_of(divisor)) <= _SHORT and can_fill(self.template, divisor)
+        return _statement_led_by(self.script, divisor) if is_computed and not is_short else None
+
     def edits(self) -> list[Edit]:
         script, node = self.script, self.call.node
+        naming = []
         if self.only_operand:
             kept = self.call.operands[self.operand or 0]
             is_bare_term = isinstance(kept, ast.BinOp) and isinstance(node, ast.BinOp)
@@ -76,15 +94,20 @@ class Rewrite:
             # Only a name or a place can stand on the left.
             left, right = filled(script, self.template, node.target), filled(script, "{0}", node.value)
             new = f"{script.text_of(node.target)} = {left} {_SYMBOLS[self.call.name]} {right}"
+        elif self._line_for_divisor is not None:
+            divisor, name = self.call.operands[1], _unused_name(script, "divisor")
+            naming.append(script.before(self._line_for_divisor, f"{name} = {script.text_of(divisor)}"))
+            new = self._with_wrapped(divisor, name)
         else:
             new = self._with_wrapped(self.call.operands[self.operand])
-        return [script.replace_expression(node, new) if isinstance(node, ast.expr) else script.replace(node, new)]
+        edit = script.replace_expression(node, new) if isinstance(node, ast.expr) else script.replace(node, new)
+        return [edit, *naming]
 
-    def _with_wrapped(self, operand: ast.expr) -> str:
+    def _with_wrapped(self, operand: ast.expr, name: str | None = None) -> str:
         before, _, after = self.script.with_parts(self.call.node, [(operand, "\0")]).partition("\0")
         if isinstance(self.call.node, ast.BinOp) and before.endswith("(") and after.startswith(")"):
             before, after = before[:-1], after[1:]  # The template brings its own.
-        return before + filled(self.script, self.template, operand) + after
+        return before + filled(self.script, self.template, name or operand) + after
 
 
 def filled(script: UserFile, template: str, operand: ast.AST | str, *rest: str) -> str:
@@ -96,9 +119,45 @@ def filled(script: UserFile, template: str, operand: ast.AST | str, *rest: str) 
 
 def can_fill(template: str, operand: ast.expr) -> bool:
     """A template that names its operand twice computes it twice, which is safe only for a tensor's plain methods."""
-    names = (callee(node) for node in ast.walk(operand) if isinstance(node, ast.Call))
-    is_plain = all(hasattr(Tensor, name) and name not in _DRAWS and not name.endswith("_") for name in names)
+    is_plain = all(_is_plain(node) for node in ast.walk(operand) if isinstance(node, ast.Call))
     return is_plain or template.count("{0}") < 2
+
+
+def _is_plain(call: ast.Call) -> bool:
+    name = callee(call)
+    return hasattr(Tensor, name) and name not in _DRAWS and not name.endswith("_")
+
+
+def _statement_led_by(script: UserFile, divisor: ast.expr) -> ast.stmt | None:
+    """The divisor's statement, if it does the same with the divisor computed on the line above."""
+    statements = (node for node in script.nodes if isinstance(node, ast.Assign | ast.AugAssign | ast.Return | ast.Expr))
+    on_its_line = (node for node in statements if node.lineno <= divisor.lineno <= (node.end_lineno or 0))
+    statement = next((node for node in on_its_line if divisor in ast.walk(node)), None)
+    if statement is None or divisor.lineno != divisor.end_lineno or not script.has_own_lines(statement):
+        return None
+    parts = list(ast.walk(statement))
+    # The guard of a second division would pick the same name.
+    divisions = [part for part in parts if isinstance(part, ast.Div) or _is_call_of(part, ("div", "divide"))]
+    if len(divisions) > 1 or any(isinstance(part, _NOT_RUN_ONCE) for part in parts):
+        return None
+    calls = [part for part in parts if isinstance(part, ast.Call)]
+    end = (divisor.lineno, divisor.col_offset)
+    earlier = [call for call in calls if (call.end_lineno or 0, call.end_col_offset or 0) <= end]
+    # A divisor that is no plain method may change what is read before it, such as an attribute.
+    reads = [part for part in parts if isinstance(part, ast.Attribute | ast.Subscript)]
+    has_read = any((part.end_lineno or 0, part.end_col_offset or 0) <= end for part in reads)
+    is_independent = all(map(_is_plain, earlier)) and (can_fill("{0}{0}", divisor) or not has_read)
+    return statement if is_independent else None
+
+
+def _is_call_of(node: ast.AST, names: tuple[str, ...]) -> bool:
+    return isinstance(node, ast.Call) and callee(node).removesuffix("_") in names
+
+
+def _unused_name(script: UserFile, stem: str) -> str:
+    words = set(re.findall(r"\w+", script.text))
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in words)
 
 
 def _is_temporary(node: ast.expr, site: Site) -> bool:

@@ -25,8 +25,9 @@ from whynan.source.places import place_of
 from whynan.source.settings.project import Project
 from whynan.support.loss_range import ROUNDING, ROUNDING_IN_HALF, Usual
 from whynan.support.own_errors import note_swallowed
+from whynan.support.sites import Site
 
-_MOST_GUARDS = 4
+_MOST_GUARDS = 6
 # A guard that leaves the loss this many times the largest healthy one ranks below the other fixes.
 _HIGH = 2.0
 # If more of the data than this fails, its case is not a degenerate one.
@@ -56,6 +57,9 @@ class FixSearch:
         self._proposed = 0
         # Several proposals may rest on one experiment.
         self._outcomes: list[tuple[Change, TrialResult]] = []
+        # Later births that no guard got past, which every other guard before them would only lead to again.
+        self._dead_ends: set[Site | None] = set()
+        self._harmful_trials = 0
         # Of the proposers that raised.
         self.errors: list[Exception] = []
 
@@ -77,11 +81,20 @@ class FixSearch:
         self._progress.begin(f"trying fix {self._proposed}")
         key = proposal.family or self._proposed
         rival = self._best.get(key)
-        if rival is not None and _is_sound(rival.fix):
+        if rival is not None and self._is_good(rival):
             return
         tried = self._with_further_guards(proposal)
-        if rival is None or _tier(tried.fix) < _tier(rival.fix):
+        if tried.proposal.parts and _is_sound(tried.fix):
+            tried = self._without_needless_guards(tried)
+        if rival is None or _tier(tried.fix) < _tier(rival.fix) or self._is_good(tried):
             self._best[key] = tried
+
+    def _is_good(self, tried: _Tried) -> bool:
+        return _is_sound(tried.fix) and not self._leaves_loss_high(tried)
+
+    def _leaves_loss_high(self, tried: _Tried) -> bool:
+        usual = None if tried.proposal.effect == "cures" else self._usual_loss
+        return tried.fix.loss is not None and usual is not None and tried.fix.loss > _HIGH * usual.largest
 
     def _compared(self, found: list[_Tried]) -> Iterator[_Tried]:
         """With nothing healthy to judge by, a guard is judged by the patch that gives the smallest loss."""
@@ -112,16 +125,19 @@ class FixSearch:
             return (0,)
         if not (is_open and fix.is_patch):
             return 2, _tier(fix), proposal.effect == "hides"
-        usual = None if proposal.effect == "cures" else self._usual_loss
-        is_high = fix.loss is not None and usual is not None and fix.loss > _HIGH * usual.largest
+        is_high = self._leaves_loss_high(tried)
         evidence = 0 if fix.verified else 1 if fix.helped else 2
         size = -1 if proposal.is_switch else _changed_characters(fix)
         return 1, is_high, proposal.effect == "hides", evidence, proposal.effect != "cures", size
 
+    @property
+    def _is_out_of_time(self) -> bool:
+        return self._progress.is_hurried or time.monotonic() > self._deadline
+
     def _trial(self, change: Change) -> TrialResult:
         if not self._diagnosis.can_replay_alone:
             return TrialResult("not alone" if self._diagnosis.chain is not None else "no replay")
-        if self._progress.is_hurried or time.monotonic() > self._deadline:
+        if self._is_out_of_time:
             return TrialResult("out of time")
         if change.leave_out is not None:
             return self._healthy.on_other_samples
@@ -143,13 +159,14 @@ class FixSearch:
         past = Usual.of(reading.grad_norm for reading in self._diagnosis.details.readings)
         return past or Usual.of([self._healthy.on_other_samples.gradient_norm])
 
-    def _with_further_guards(self, proposal: Proposal, guards_left: int = _MOST_GUARDS) -> _Tried:
+    def _with_further_guards(self, proposal: Proposal) -> _Tried:
         """If the change only moves the birth, say where to, and see whether a guard there as well is enough."""
         change = Change(interceptions=proposal.running) if proposal.running else proposal.experiment
         if change is None:
             return _Tried(proposal, proposal.untried())
         outcome = self._trial(change)
         found = self._judged(proposal, outcome)
+        self._harmful_trials += found.fix.is_harmful
         if outcome.outcome != "no help" or outcome.kind == "edit raised" or self._diagnosis.spike is not None:
             return _Tried(proposal, found)
         later = next_birth(self._diagnosis, change, outcome, self._deadline)
@@ -157,16 +174,43 @@ class FixSearch:
             return _Tried(proposal, proposal.untried().remarking(phrase("spoiled before")))
         if later is None or not is_another_birth(self._diagnosis, proposal.running, later):
             return _Tried(proposal, found)
-        may_add_guard = bool(proposal.running) and guards_left > 1 and later.cause != "kernel"
-        for further in expressions.for_birth(self._situation._replace(diagnosis=later)) if may_add_guard else ():
-            if (both := expressions.combined(proposal, further)) is not None and both.untried().fix.diff:
-                tried = self._with_further_guards(both, guards_left - 1)
-                if _is_sound(tried.fix):
-                    return tried
+        if (longer := self._guarding_too(proposal, later)) is not None:
+            return longer
         place, untried = place_of(later.blame.where.site), proposal.untried().fix
         remark = phrase("next birth", file=place.file, line=place.line, code=" ".join(place.expression.split()))
         found = found.but(next_birth=place, edits=untried.edits, arguments=untried.arguments)
         return _Tried(proposal, found.remarking(remark))
+
+    def _guarding_too(self, proposal: Proposal, later: Diagnosis) -> _Tried | None:
+        """If time runs out, the guards so far are kept untried, for a check to go on from."""
+        site, harmful_before = later.blame.where.site, self._harmful_trials
+        if not 0 < len(proposal.running) < _MOST_GUARDS or later.cause == "kernel" or site in self._dead_ends:
+            return None
+        if any(tried.proposal.parts and self._is_good(tried) for tried in self._best.values()):
+            return None  # The same row of guards with another at its head would take as long again.
+        for further in expressions.for_birth(self._situation._replace(diagnosis=later)):
+            both = expressions.combined([*(proposal.parts or [proposal]), further])
+            if both is not None and both.untried().fix.diff:
+                tried = self._with_further_guards(both)
+                if _is_sound(tried.fix) or (tried.fix.outcome == "not tried" and self._is_out_of_time):
+                    return tried
+        # Whether a guard does harm can depend on the values that the ones before it hand on.
+        if self._harmful_trials == harmful_before:
+            self._dead_ends.add(site)
+        return None
+
+    def _without_needless_guards(self, tried: _Tried) -> _Tried:
+        """A later guard can do an earlier one's work too, as one under a root does for a division by that root."""
+        for part in tried.proposal.parts[:-1]:
+            fewer = expressions.combined([other for other in tried.proposal.parts if other is not part])
+            assert fewer is not None
+            outcome = self._trial(Change(interceptions=fewer.running))
+            if outcome.outcome == "not tried":
+                return _Tried(tried.proposal, tried.found.remarking(phrase("one behind another")))
+            shorter = _Tried(fewer, self._judged(fewer, outcome))
+            if self._is_good(shorter):
+                tried = shorter
+        return tried
 
     def _judged(self, proposal: Proposal, outcome: TrialResult) -> FoundFix:
         found = proposal.untried().but(loss=outcome.loss)
@@ -204,7 +248,12 @@ class FixSearch:
         found = found.but(loss_change=comparison.loss, gradient_change=comparison.gradients)
         found = found._replace(compared_with=comparison.reference)
         rounding = ROUNDING if self._diagnosis.half_type is None else ROUNDING_IN_HALF
-        if proposal.reach == "nothing" and comparison.largest > rounding:
+        if comparison.largest <= rounding:
+            return found
+        # A stable form may move a result that was poorly rounded. The guards beside it may not.
+        guards = tuple(edit for part in proposal.parts if part.reach == "nothing" for edit in part.running)
+        alone = self._healthy.compare(guards) if guards and proposal.reach != "nothing" else None
+        if proposal.reach == "nothing" or (alone is not None and alone.largest > rounding):
             return _as_harmful(found, phrase("changes healthy"))
         return found
 

@@ -41,6 +41,16 @@ def in_fields(item: Any) -> str | None:
     return texts[0] if len(texts) == 1 and _looks_like_name(texts[0]) else None
 
 
+def place_among_namesakes(item: Any, namesake: Any) -> str:
+    """The named whole numbers in which it differs from another item of the same file, such as `day 122`."""
+    own, other = (each._asdict() if hasattr(each, "_asdict") else each for each in (item, namesake))
+    if not (isinstance(own, Mapping) and isinstance(other, Mapping)):
+        return ""
+    numbers = {key: value for key, value in own.items() if type(value) is int and not _SHARED_KEY.search(str(key))}
+    differing = [key for key, value in numbers.items() if type(other.get(key)) is int and other[key] != value]
+    return ", ".join(f"{key} {numbers[key]}" for key in differing)
+
+
 def is_naming(key: object) -> bool:
     return isinstance(key, str) and bool(_NAMING_KEY.fullmatch(key)) and not _SHARED_KEY.search(key)
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from whynan.backend.random_state import within_reach_of
 from whynan.backend.tensors import is_bad
 from whynan.capture.batches import BatchPart, Fetch
+from whynan.capture.item_shapes import shapes_in
 from whynan.capture.spikes import Figures, Spike
 from whynan.capture.symptoms import FailedFetch
-from whynan.diagnose.birth import collate
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import RaggedItems
 from whynan.diagnose.samples import batch_fields
@@ -55,6 +55,8 @@ class _Findings(NamedTuple):
     failing: set[int]
     searched: int
     total: int
+    # For each name, the first two searched items that go by it.
+    bearers: dict[str | None, list[int]]
 
 
 def for_samples(situation: Situation) -> Iterator[Proposal]:
@@ -74,7 +76,7 @@ def for_samples(situation: Situation) -> Iterator[Proposal]:
         usual = next(shape for position, shape in enumerate(reason.shapes) if position not in reason.odd_positions)
 
         def fails(items: list[Any]) -> bool:
-            return any(dict(collate.shapes_in(item, "batch")).get(reason.field) != usual for item in items)
+            return any(dict(shapes_in(item)).get(reason.field) != usual for item in items)
 
     elif culprits is not None and (culprits.batch.size == 1 or not culprits.are_all or diagnosis.cause in _OF_DATA):
         batch, fetch = culprits.batch, batch_fields.at_birth(diagnosis)[0]
@@ -104,7 +106,7 @@ def _in_other_batches(diagnosis: Diagnosis, fetch: Fetch) -> Iterator[int]:
 
 
 def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _Findings) -> Proposal:
-    failing, searched, total = search
+    failing, searched, total, bearers = search
     if any(index < searched for index in known - failing):
         return replace(proposal, remark=phrase("harmless item"), items=())
     if len(failing | known) > max(len(known), _FEW, _LARGEST_SHARE * searched):
@@ -112,7 +114,7 @@ def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _
         return replace(proposal, remark=remark, items=(), failing_share=len(failing) / max(searched, 1))
     dataset = fetch.loader.dataset()
     indices = sorted(failing | known, key=lambda index: str(item_of(dataset, index)).zfill(20))
-    names = [_name_of(fetch, index) for index in indices[:_MOST_NAMED]]
+    names = [_label_of(fetch, index, bearers) for index in indices[:_MOST_NAMED]]
     if None in names or len(set(names)) < len(indices):
         names = [str(item_of(dataset, index)) for index in indices]
     extent = phrase("part searched", searched=searched, total=total) if searched else None
@@ -122,10 +124,25 @@ def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _
     return replace(proposal, summary=_summary("item", listed), remark=extent, items=listed)
 
 
-def _name_of(fetch: Fetch, index: int) -> str | None:
-    """Unlike an index, it lasts from run to run."""
+def _label_of(fetch: Fetch, index: int, bearers: dict[str | None, list[int]]) -> str | None:
+    """A name lasts from run to run, unlike an index. But it may be that of a file which holds other items too."""
+    dataset = fetch.loader.dataset()
+    name, item = _named(fetch, index)
+    if name is None:
+        return None
+    for other in dict.fromkeys([*bearers.get(name, ()), index - 1, index + 1]):
+        if other != index and 0 <= other < len(dataset):
+            other_name, namesake = _named(fetch, other)
+            if other_name == name:
+                place = item_names.place_among_namesakes(item, namesake)
+                return f"{name} ({place})" if place else f"{item_of(dataset, index)} (a part of {name})"
+    return name
+
+
+def _named(fetch: Fetch, index: int) -> tuple[str | None, Any]:
     fetched = refetch.one_item(fetch, index)
-    return item_names.name_of(fetch.loader.dataset(), index, next(iter(fetched.items), None), fetched.files.get(0, ()))
+    item = next(iter(fetched.items), None)
+    return item_names.name_of(fetch.loader.dataset(), index, item, fetched.files.get(0, ())), item
 
 
 def _summary(noun: str, listed: list[str]) -> Phrase:
@@ -136,6 +153,7 @@ def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -
     dataset, size = fetch.loader.dataset(), len(fetch.indices)
     failing: set[int] = set()
     items: dict[int, Any]
+    bearers: dict[str | None, list[int]] = {}
     searched, total, started = 0, len(dataset), time.monotonic()
 
     def fail_together(chosen: Sequence[int]) -> bool:
@@ -147,6 +165,9 @@ def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -
         items = {}
         with isolated([], within_reach_of([dataset])), contextlib.suppress(Exception):
             items = {index: dataset[index] for index in range(searched, min(searched + size, total))}
+        for index, item in items.items():
+            name = item_names.name_of(dataset, index, item)
+            bearers[name] = [*bearers.get(name, ()), index][:2]
         try:
             if items and fail_together(list(items)):
                 failing.update(experiments.failing_alone(list(items), fail_together))
@@ -155,7 +176,7 @@ def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -
         if not items:
             break
         searched += len(items)
-    return _Findings(failing, searched, total)
+    return _Findings(failing, searched, total, bearers)
 
 
 class _ItemTest:

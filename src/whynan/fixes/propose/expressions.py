@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -132,17 +133,21 @@ def for_term(situation: Situation) -> Iterator[Proposal]:
             yield replace(kept, summary=summary, reach="training", is_patch=False)
 
 
-def combined(first: Proposal, second: Proposal) -> Proposal | None:
-    """None unless both can be run."""
-    if not (first.running and second.running):
+def combined(parts: Sequence[Proposal]) -> Proposal | None:
+    """None unless all can be run."""
+    if not all(part.running for part in parts):
         return None
-    effects = first.effect, second.effect
+    if len(parts) == 1:
+        return parts[0]
+    effects = {part.effect for part in parts}
+    summaries = (part.summary for part in parts)
     return Proposal(
-        phrase("both", first=first.summary, second=second.summary),
+        functools.reduce(lambda first, second: phrase("both", first=first, second=second), summaries),
         phrase("all needed"),
-        [*first.edits, *second.edits],
-        running=first.running + second.running,
+        [edit for part in parts for edit in part.edits],
+        running=tuple(edit for part in parts for edit in part.running),
         effect="hides" if "hides" in effects else "guards" if "guards" in effects else "cures",
-        reach=first.reach if second.reach == "nothing" else second.reach,
-        is_patch=first.is_patch and second.is_patch,
+        reach=next((part.reach for part in reversed(parts) if part.reach != "nothing"), "nothing"),
+        is_patch=all(part.is_patch for part in parts),
+        parts=tuple(parts),
     )

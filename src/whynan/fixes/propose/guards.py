@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -40,6 +41,7 @@ _MEANS = (
     "smooth_l1_loss",
     "binary_cross_entropy_with_logits",
 )
+_ADDING_UP = ("add", "mul", "div", "sum", "mean", "stack", "cat", "to_copy", "clone")
 _KEYWORDS_OF_A_PLAIN_MEAN = {"ignore_index", "label_smoothing", "beta", "pos_weight", "reduction"}
 _SUMMED = {"reduction": '"sum"'}
 
@@ -57,7 +59,9 @@ def rewriting(
     rewrite: Rewrite, written: WrittenCalls, effect: FixEffect, remark: Phrase | None = None, family: str = ""
 ) -> Iterator[Proposal]:
     if rewrite.is_possible:
-        yield replace(running(rewrite.script, written, rewrite.edits()), effect=effect, remark=remark, family=family)
+        edits = rewrite.edits()
+        proposal = running(rewrite.script, written, edits)
+        yield replace(proposal, effect=effect, remark=remark, family=family, names_operand=len(edits) > 1)
 
 
 class Guards:
@@ -147,6 +151,18 @@ class Guards:
                 if is_constant:
                     guard = replace(guard, effect="hides", remark=phrase("as constant"), is_patch=False)
                 yield guard
+        if name == "div" and self._is_infinite_term():
+            # With 1 for a divisor the term is a bare sum, which can outweigh the rest of the batch.
+            vanishing = '{0}.masked_fill({0} == 0, float("inf"))'
+            yield from self._wrap(1, vanishing, effect, phrase("zero quotient"), "ones")
+
+    def _is_infinite_term(self) -> bool:
+        """Whether x / 0 is only scaled and added up on its way into the loss, so that 0 in its place leaves it out."""
+        diagnosis, chain = self._diagnosis, self._diagnosis.chain
+        if chain is None or not diagnosis.capture.alarm.symptom.is_in_loss or self._values.is_integer:
+            return False
+        later = itertools.takewhile(lambda link: link is not diagnosis.blame.birth, chain.links)
+        return math.isinf(diagnosis.blame.number or 0) and all(link.point.op.name in _ADDING_UP for link in later)
 
     def _templates_for_zeros(self) -> list[tuple[str, str]]:
         """Each with its family. No epsilon is added, since that would change every healthy value."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import sys
 import weakref
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.structures import tensors_by_path
+from whynan.capture import item_shapes
 from whynan.capture.batches import BatchPart, Iteration, LoaderNotes, WorkerStates, string_columns
 from whynan.support.sites import calling_site, user_site
 from whynan.watcher.hooks.recorder import Recorder
@@ -38,6 +40,7 @@ class LoaderHooks:
         patches.wrap(iterator, torch_compat.NEXT_INDEX, lambda original: noting_hook(watcher, original, self._indexed))
         patches.wrap(iterator, "__next__", self._next_hook)
         patches.wrap(torch_compat.MapFetcher, "fetch", self._fetch_hook)
+        patches.wrap(torch_compat.ErrorCarrier, "__init__", _with_sketches)
 
     def _beginning(self, *_: Any) -> None:
         if not self.watcher.tapes.current.passes:
@@ -136,3 +139,16 @@ class LoaderHooks:
             trainer = multiprocessing.parent_process()
             self._worker_states = WorkerStates(self.watcher.shared_folder, getattr(trainer, "pid", 0), worker)
         return self._worker_states
+
+
+def _with_sketches(original: Any) -> Any:
+    def build(carrier: Any, *args: Any, **kwargs: Any) -> None:
+        with OWN_FRAME_HIDDEN:
+            original(carrier, *args, **kwargs)
+        worker = torch.utils.data.get_worker_info()
+        if worker is not None and isinstance(worker.dataset, torch.utils.data.IterableDataset):
+            # An item may be any object. The worker's own error has to arrive all the same.
+            with contextlib.suppress(Exception):
+                item_shapes.send_with(carrier, sys.exc_info()[2])
+
+    return build
