@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import fast_start
 import pytest
 import torch
 from cuda_stand_in import build
@@ -88,4 +89,4 @@ def stand_in_variables():
 @pytest.fixture(scope="session")
 def cuda_variables(request):
     """The environment variables under which a subprocess has a `cuda` device: a real card, or else the stand-in."""
-    return {} if _has_real_card() else request.getfixturevalue("stand_in_variables")
+    return {fast_start.NEVER_FORK: "1"} if _has_real_card() else request.getfixturevalue("stand_in_variables")

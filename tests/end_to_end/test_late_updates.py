@@ -12,7 +12,7 @@ import sys, warnings, torch
 waits = []
 warnings.filterwarnings("always", "called a synchronizing")
 warnings.showwarning = lambda message, *_: waits.extend([message] * ("called a synchronizing" in str(message)))
-torch.cuda.set_sync_debug_mode("warn")
+torch._C._cuda_set_sync_debug_mode(1)
 """
 LOOP = """
 from torch import nn
@@ -134,7 +134,7 @@ def test_a_scaler_scales_on_after_a_stop_that_the_script_catches(tmp_path, cuda_
 
 def test_under_the_trainer_no_wait_is_added_and_the_job_resumes_at_the_failing_step(tmp_path, cuda_variables):
     source = """
-        import transformers
+        import torch, transformers
         torch.manual_seed(0)
         rows = [{"x": torch.randn(4), "share": torch.tensor([float(at != int(sys.argv[1]))])} for at in range(24)]
         class Net(torch.nn.Linear):

@@ -25,6 +25,8 @@ _SERVER = Path(__file__).with_name("server.py")
 # Under a generated name, so that whynan takes none of the server's frames for the user's.
 _BOOT = f"exec(compile(open({str(_SERVER)!r}).read(), '<fast start>', 'exec')); serve(*sys.argv[1:])"
 _FRAMEWORK = re.compile(rb"^\s*(from|import) (lightning|transformers|accelerate|diffusers|peft)\b", re.MULTILINE)
+# A variable for programs on a real card. Some imports start its driver, which does not survive a fork.
+NEVER_FORK = "FAST_START_OFF"
 _starting = threading.Lock()
 
 
@@ -37,7 +39,7 @@ def run(command, cwd, environment, stdin="", timeout=240, merges_streams=False, 
         out, err = _Pipe(), _Pipe()
         streams = source, out.end, out.end if merges_streams else err.end
         is_forked = not is_real and sys.platform == "linux" and is_plain_python(command)
-        is_forked &= "PYTHONIOENCODING" not in environment
+        is_forked &= "PYTHONIOENCODING" not in environment and NEVER_FORK not in environment
         try:
             status = (_forked if is_forked else _started)(command, cwd, environment, streams, timeout)
         finally:

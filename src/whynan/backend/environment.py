@@ -11,16 +11,18 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from whynan.backend.packages import imported_packages
 from whynan.support.numbers import dtype_name
 
 ABSENT = "(absent)"
 
+# For a machine that is described with no run to go by.
 PACKAGES = (
     "numpy",
     "torchvision",
@@ -51,14 +53,36 @@ VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 
+# A recorded environment may be a stranger's.
+_MOST_PACKAGES = 2000
+
 Probes = dict[str, Callable[[], object]]
 
 
 def collect() -> dict[str, str]:
-    """Describe this process. A fact that does not apply or cannot be read is left out.
+    """Describe this process. A fact that does not apply or cannot be read is left out."""
+    return _machine() | _installed(PACKAGES)
 
-    The card is described only if CUDA is already in use: starting it costs seconds and breaks a later fork.
-    """
+
+def of_this_run() -> tuple[dict[str, str], tuple[str, ...]]:
+    """The facts with the version of every package that has been imported, and the keys that are those packages."""
+    facts = _machine() | _installed(["whynan"])
+    packages = {name: version for name, version in imported_packages().items() if name not in facts}
+    return facts | packages, tuple(packages)
+
+
+def beside(recorded: Mapping[str, str]) -> dict[str, str]:
+    """This process, with the packages of another and no more. It need not have imported them."""
+    facts = {key: value for key, value in collect().items() if key in recorded or key not in PACKAGES}
+    return facts | _installed([key for key in recorded if key not in facts][:_MOST_PACKAGES])
+
+
+def _installed(packages: Iterable[str]) -> dict[str, str]:
+    return _read({name: partial(metadata.version, name) for name in packages})
+
+
+def _machine() -> dict[str, str]:
+    """The card is described only if CUDA is already in use: starting it costs seconds and breaks a later fork."""
     probes: Probes = {
         "python": platform.python_version,
         "system": lambda: f"{platform.system()} {platform.machine()}",
@@ -70,7 +94,6 @@ def collect() -> dict[str, str]:
         probes |= _torch_probes(torch)
         if torch.version.cuda or torch.version.hip:
             probes |= _cuda_probes(torch)
-    probes |= {name: partial(metadata.version, name) for name in PACKAGES}
     probes |= {name: partial(os.environ.get, name) for name in VARIABLES}
     return _read(probes)
 

@@ -30,7 +30,7 @@ SightingKind = Literal[
 ]  # fmt: skip
 NoteKind = Literal[
     "reached model", "made bad", "masked", "compiled only", "does not recur", "cudnn searches", "memory fault",
-    "waited", "waited in", "written into", "cached", "copied", "fails again",
+    "waited", "waited in", "written into", "cached", "copied", "fails again", "layers fail too",
 ]  # fmt: skip
 BlindSpotKind = Literal[
     "no tape", "other thread", "lost device", "birth out of memory", "birth interrupted", "birth failed",
@@ -174,7 +174,8 @@ class SpikeEvidence(NamedTuple):
     without_culprits: Figures | None = None
     outlier: Outlier | None = None
     sample_shares: tuple[tuple[int, float], ...] = ()
-    module_shares: tuple[tuple[str, float], ...] = ()
+    # Each module's name and type, and its share.
+    module_shares: tuple[tuple[tuple[str, str | None], float], ...] = ()
 
 
 class Moved(NamedTuple):

@@ -159,7 +159,11 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     """Without edits, if they would override a setting that was not found."""
     diagnosis, framework = situation.diagnosis, _framework(situation.diagnosis)
     if framework is None:
-        return Proposal(phrase("dtype", dtype=dtype_name(wide)), edits=_in_script(situation, narrow, wide))
+        in_script = _in_script(situation, narrow, wide)
+        # Against a faulty kernel the wider dtype is not the point, so the fix is named for what it does.
+        is_way_round = diagnosis.cause == "kernel" and _only_turns_autocast_off(in_script)
+        summary = phrase("autocast off") if is_way_round else phrase("dtype", dtype=dtype_name(wide))
+        return Proposal(summary, edits=in_script)
     values, edits = framework.keywords[dtype_name(wide)], []
     for script, call in _framework_calls(diagnosis, framework):
         given = {keyword.arg: keyword.value for keyword in call.keywords}
@@ -170,6 +174,10 @@ def _in_code(situation: Situation, narrow: torch.dtype, wide: torch.dtype) -> Pr
     # A framework's setting is short enough to be the fix's name, and is what its users know.
     summary = phrase("dtype setting", dtype=dtype_name(wide), setting=framework.setting(dtype_name(wide)))
     return Proposal(summary, edits=edits)
+
+
+def _only_turns_autocast_off(edits: Placed) -> bool:
+    return bool(edits) and all(edit.new.count("False") > edit.old.count("False") for _, edit in edits)
 
 
 def _framework_calls(diagnosis: Diagnosis, framework: Framework) -> Iterator[tuple[UserFile, ast.Call]]:
