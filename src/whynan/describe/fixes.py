@@ -17,6 +17,7 @@ PHRASES: dict[PhraseKind, str] = {
     "expression": "{code}",
     "joined": "{first}; {second}",
     "both": "{first} and {second}",
+    "several": "{first} and {count} more changes",
     "as constant": "it turns this term into a constant, from which nothing is learnt",
     "earlier line": "that line ran before this step",
     "in numpy": "no replay reaches into NumPy",

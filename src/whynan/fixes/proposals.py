@@ -66,7 +66,6 @@ class Proposal:
     is_at_origin: bool = False
     # It only flips a switch that the program has.
     is_switch: bool = False
-    names_operand: bool = False
     # False for one that is worth knowing of, but that must never be written into a script.
     is_patch: bool = True
     # For leaving items out: their names, and the share of the searched data that they are.
@@ -81,7 +80,7 @@ class Proposal:
         if self.is_patch and (edits or not self.edits):
             fix = replace(fix, edits=edits, arguments=tuple(self.arguments))
         # A line that only names an operand does not make it a fix in two places.
-        changed = [edit for edit in edits if edit.old] if len(edits) > 1 and self.names_operand else edits
+        changed = [edit for edit in edits if edit.old] or edits
         if len(changed) == 1 and (self.running or self.summary.kind == "expression"):
             fix = replace(fix, place=Place(file=changed[0].file, line=changed[0].line, expression=changed[0].old))
         return FoundFix(fix, self.summary, self.remark)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -140,9 +139,9 @@ def combined(parts: Sequence[Proposal]) -> Proposal | None:
     if len(parts) == 1:
         return parts[0]
     effects = {part.effect for part in parts}
-    summaries = (part.summary for part in parts)
+    first, second, *more = (part.summary for part in parts)
     return Proposal(
-        functools.reduce(lambda first, second: phrase("both", first=first, second=second), summaries),
+        phrase("several", first=first, count=len(parts) - 1) if more else phrase("both", first=first, second=second),
         phrase("all needed"),
         [edit for part in parts for edit in part.edits],
         running=tuple(edit for part in parts for edit in part.running),

@@ -59,9 +59,7 @@ def rewriting(
     rewrite: Rewrite, written: WrittenCalls, effect: FixEffect, remark: Phrase | None = None, family: str = ""
 ) -> Iterator[Proposal]:
     if rewrite.is_possible:
-        edits = rewrite.edits()
-        proposal = running(rewrite.script, written, edits)
-        yield replace(proposal, effect=effect, remark=remark, family=family, names_operand=len(edits) > 1)
+        yield replace(running(rewrite.script, written, rewrite.edits()), effect=effect, remark=remark, family=family)
 
 
 class Guards:
