@@ -53,9 +53,10 @@ def reports_in(folder):
 
 def with_diff(source, fix):
     """As a reader would apply the diff of a fix to one line. That serves for a fix which is no patch, too."""
-    _, old, new = fix.diff.splitlines()
-    assert old[2:] in source
-    return source.replace(old[2:], new[2:])
+    _, old, *new = fix.diff.splitlines()
+    (line,) = {line for line in source.splitlines() if old[2:] in line}
+    indent = line[: len(line) - len(line.lstrip())]
+    return source.replace(old[2:], f"\n{indent}".join(each[2:] for each in new))
 
 
 def current_watcher():

@@ -68,7 +68,7 @@ def test_guards_are_combined_and_a_fix_that_only_moves_the_birth_says_where_to(t
     report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
     (left_out,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
     assert (left_out.outcome, left_out.next_birth.expression) == ("no help", "other / other.sum()")
-    assert len(report.fixes[0].edits) == 2
+    assert len([edit for edit in report.fixes[0].edits if edit.old]) == 2
     healed_source(tmp_path, report.fixes[0])
 
 
