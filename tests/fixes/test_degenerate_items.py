@@ -72,7 +72,7 @@ class Windows(t.utils.data.Dataset):
     def __len__(self):
         return 12
     def __getitem__(self, index):
-        return {{"file": f"meter_{{{file}}}.npy", {more} "past": t.rand(3) * (index != 6)}}
+        return {{"file": f"meter_{{{file}}}.npy", {more} "past": t.rand(3) * (index not in {blank})}}
 net = nn.Linear(3, 3)
 opt = t.optim.SGD(net.parameters(), 1e-6)
 for batch in DataLoader(Windows(), batch_size=4):
@@ -81,13 +81,14 @@ for batch in DataLoader(Windows(), batch_size=4):
 
 
 @pytest.mark.parametrize(
-    ("file", "more", "expected"),
+    ("file", "more", "blank", "expected"),
     [
-        ("index // 4", '"day": index % 4, "label": index,', "meter_1.npy (day 2)"),
-        ("index % 4", "", "6 (a part of meter_2.npy)"),
-        ("index", '"day": index % 4,', "meter_6.npy"),
+        ("index // 4", '"day": index % 4, "label": index,', [6], "meter_1.npy (day 2)"),
+        ("index % 4", "", [6], "6 (a part of meter_2.npy)"),
+        ("index", '"day": index % 4,', [6], "meter_6.npy"),
+        ("index // 2", '"day": index % 2,', [6, 7], "meter_3.npy"),
     ],
 )
-def test_a_file_is_to_be_left_out_only_if_the_item_is_all_of_it(file, more, expected, tmp_path):
-    report = report_for(tmp_path, textwrap.dedent(WINDOWS.format(file=file, more=more)))
+def test_a_file_is_to_be_left_out_only_if_the_item_is_all_of_it(file, more, blank, expected, tmp_path):
+    report = report_for(tmp_path, textwrap.dedent(WINDOWS.format(file=file, more=more, blank=blank)))
     assert [item for fix in report.fixes for item in fix.items] == [expected]

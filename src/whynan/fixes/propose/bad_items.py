@@ -55,8 +55,8 @@ class _Findings(NamedTuple):
     failing: set[int]
     searched: int
     total: int
-    # For each name, the first two searched items that go by it.
-    bearers: dict[str | None, list[int]]
+    # For each name, the searched items that go by it.
+    bearers: dict[str, list[int]]
 
 
 def for_samples(situation: Situation) -> Iterator[Proposal]:
@@ -114,8 +114,11 @@ def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _
         return replace(proposal, remark=remark, items=(), failing_share=len(failing) / max(searched, 1))
     dataset = fetch.loader.dataset()
     indices = sorted(failing | known, key=lambda index: str(item_of(dataset, index)).zfill(20))
-    names = [_label_of(fetch, index, bearers) for index in indices[:_MOST_NAMED]]
-    if None in names or len(set(names)) < len(indices):
+    # A file all of whose items fail is listed once.
+    whole = {name: own for name, own in bearers.items() if searched == total and own[1:] and failing.issuperset(own)}
+    single = [index for index in indices if not any(index in own for own in whole.values())]
+    names = [*whole, *(_label_of(fetch, index, bearers) for index in single[:_MOST_NAMED])]
+    if None in names or len(set(names)) < len(whole) + len(single):
         names = [str(item_of(dataset, index)) for index in indices]
     extent = phrase("part searched", searched=searched, total=total) if searched else None
     if searched == total:
@@ -124,13 +127,13 @@ def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _
     return replace(proposal, summary=_summary("item", listed), remark=extent, items=listed)
 
 
-def _label_of(fetch: Fetch, index: int, bearers: dict[str | None, list[int]]) -> str | None:
+def _label_of(fetch: Fetch, index: int, bearers: dict[str, list[int]]) -> str | None:
     """A name lasts from run to run, unlike an index. But it may be that of a file which holds other items too."""
     dataset = fetch.loader.dataset()
     name, item = _named(fetch, index)
     if name is None:
         return None
-    for other in dict.fromkeys([*bearers.get(name, ()), index - 1, index + 1]):
+    for other in dict.fromkeys([*bearers.get(name, [])[:2], index - 1, index + 1]):
         if other != index and 0 <= other < len(dataset):
             other_name, namesake = _named(fetch, other)
             if other_name == name:
@@ -153,7 +156,7 @@ def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -
     dataset, size = fetch.loader.dataset(), len(fetch.indices)
     failing: set[int] = set()
     items: dict[int, Any]
-    bearers: dict[str | None, list[int]] = {}
+    bearers: dict[str, list[int]] = {}
     searched, total, started = 0, len(dataset), time.monotonic()
 
     def fail_together(chosen: Sequence[int]) -> bool:
@@ -166,8 +169,8 @@ def _search(fetch: Fetch, fails: Callable[[list[Any]], bool], deadline: float) -
         with isolated([], within_reach_of([dataset])), contextlib.suppress(Exception):
             items = {index: dataset[index] for index in range(searched, min(searched + size, total))}
         for index, item in items.items():
-            name = item_names.name_of(dataset, index, item)
-            bearers[name] = [*bearers.get(name, ()), index][:2]
+            if (name := item_names.name_of(dataset, index, item)) is not None:
+                bearers.setdefault(name, []).append(index)
         try:
             if items and fail_together(list(items)):
                 failing.update(experiments.failing_alone(list(items), fail_together))
