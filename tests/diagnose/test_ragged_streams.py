@@ -23,10 +23,16 @@ def test_the_items_are_those_of_the_batch_that_failed_first(workers, tmp_path):
     assert run_whynan("train.py", cwd=tmp_path).returncode == 3
     (report,) = reports_in(tmp_path)
     assert [(sample["position"], sample["name"]) for sample in report["samples"]] == [(1, "scan_4.h5")]
-    assert report["detail"] == (
-        "`batch.kspace` cannot be stacked: item 1 (`scan_4.h5`) has shape [5], "
-        "while item 0 (`scan_3.h5`) has shape [3]."
-    )
+    assert report["detail"] == "`batch.kspace` cannot be stacked: item 1 has shape [5], while item 0 has shape [3]."
+
+
+def test_with_no_usual_shape_both_items_are_named_and_neither_is_blamed(tmp_path):
+    script = STREAM.format(broken=None, workers=1).replace("range(12)", "(3, 4)")
+    write_script(tmp_path, script)
+    run_whynan("train.py", cwd=tmp_path)
+    (report,) = reports_in(tmp_path)
+    assert report["samples"] == []
+    assert "item 1 (`scan_4.h5`) has shape [5], while item 0 (`scan_3.h5`) has shape [3]" in report["detail"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

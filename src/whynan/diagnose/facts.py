@@ -231,5 +231,5 @@ class RaggedItems(NamedTuple):
     shapes: list[tuple[int, ...] | None]
     odd_positions: list[int]
     other_fields: list[str]
-    # By position, as their owner knows them.
+    # By position. Only where no item is blamed, and so none is named as a sample.
     names: Sequence[str | None] = ()

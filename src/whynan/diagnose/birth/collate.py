@@ -48,7 +48,7 @@ def diagnose(capture: Capture, fetch: Fetch, error: BaseException | None) -> Dia
     indices = [at if is_stream else item_of(dataset, fetch.indices[at]) for at in range(len(items))]
     returned = Sighting("returns shape", returns.get(odd[0]), "origin", str(indices[odd[0]]), shape=shapes[odd[0]])
     where = at_line(fetch.site, "data", capture.alarm.step)
-    reason = RaggedItems(name, indices, shapes, odd, ragged[1:], names)
+    reason = RaggedItems(name, indices, shapes, odd, ragged[1:], () if usual else names)
     fields = tuple(
         BatchField(name=f"{name} of item {index}", shape=shape or (), dtype="", is_odd=bool(usual) and shape != usual)
         for index, shape in zip(indices[:8], shapes, strict=False)
