@@ -23,6 +23,12 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} if sys.platfo
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
+def needs_torch(release, for_what):
+    return pytest.mark.skipif(
+        torch.__version__ < release, reason=f"plain torch {torch.__version__} fails at {for_what}"
+    )
+
+
 def diagnose(block, **options):
     """The report of the fault that `block()` runs into."""
     with pytest.raises(whynan.Fault) as fault, whynan.watch(**{"incident": False, "fix_seconds": 0, **options}):

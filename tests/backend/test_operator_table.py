@@ -47,5 +47,6 @@ def test_a_collective_writes_its_first_argument_and_is_never_run_again():
 @pytest.mark.parametrize("family", [name for name in vars(operators) if name.isupper() and name[0] != "_"])
 def test_every_name_in_a_family_is_an_operator(family):
     names = set(getattr(operators, family)) - set(operators.MASK_PARAMETERS)
+    names -= {"miopen_ctc_loss"} if torch.__version__ < "2.13" else set()
 
     assert {name for name in names if not (hasattr(aten, name) or hasattr(aten, f"_{name}"))} == set()

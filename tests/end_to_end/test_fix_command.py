@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import reports_in, run_whynan, write_script
+from harness import needs_torch, reports_in, run_whynan, write_script
 
 TRAIN = """\
 import json, pathlib, sys, torch
@@ -144,6 +144,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@needs_torch("2.7", "FSDP2 on a CPU")
 def test_a_sharded_job_gets_its_patch_from_the_check(tmp_path):
     write_script(tmp_path, SHARDED)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -1,7 +1,8 @@
 """torch's profiler and compiler meet the hooks. Each runs in a process of its own, since one of them could crash it."""
 
 import pytest
-from harness import run_whynan, write_script
+import torch
+from harness import needs_torch, run_whynan, write_script
 
 TRAINING = """
 import torch
@@ -24,9 +25,11 @@ print(sum(event.name == "nn.Module: Linear_0" for event in profile.events()))
 """
     write_script(tmp_path, TRAINING + profiling)
     done = run_whynan(light, "train.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "1\n")
+    # The profiler of torch 2.6 names no module, even in a plain run.
+    assert (done.returncode, done.stdout) == (0, "1\n" if torch.__version__ >= "2.7" else "0\n")
 
 
+@needs_torch("2.7", "compiling them")
 def test_the_clipping_functions_compile_by_themselves(tmp_path):
     compiling = """
 step(torch.ones(4))

@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from harness import ENVIRONMENT, reports_in, run_whynan, write_script
+from harness import ENVIRONMENT, needs_torch, reports_in, run_whynan, write_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+needs_fsdp2 = needs_torch("2.7", "FSDP2 on a CPU")
 
 SCRIPT = """
     import datetime, os, sys, time
@@ -73,7 +74,10 @@ def run(tmp_path, fault, ranks, *options):
     return done, reports_in(tmp_path / ".whynan")
 
 
-@pytest.mark.parametrize(("fault", "ranks"), [("nan", 4), ("slow", 2), ("sharded", 2), ("sharded", 4)])
+@pytest.mark.parametrize(
+    ("fault", "ranks"),
+    [("nan", 4), ("slow", 2), *(pytest.param("sharded", ranks, marks=needs_fsdp2) for ranks in (2, 4))],
+)
 def test_one_incident_names_the_rank_of_birth(fault, ranks, tmp_path):
     done, (report,) = run(tmp_path, fault, ranks)
     assert done.returncode == 3
@@ -88,6 +92,7 @@ def test_a_bad_loss_on_one_rank_with_finite_gradients_does_not_hang_the_others(t
     assert (done.returncode, report["rank"], report["cause"]) == (3, 1, "domain")
 
 
+@needs_fsdp2
 def test_a_rank_whose_replay_fails_does_not_leave_the_others_in_a_collective(tmp_path):
     done, (report,) = run(tmp_path, "sharded, drops out", 2)
     assert (done.returncode, report["step"]) == (3, 2)

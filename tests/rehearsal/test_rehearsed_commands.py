@@ -116,7 +116,7 @@ def test_headroom_passes_over_an_export_and_says_last_that_the_job_failed(tmp_pa
         import torch
         layer, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
         layer(x)
-        torch.export.export(layer, (x,))
+        torch.export.export(layer, (x,), strict=False)
         raise SystemExit(7)
     """
     done = run_whynan("headroom", write_script(tmp_path, script), cwd=tmp_path)

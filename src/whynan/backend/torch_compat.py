@@ -15,6 +15,7 @@ from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any, TypeVar
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
@@ -56,6 +57,15 @@ is_functorch_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorc
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for all views of one storage, while that storage lives."""
     return int(tensor.untyped_storage()._cdata)
+
+
+class _NativeWeakStorage(StorageWeakRef):
+    def __call__(self) -> Any:
+        return torch.UntypedStorage._new_with_weak_ptr(self.cdata)
+
+
+# Before torch 2.10 the garbage collector clears a weak reference to a storage that a tensor still uses.
+weak_storage: Callable[[Any], Callable[[], Any]] = weakref.ref if torch.__version__ >= "2.10" else _NativeWeakStorage
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,8 @@ class Response:
     is_reported: bool = False
     # The run goes on only because the fault leaves training unharmed, so it still has to end as a failure.
     fails_the_run: bool = False
+    # By `time.monotonic`.
+    began: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
     def ends_the_run(self) -> bool:

@@ -8,7 +8,6 @@ import functools
 import io
 import os
 import re
-import time
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +170,7 @@ class Saving:
             trainer=framework.name
             if isinstance(framework, frameworks.TrainerState | frameworks.LightningState)
             else "",
-            seconds=time.monotonic() - (self._watcher.counts.began or time.monotonic()),
+            seconds=self._response.began - (self._watcher.counts.began or self._response.began),
             given_rates=tuple(
                 filter(None, (rate for _, notes in self._watcher.optimizers.items() for rate in notes.given_rates[:1]))
             ),

@@ -234,6 +234,8 @@ class Watcher:
         else:
             self.listener.retire()
             self.tapes.discard()
+            # The compiler of torch 2.6 cannot trace the mode, and the hook that would take it off has retired.
+            torch_compat.remove_function_mode(self.listener.mode)
             say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
 
     def decline(self, reason: str) -> None:

@@ -16,7 +16,7 @@ from torch.nn import Module
 from whynan.backend import torch_compat
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
-from whynan.backend.structures import tensors_in
+from whynan.backend.structures import Slot, tensors_in
 from whynan.backend.tensors import pending_scalar, squared_norms
 from whynan.capture import calls
 from whynan.watcher import threads
@@ -49,7 +49,7 @@ class GradientHooks:
         for name, hear in (("scale", self._scale), ("unscale_", self._unscale), ("update", None)):
             wrap_scalers(self.watcher, patches, name, partial(paused_hook, self.watcher, before=hear))
         patches.wrap(*torch_compat.NODE_OF_EDGE, lambda original: noting_hook(self.watcher, original, self._edge_taken))
-        patches.wrap(*torch_compat.RUN_BACKWARD, lambda original: noting_hook(self.watcher, original, self._backward))
+        patches.wrap(*torch_compat.RUN_BACKWARD, self._engine_hook)
 
     def _edge_taken(self, args: tuple[Any, ...], kwargs: dict[str, Any], node: Any) -> None:
         """A pipeline lets go of a stage's output, and later starts backward from its place in the graph."""
@@ -60,33 +60,29 @@ class GradientHooks:
         if known is not None and known[0]() is tensor and known[1] is not None and self.watcher.listener.is_listening:
             tape.edges = {**tape.edges, (torch_compat.node_number(node), output): known[1]}
 
-    def _backward_from_edges(self, edges: Any, gradients: Any) -> None:
-        watcher = self.watcher
-        places = [(torch_compat.node_number(edge.node), edge.output_nr) for edge in edges]
-        if all(place in watcher.tapes.current.edges for place in places):
-            roots = [watcher.tapes.current.edges[place] for place in places]
-            finish = self.special.hear(
-                calls.BACKWARD, torch.autograd.backward, (roots, gradients), {}, sys._getframe(1)
-            )
-            if callable(finish):
-                finish(None)
+    def _engine_hook(self, original: Any) -> Any:
+        taped = torch_compat.hide_from_compiler(paused_hook(self.watcher, original, self._unheard_backward))
+        return noting_hook(self.watcher, taped, self._follow_backward)
 
-    def _backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-        """For a pass that the mode does not hear: in an untaped stretch, from no tensor, or on another thread."""
+    def _unheard_backward(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The mode misses a pass in an untaped stretch, one from edges, and in older torch `autograd.backward`."""
         watcher = self.watcher
-        if watcher.tapes.current.edges and watcher.listener.is_listening and not watcher.listener.is_untaped:
-            if kwargs.get("accumulate_grad") and not tensors_in(args[0]):
-                self._backward_from_edges(*args[:2])
-        elif watcher.listener.is_untaped and watcher.listener.listening == get_ident():
-            depth = watcher.listener.pause()
-            watcher.stretches.end(carries_gradients=True)
-            if kwargs.get("accumulate_grad"):
-                finish = self.special.hear(calls.BACKWARD, torch.autograd.backward, args[:2], {}, sys._getframe(1))
-                if callable(finish):
-                    finish(None)
-            watcher.listener.resume(depth)
-        # With no module and no optimizer, this is the only sign that training has moved.
-        elif (
+        watcher.stretches.end(carries_gradients=True)
+        if not kwargs.get("accumulate_grad"):
+            return None
+        roots = [root if isinstance(root, Tensor) else self._slot_of_edge(root) for root in args[0]]
+        if any(root is None for root in roots):
+            return None
+        options = {"retain_graph": args[2], "create_graph": args[3]} | ({"inputs": args[4]} if args[4] else {})
+        return self.special.hear(calls.BACKWARD, torch.autograd.backward, (roots, args[1]), options, sys._getframe(1))
+
+    def _slot_of_edge(self, edge: Any) -> Slot | None:
+        return self.watcher.tapes.current.edges.get((torch_compat.node_number(edge.node), edge.output_nr))
+
+    def _follow_backward(self, *_: Any) -> None:
+        """With no module and no optimizer, a backward pass is the only sign that training has moved to a thread."""
+        watcher = self.watcher
+        if (
             watcher.listener.owner != get_ident()
             and not len(watcher.optimizers)
             and threads.is_idle(watcher.listener.owner)
