@@ -19,6 +19,7 @@ SOURCE = Path(whynan.__file__).parent
 ASKED_FOR = {
     "_FrameAction",
     "_FrameExecStrategy",
+    "_LightningModuleWrapperBase",
     "_storage_Use_Count",
     "_top_saved_tensors_default_hooks",
     "_torchdynamo_wrapper_id",

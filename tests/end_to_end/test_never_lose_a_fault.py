@@ -107,12 +107,15 @@ def train(model, bad_steps=(1,), steps=3):
 def on_each_call_of_the_response(action):
     """Calls `action((caller, callee))` for each call into whynan from the code that answers an alarm."""
 
+    answering = tuple(os.sep + name for name in ("responder.py", "publishing.py", "investigate.py"))
+
     def listen(frame, event, _):
-        code, caller = frame.f_code, frame.f_back.f_code
-        is_answering = os.path.basename(caller.co_filename) in ("responder.py", "publishing.py", "investigate.py")
-        is_function = code.co_name.isidentifier() and not code.co_flags & inspect.CO_GENERATOR
-        if event == "call" and is_answering and is_function and is_own(code) and code.co_name != "stop":
-            action((caller, code))
+        # This hears a million calls in each diagnosis, so the cheapest tests come first.
+        if event == "call" and (caller := frame.f_back.f_code).co_filename.endswith(answering):
+            code = frame.f_code
+            is_function = code.co_name.isidentifier() and not code.co_flags & inspect.CO_GENERATOR
+            if is_function and is_own(code) and code.co_name != "stop":
+                action((caller, code))
 
     sys.setprofile(listen)
     try:
