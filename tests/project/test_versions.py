@@ -1,6 +1,5 @@
 """A torch below the floor is refused clearly, and what differs between the others makes no difference."""
 
-import gc
 import re
 import subprocess
 import sys
@@ -103,17 +102,6 @@ def test_an_alias_of_apply_compiles_without_a_graph_break():
     with whynan.watch(incident=False):
         alias = Doubling.apply
         step(nn.Linear(4, 2), torch.compile(lambda x: alias(x), backend="eager", fullgraph=True))
-
-
-def test_a_weak_reference_to_a_storage_outlives_a_collection_and_not_the_tensor():
-    tensor = torch.ones(3)
-    alive, cycle = torch_compat.weak_storage(tensor.untyped_storage()), [tensor.untyped_storage()]
-    cycle.append(cycle)
-    del cycle
-    gc.collect()
-    assert alive() is tensor.untyped_storage()
-    del tensor
-    assert alive() is None
 
 
 def test_a_fault_behind_a_higher_order_operator_is_found():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import linecache
 import operator
 import os
@@ -15,7 +16,6 @@ from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any, TypeVar
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import dataloader
@@ -59,13 +59,17 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _NativeWeakStorage(StorageWeakRef):
-    def __call__(self) -> Any:
-        return torch.UntypedStorage._new_with_weak_ptr(self.cdata)
-
-
-# Before torch 2.10 the garbage collector clears a weak reference to a storage that a tensor still uses.
-weak_storage: Callable[[Any], Callable[[], Any]] = weakref.ref if torch.__version__ >= "2.10" else _NativeWeakStorage
+@contextlib.contextmanager
+def keeping_weak_storages() -> Iterator[None]:
+    """Before torch 2.10, the garbage collector clears a weak reference to a storage that a tensor still uses."""
+    is_paused = torch.__version__ < "2.10" and gc.isenabled()
+    if is_paused:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if is_paused:
+            gc.enable()
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -78,7 +78,12 @@ class Replayer:
         self._remade = {slot: leaf for slot, leaf in alarm.tape.own_leaves().items() if id(leaf) in trained}
         keep = [*keep, *self._remade]
         segments = [] if alarm.has_lost_weights else plan(alarm, keep, until)
-        with sandbox.borrowed(), self._capture.hooks_routed_to(self), self._time_limit():
+        with (
+            torch_compat.keeping_weak_storages(),
+            sandbox.borrowed(),
+            self._capture.hooks_routed_to(self),
+            self._time_limit(),
+        ):
             try:
                 with contextlib.suppress(EndOfReplay):
                     self._escapes = escapes(segments)

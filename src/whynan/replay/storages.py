@@ -61,8 +61,7 @@ class Storages:
         memory = self._memories.get(key)
         if memory is None or memory.storage() is not owner:
             self._count += 1
-            alive = weakref.ref(owner) if isinstance(owner, Tensor) else torch_compat.weak_storage(owner)
-            memory = self._memories[key] = Memory(self._count, alive, nbytes, is_leaf=not is_output)
+            memory = self._memories[key] = Memory(self._count, weakref.ref(owner), nbytes, is_leaf=not is_output)
         memory.nbytes = max(memory.nbytes, nbytes)
         return memory
 

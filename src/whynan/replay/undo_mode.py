@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,7 +43,7 @@ class UndoMode(torch_compat.EagerDispatchMode):
         # The replay's `Locator`.
         self.where: Any = None
         # Storages that the replay allocated, which need no undoing.
-        self._made: dict[int, Callable[[], Any]] = {}
+        self._made: dict[int, weakref.ref[Any]] = {}
         self._saved: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
         # For the generators that operators were given.
         self._rewinds: list[Callable[[], object]] = []
@@ -86,7 +87,7 @@ class UndoMode(torch_compat.EagerDispatchMode):
         if not written and traits.name not in ("lift_fresh", "unsafe_view"):
             for tensor in leaves(result, Tensor):
                 if has_storage(tensor):
-                    self._made[torch_compat.storage_id(tensor)] = torch_compat.weak_storage(tensor.untyped_storage())
+                    self._made[torch_compat.storage_id(tensor)] = weakref.ref(tensor.untyped_storage())
                     if self.poisons_empty and traits.is_empty and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
         return result
