@@ -232,18 +232,21 @@ class Watcher:
             self.tapes.current.cut_short = True
             self.say_once("memory ran short, so the record of a step was let go. Watching goes on.")
         else:
-            self.listener.retire()
-            self.tapes.discard()
-            # The compiler of torch 2.6 cannot trace the mode, and the hook that would take it off has retired.
-            torch_compat.remove_function_mode(self.listener.mode)
-            say(f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged.")
+            self._stop_watching(
+                f"stopped watching after an error of its own ({describe_error(error)}). The run goes on unchanged."
+            )
 
     def decline(self, reason: str) -> None:
         """This job cannot be watched."""
         if self.listener.owner != RETIRED:
-            self.listener.retire()
-            self.tapes.discard()
-            say(f"{reason}. This process runs unwatched.")
+            self._stop_watching(f"{reason}. This process runs unwatched.")
+
+    def _stop_watching(self, message: str) -> None:
+        self.listener.retire()
+        self.tapes.discard()
+        # The compiler of torch 2.6 cannot trace the mode, and the hook that would take it off has retired.
+        torch_compat.remove_function_mode(self.listener.mode)
+        say(message)
 
     def alarm(self, symptom: Symptom, **details: Any) -> Alarm:
         details.setdefault("site", calling_site())
