@@ -20,6 +20,8 @@ ASKED_FOR = {
     "_FrameAction",
     "_FrameExecStrategy",
     "_LightningModuleWrapperBase",
+    "_expired",
+    "_fix_weakref",
     "_storage_Use_Count",
     "_top_saved_tensors_default_hooks",
     "_torchdynamo_wrapper_id",

@@ -624,6 +624,13 @@ def test_counted_flops_are_the_same():
     assert_unchanged(program)
 
 
+@pytest.fixture
+def own_default_device(monkeypatch):
+    """After `set_default_device(None)`, torch 2.6's `get_default_device` raises for the rest of the process."""
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
+
+
+@pytest.mark.usefixtures("own_default_device")
 def test_a_default_device_applies_inside_modules_and_the_watch_goes_on():
     class Making(nn.Module):
         def forward(self):
@@ -643,6 +650,7 @@ def test_a_default_device_applies_inside_modules_and_the_watch_goes_on():
     assert devices == ["meta", "meta", "meta", "cpu"]
 
 
+@pytest.mark.usefixtures("own_default_device")
 def test_a_default_device_set_before_the_block_can_be_unset_inside_it():
     torch.set_default_device("cpu")
     try:

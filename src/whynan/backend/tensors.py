@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from whynan.backend import torch_compat
+from whynan.support.weak_ids import Note, WeakIdMap
 
 # A number already on the host, or a one-element tensor that has not been read.
 PendingScalar = float | Tensor
@@ -268,6 +269,12 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         return False
     second = second.to(first.device)
     return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+class StorageMap(WeakIdMap[Note]):
+    """A note per storage, dropped when no tensor uses the storage any more."""
+
+    _refer_to = staticmethod(torch_compat.weak_reference)
 
 
 def storage_of(tensor: Tensor | None) -> object:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import gc
 import linecache
 import operator
 import os
@@ -59,17 +59,28 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-@contextlib.contextmanager
-def keeping_weak_storages() -> Iterator[None]:
-    """Before torch 2.10, the garbage collector clears a weak reference to a storage that a tensor still uses."""
-    is_paused = torch.__version__ < "2.10" and gc.isenabled()
-    if is_paused:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_paused:
-            gc.enable()
+class _ReferenceBefore210(weakref.ref[Any]):
+    """Before torch 2.10, a plain weak reference mishandles a tensor or a storage that only native code still uses."""
+
+    __slots__ = ()
+
+    def __new__(cls, target: Any, callback: Callable[[Any], object] | None = None) -> _ReferenceBefore210:
+        if isinstance(target, torch.UntypedStorage):
+            # Or the garbage collector clears this reference when it finds the object in a dead cycle, though a tensor
+            # still uses it. A storage refers to nothing, so no cycle is left uncollected.
+            ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(target))
+        return super().__new__(cls, target, callback)
+
+    def __call__(self) -> Any:
+        target = super().__call__()
+        if target is None or (isinstance(target, torch.UntypedStorage) and target._expired(target._cdata)):
+            return None
+        target._fix_weakref()  # Or torch frees it under the caller.
+        return target
+
+
+# For a tensor or a storage, in place of `weakref.ref`.
+weak_reference: Callable[..., weakref.ref[Any]] = weakref.ref if torch.__version__ >= "2.10" else _ReferenceBefore210
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

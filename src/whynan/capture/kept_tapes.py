@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from whynan.backend.structures import Slot
-from whynan.backend.tensors import has_storage, is_plain_float, pending_scalar, read_scalars
+from whynan.backend.tensors import StorageMap, has_storage, is_plain_float, pending_scalar, read_scalars
 from whynan.capture import calls
 from whynan.capture.batches import BatchPart
 from whynan.capture.context import NO_GRAD
 from whynan.capture.tape import Entry, Tape
 from whynan.support.trees import leaves
-from whynan.support.weak_ids import WeakIdMap, strong
+from whynan.support.weak_ids import strong
 
 _BAD_VALUES_KEPT = 8
 # What a tape of set-up may keep alive for the whole run.
@@ -44,8 +44,8 @@ class KeptTapes:
     def __init__(self) -> None:
         self.of_set_up: list[Tape] = []
         # Both by storage.
-        self._made_at_set_up: WeakIdMap[list[Maker]] = WeakIdMap()
-        self._made_bad: WeakIdMap[Maker] = WeakIdMap()
+        self._made_at_set_up: StorageMap[list[Maker]] = StorageMap()
+        self._made_bad: StorageMap[Maker] = StorageMap()
 
     def makers_of(self, storage: object) -> list[Maker]:
         """The tape that made it non-finite first, and then the latest."""

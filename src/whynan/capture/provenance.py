@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from whynan.backend import torch_compat
-from whynan.backend.tensors import has_storage
+from whynan.backend.tensors import StorageMap, has_storage
 from whynan.capture.frameworks import Framework
 from whynan.support.sites import IS_LIBRARY_FILE, IS_USER_FILE, Site, is_own, user_site
 from whynan.support.weak_ids import WeakIdMap
@@ -116,7 +116,7 @@ class Provenance:
 
     def __init__(self) -> None:
         self.modules: WeakIdMap[ModuleNotes] = WeakIdMap()
-        self.writes: WeakIdMap[Write] = WeakIdMap()
+        self.writes: StorageMap[Write] = StorageMap()
         self.optimizer_loads: WeakIdMap[Load] = WeakIdMap()
         # The last line that entered autocast outside modules, and inside one.
         self.autocast_site: Site | None = None
@@ -134,9 +134,9 @@ class Provenance:
         # When a module's weights were last loaded, and whether any came from a file.
         self.last_load_step, self.has_loaded_file = -1, False
         # By storage: the file that a tensor was read from, and its key there.
-        self._files: WeakIdMap[tuple[LoadedFile, str]] = WeakIdMap()
+        self._files: StorageMap[tuple[LoadedFile, str]] = StorageMap()
         # The storages into which another rank sends.
-        self.received: WeakIdMap[bool] = WeakIdMap()
+        self.received: StorageMap[bool] = StorageMap()
         self.numpy = NumpyWarnings()
 
     def note_received(self, tensor: Tensor) -> None:
@@ -193,7 +193,7 @@ class Provenance:
 
     def forget_overtaken_writes(self, tensors: Iterable[Tensor]) -> None:
         """After untaped stretches. A write is still the last one if one of these tensors has the version it left."""
-        heard, self.writes = self.writes, WeakIdMap()
+        heard, self.writes = self.writes, StorageMap()
         for tensor in tensors:
             write = heard.get(tensor.untyped_storage()) if has_storage(tensor) and not tensor.is_inference() else None
             if write is not None and write.version == torch_compat.version_of(tensor):

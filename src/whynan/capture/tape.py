@@ -20,6 +20,7 @@ from whynan.backend import free_memory, torch_compat
 from whynan.backend.random_state import RandomState
 from whynan.backend.structures import Slot, slots_in
 from whynan.backend.tensors import PendingScalar, has_storage
+from whynan.backend.torch_compat import weak_reference
 from whynan.capture import calls
 from whynan.capture.context import Context
 from whynan.support.sites import Site
@@ -177,7 +178,9 @@ class Tape:
         slot = Slot(self.next_slot)
         self.next_slot += 1
         is_known = earlier is not None and earlier[0]() is tensor
-        reference, origin, source = earlier if earlier is not None and is_known else (weakref.ref(tensor), None, None)
+        reference, origin, source = (
+            earlier if earlier is not None and is_known else (weak_reference(tensor), None, None)
+        )
         self.known[id(tensor)] = reference, slot, source
         if not is_known and len(self.first_seen_ids) < _FIRST_SEEN_KEPT:
             self.first_seen_ids += (id(tensor),)
@@ -250,7 +253,7 @@ class Tape:
 
     def hold_weakly(self, tensors: Iterable[Tensor]) -> Callable[[], list[Tensor]]:
         """Returns what gives those of `tensors` that still exist."""
-        references = list(map(weakref.ref, tensors))
+        references = list(map(weak_reference, tensors))
         self._weak_lists += (references,)
         return functools.partial(_alive, references)
 
@@ -260,7 +263,7 @@ class Tape:
             for references in self._weak_lists:
                 references[:] = [reference for reference in references if reference() is not tensor]
             for slot, held in self.held.items():
-                if type(held.fetch) is weakref.ref and held.fetch() is tensor:
+                if isinstance(held.fetch, weakref.ref) and held.fetch() is tensor:
                     self.held[slot] = held._replace(fetch=_nothing)
 
     def own_leaves(self) -> dict[Slot, Tensor]:

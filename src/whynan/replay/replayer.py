@@ -79,7 +79,6 @@ class Replayer:
         keep = [*keep, *self._remade]
         segments = [] if alarm.has_lost_weights else plan(alarm, keep, until)
         with (
-            torch_compat.keeping_weak_storages(),
             sandbox.borrowed(),
             self._capture.hooks_routed_to(self),
             self._time_limit(),

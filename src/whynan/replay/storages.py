@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from whynan.backend import torch_compat
 from whynan.backend.tensors import has_storage, is_backed
+from whynan.backend.torch_compat import weak_reference
 from whynan.trace.graph import Memory, Value
 from whynan.trace.parking import Parked
 from whynan.trace.view import View
@@ -46,7 +46,7 @@ class Storages:
         storage = tensor.untyped_storage()
         memory = self._memory(torch_compat.storage_id(tensor), storage, storage.nbytes(), is_output)
         if memory.is_leaf and memory.tensor is None:
-            memory.tensor = weakref.ref(torch_compat.view_base(tensor))
+            memory.tensor = weak_reference(torch_compat.view_base(tensor))
         value = Value(memory, View.of(tensor, memory.number), time)
         # A reference would hold device memory that the step itself frees.
         would_pin = self._keeps_on_host and not (memory.is_leaf or tensor.is_cpu)
@@ -61,7 +61,7 @@ class Storages:
         memory = self._memories.get(key)
         if memory is None or memory.storage() is not owner:
             self._count += 1
-            memory = self._memories[key] = Memory(self._count, weakref.ref(owner), nbytes, is_leaf=not is_output)
+            memory = self._memories[key] = Memory(self._count, weak_reference(owner), nbytes, is_leaf=not is_output)
         memory.nbytes = max(memory.nbytes, nbytes)
         return memory
 

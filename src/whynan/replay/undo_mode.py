@@ -16,6 +16,7 @@ from whynan.backend import device_asserts, free_memory, torch_compat
 from whynan.backend.operators import Traits, is_taken_apart, traits_of, written_tensors
 from whynan.backend.random_state import rewinder
 from whynan.backend.tensors import has_storage, is_backed, write_quietly
+from whynan.backend.torch_compat import weak_reference
 from whynan.support.progress import Progress
 from whynan.support.trees import leaves
 
@@ -87,7 +88,7 @@ class UndoMode(torch_compat.EagerDispatchMode):
         if not written and traits.name not in ("lift_fresh", "unsafe_view"):
             for tensor in leaves(result, Tensor):
                 if has_storage(tensor):
-                    self._made[torch_compat.storage_id(tensor)] = weakref.ref(tensor.untyped_storage())
+                    self._made[torch_compat.storage_id(tensor)] = weak_reference(tensor.untyped_storage())
                     if self.poisons_empty and traits.is_empty and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
         return result

@@ -17,6 +17,8 @@ class WeakIdMap(Generic[Note]):
     `WeakIdKeyDictionary` builds a wrapper object for each look-up, which is too slow for every operator.
     """
 
+    _refer_to: Callable[..., weakref.ref[Any]] = staticmethod(weakref.ref)
+
     def __init__(self) -> None:
         self._notes: dict[int, tuple[weakref.ref[Any], Note]] = {}
 
@@ -26,7 +28,7 @@ class WeakIdMap(Generic[Note]):
 
     def set(self, owner: Any, note: Note) -> Note:
         key, notes = id(owner), self._notes
-        notes[key] = weakref.ref(owner, lambda _: notes.pop(key, None)), note
+        notes[key] = self._refer_to(owner, lambda _: notes.pop(key, None)), note
         return note
 
     def discard(self, owner: Any) -> None:

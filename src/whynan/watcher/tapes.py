@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from torch import Tensor
 
 from whynan.backend import torch_compat
+from whynan.backend.torch_compat import weak_reference
 from whynan.capture.kept_tapes import KeptTapes
 from whynan.capture.tape import Known, Tape
 from whynan.watcher.counts import Counts
@@ -92,7 +92,7 @@ class Tapes:
     def take_as_input(self, tensor: Tensor, source: Any) -> None:
         """A replay is to hold this tensor, and not compute it. `source` is the line or the batch that it came from."""
         self.current.known.pop(id(tensor), None)
-        self.older[id(tensor)] = weakref.ref(tensor), None, source
+        self.older[id(tensor)] = weak_reference(tensor), None, source
 
     def hold_at_next_use(self, key: int) -> None:
         """For the tensor with this id, which the current tape knows."""

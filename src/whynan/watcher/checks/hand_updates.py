@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from weakref import ref
+import weakref
 
 from torch import Tensor
 
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar, all_finite, has_storage, read_scalars, squared_norms
-from whynan.backend.torch_compat import storage_id, without_function_modes
+from whynan.backend.torch_compat import storage_id, weak_reference, without_function_modes
 from whynan.capture.alarms import Answer
 from whynan.capture.snapshots import WeightsCopy, weights_if_room
 from whynan.capture.symptoms import BadParameter
@@ -32,7 +32,7 @@ class HandUpdates:
         self.is_skipping = False
         self._spare_copy: WeightsCopy | None = None
         self._verdict: tuple[object, bool] = None, False
-        self._leaves: tuple[object, dict[int, ref[Tensor]]] = None, {}
+        self._leaves: tuple[object, dict[int, weakref.ref[Tensor]]] = None, {}
 
     def could_be_update(self) -> bool:
         return self._watcher.tapes.current.passes > 0 and not self.is_left_to_an_optimizer()
@@ -61,7 +61,9 @@ class HandUpdates:
     def own_leaf_behind(self, target: Tensor) -> Tensor | None:
         tape = self._watcher.tapes.current
         if self._leaves[0] != (tape.first_slot, tape.passes):
-            leaves = {storage_id(leaf): ref(leaf) for leaf in tape.own_leaves().values() if has_storage(leaf)}
+            leaves = {
+                storage_id(leaf): weak_reference(leaf) for leaf in tape.own_leaves().values() if has_storage(leaf)
+            }
             self._leaves = (tape.first_slot, tape.passes), leaves
         found = self._leaves[1].get(storage_id(target)) if has_storage(target) else None
         return None if found is None else found()

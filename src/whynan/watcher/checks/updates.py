@@ -14,6 +14,7 @@ from whynan.backend import optimizers, torch_compat
 from whynan.backend.late_scalars import LateScalars
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import (
+    StorageMap,
     all_finite,
     is_bad,
     read_scalars,
@@ -29,7 +30,6 @@ from whynan.capture.tape import Tape
 from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
-from whynan.support.weak_ids import WeakIdMap
 from whynan.watcher.checks import late_updates, readings, update_results
 from whynan.watcher.checks.backward_updates import BackwardUpdates
 from whynan.watcher.checks.late_updates import LateUpdate
@@ -59,7 +59,7 @@ class Updates:
         self.in_backward = BackwardUpdates(self.side, self._count_in_backward)
         self._late: LateUpdate | None = None
         # By storage: the last optimizer of each parameter.
-        self._trained_by: WeakIdMap[OptimizerNotes] = WeakIdMap()
+        self._trained_by: StorageMap[OptimizerNotes] = StorageMap()
         # Only under `--light`. If an optimizer's update needs no check, this counts it and returns True.
         self.skips_check: Callable[[Any], bool] | None = None
         # DeepSpeed's engine, while it makes an update of one step for each parameter group.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import sys
-import weakref
 from threading import get_ident
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 from whynan.backend import torch_compat
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.structures import tensors_by_path
+from whynan.backend.torch_compat import weak_reference
 from whynan.capture import item_shapes
 from whynan.capture.batches import BatchPart, Iteration, LoaderNotes, WorkerStates, string_columns
 from whynan.support.sites import calling_site, user_site
@@ -111,7 +111,7 @@ class LoaderHooks:
             fields = list(tensors_by_path(batch, "batch", objects=2))[:_FIELDS_KEPT]
             fetch.notes.inputs.note(fields)
         fetch.strings.update(string_columns(batch))
-        siblings = [(name, weakref.ref(tensor)) for name, tensor in fields]
+        siblings = [(name, weak_reference(tensor)) for name, tensor in fields]
         for name, tensor in fields:
             watcher.tapes.take_as_input(tensor, BatchPart(fetch, name, siblings))
         watcher.tapes.current.has_batch = True

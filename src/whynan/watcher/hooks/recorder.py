@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -15,7 +14,7 @@ from torch.nn import Parameter
 
 from whynan.backend.random_state import RandomState, random_state
 from whynan.backend.structures import ATOMS, Slot, freeze, tensors_in
-from whynan.backend.torch_compat import any_autocast_enabled, without_function_modes
+from whynan.backend.torch_compat import any_autocast_enabled, weak_reference, without_function_modes
 from whynan.capture import calls
 from whynan.capture.context import WITH_GRAD, current_context, with_choices
 from whynan.capture.tape import NEARLY_FULL_BYTES, RANDOM_STATE_BYTES, Tape
@@ -121,7 +120,7 @@ class Recorder:
         if type(result) is Tensor:
             tape.results[len(tape.entries) - 1] = slot = Slot(tape.next_slot)
             tape.next_slot += 1
-            tape.known[id(result)] = ref(result), slot, self.site
+            tape.known[id(result)] = weak_reference(result), slot, self.site
         else:
             self.register(tape, len(tape.entries) - 1, result)
 
@@ -139,7 +138,7 @@ class Recorder:
                 earlier = known.get(id(tensor))
                 # A tensor that a call only hands back, as `broadcast_tensors` may, was not made here.
                 source = earlier[2] if earlier is not None and earlier[0]() is tensor else site
-                known[id(tensor)] = ref(tensor), Slot(index), source
+                known[id(tensor)] = weak_reference(tensor), Slot(index), source
 
     def read_gradient(self, getter: Any, args: tuple[Any, ...], gradient: Tensor | None) -> None:
         """Trainers read each parameter's `.grad` several times a step. Once after each backward pass is enough."""

@@ -31,6 +31,7 @@ from whynan.backend.tensors import (
     squared_norms,
     storage_of,
 )
+from whynan.backend.torch_compat import weak_reference
 from whynan.capture import step_counts
 from whynan.capture.frameworks import calling_framework
 from whynan.capture.provenance import Allocation, CastOverflow, Load, LoadedFile, building_site
@@ -195,7 +196,7 @@ class SetupHooks:
         if alive is not None and slot is not None and id(alive()) == id(data) and slot not in tape.held:
             with torch_compat.without_function_modes():
                 if has_storage(data):
-                    tape.new_parameters += ((slot, weakref.ref(data.untyped_storage()), data.dtype),)
+                    tape.new_parameters += ((slot, weak_reference(data.untyped_storage()), data.dtype),)
 
     def _state_replaced(self, module: Module) -> None:
         """Nothing taped so far can be run again on these weights."""
@@ -276,7 +277,7 @@ class SetupHooks:
         is_clean = all_finite(read_scalars([squared_norms(list(tensors.values()))])[0])
         bad = {} if is_clean else {key: self._bad_in_file(value) for key, value in tensors.items() if is_bad(value)}
         file = next(filter(None, map(self.provenance.file_of, tensors.values())), None)
-        sources: dict[str, Callable[[], Any]] = {key: weakref.ref(t.untyped_storage()) for key, t in tensors.items()}
+        sources: dict[str, Callable[[], Any]] = {key: weak_reference(t.untyped_storage()) for key, t in tensors.items()}
         return Load(calling_site(), self.watcher.counts.step, file, frozenset(tensors), bad, sources)
 
     def _bad_in_file(self, tensor: Tensor) -> tuple[LoadedFile, str] | None:

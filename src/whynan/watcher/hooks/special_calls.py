@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-import weakref
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
@@ -19,6 +18,7 @@ from whynan.backend.optimizers import parameters_of
 from whynan.backend.random_state import has_generator
 from whynan.backend.structures import Slot, tensors_in
 from whynan.backend.tensors import PendingScalar, has_storage, is_host, pending_scalar, squared_norms
+from whynan.backend.torch_compat import weak_reference
 from whynan.capture import calls
 from whynan.capture.batches import BatchPart
 from whynan.capture.provenance import Allocation, Write
@@ -174,7 +174,7 @@ class SpecialCalls:
             parameter is not None and not self.recorder.by_hand.is_left_to_an_optimizer()
         )
         if parameter is not None and is_weight and not is_setup:
-            tape.written[id(parameter)] = weakref.ref(parameter)
+            tape.written[id(parameter)] = weak_reference(parameter)
         return parameter
 
     def _setter(self, kind: int, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Handling:
