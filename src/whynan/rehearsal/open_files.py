@@ -12,12 +12,14 @@ import io
 import os
 import stat
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from whynan.rehearsal.hooks import Hook, Hooks, Replacement
 
+# A module, and a class in it.
+ClassName = tuple[str, str]
+_FILE, _DATABASE, _MEMORY_MAP = ("io", "IOBase"), ("sqlite3", "Connection"), ("numpy", "memmap")
 # Writers that keep an account of their file, which a write that was dropped further down would falsify.
 _WRITERS = {
     ("zipfile", "ZipFile"): "write writestr close",
@@ -32,37 +34,36 @@ _IN_PLACE_OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor
 @contextlib.contextmanager
 def protected(hooks: Hooks, others: Iterable[Hook]) -> Iterator[None]:
     """`others` are put in place along with its own, which saves a search of all modules."""
-    instances = _Instances()
+    instances = _instances_of([_FILE, _DATABASE, _MEMORY_MAP, *_WRITERS])
     with contextlib.ExitStack() as undo:
         nowhere = undo.enter_context(open(os.devnull, "r+b", buffering=0))
         # All are made ready before any is hooked, since that flushes what the script has written.
-        files = [file for file in instances.of("io", "IOBase") if _make_ready(file, undo)]
+        files = [file for file in instances[_FILE] if _make_ready(file, undo)]
         for file in files:
             _replace_methods(hooks, file, _file_methods(file, nowhere))
-        for (module, name), methods in _WRITERS.items():
-            for writer in instances.of(module, name):
+        for kind, methods in _WRITERS.items():
+            for writer in instances[kind]:
                 _replace_methods(hooks, writer, dict.fromkeys(methods.split(), _do_nothing))
-        for connection in instances.of("sqlite3", "Connection"):
+        for connection in instances[_DATABASE]:
             _quietly(connection.set_authorizer, functools.partial(_authorize, hooks.applies))
             undo.callback(_quietly, _stop_authorizing, connection)
-        hooks.install([*_memory_map_hooks(instances.of("numpy", "memmap")), *_hdf5_hooks(), *others])
+        hooks.install([*_memory_map_hooks(instances[_MEMORY_MAP]), *_hdf5_hooks(), *others])
         del instances
         # First, since what is undone after it flushes.
         undo.callback(hooks.remove)
         yield
 
 
-class _Instances:
-    """The objects that are alive, by class."""
-
-    def __init__(self) -> None:
-        self._by_class: dict[type, list[Any]] = defaultdict(list)
-        for found in gc.get_objects():
-            self._by_class[type(found)].append(found)
-
-    def of(self, module: str, name: str) -> list[Any]:
-        wanted = getattr(sys.modules.get(module), name, ())
-        return [found for kind, members in self._by_class.items() if issubclass(kind, wanted) for found in members]
+def _instances_of(classes: list[ClassName]) -> dict[ClassName, list[Any]]:
+    """From one walk over the heap. No other object is held, so the script's tensors die when it lets them go."""
+    alive = gc.get_objects()
+    kinds = set(map(type, alive))
+    found: dict[ClassName, list[Any]] = {}
+    for module, name in classes:
+        base = getattr(sys.modules.get(module), name, ())
+        wanted = {kind for kind in kinds if issubclass(kind, base)}
+        found[module, name] = [each for each in alive if type(each) in wanted] if wanted else []
+    return found
 
 
 def _make_ready(file: Any, undo: contextlib.ExitStack) -> bool:
