@@ -2,12 +2,14 @@
 
 import contextlib
 import csv
+import gc
 import gzip
 import os
 import runpy
 import sqlite3
 import subprocess
 import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,6 +64,18 @@ def test_a_native_writer_reads_back_what_it_wrote_and_changes_nothing(name, tmp_
     with rehearsing():
         assert WRITERS[name](str(tmp_path), 7) == 7
     assert fingerprint(tmp_path) == before
+
+
+def test_the_search_for_open_files_keeps_none_of_the_scripts_tensors_alive():
+    activations = torch.zeros(3)
+    alive = weakref.ref(activations)
+    gc.disable()
+    try:
+        with rehearsing():
+            del activations
+            assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_files_that_were_open_before_get_only_the_runs_own_writes(tmp_path):

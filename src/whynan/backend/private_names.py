@@ -44,6 +44,8 @@ TABLE = (
         """_C._push_on_torch_function_stack _C._pop_torch_function_stack _C._len_torch_function_stack
         _C._get_function_stack_at _C._is_torch_function_mode_enabled _C._EnableTorchFunction _C._is_any_autocast_enabled
         _C._are_functorch_transforms_active _C._is_tracing _C._functorch _C._FunctionBase _C._nn
+        _C._AutoDispatchBelowADInplaceOrView _C._get_flash_sdp_enabled _C._get_mem_efficient_sdp_enabled
+        _C._get_math_sdp_enabled _C._get_cudnn_sdp_enabled
         _foreach_norm _foreach_copy_ Tensor._version Tensor._base Tensor._values Tensor._indices
         Tensor._post_accumulate_grad_hooks UntypedStorage._cdata
         _tensor _utils _ops _functorch jit._script""",

@@ -16,6 +16,7 @@ from whynan.support.weak_ids import Note, WeakIdMap
 PendingScalar = float | Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 # Below this, one copy and one dot product beat a call per tensor.
 _FLATTEN_ELEMENTS = 1 << 16
@@ -23,7 +24,7 @@ _BLAS_TYPES = (torch.float32, torch.float64)
 # Few operators take float8, so it is widened, this many elements at a time.
 _WIDENED_ELEMENTS = 1 << 20
 # Small tensors are flattened this many at a time, which bounds the size of the copy.
-_FLATTEN_TENSORS = 32
+_FLATTEN_TENSORS = 64
 _kind_of = operator.attrgetter("device", "dtype", "layout")
 
 
@@ -49,36 +50,36 @@ def squared_norms(tensors: list[Tensor]) -> list[PendingScalar]:
     if not tensors:
         return []
     groups = _by_device_and_dtype(tensors)
-    scalars: list[PendingScalar] = []
-    for (_, dtype), group in groups.items():
-        if group[0].is_meta or not (dtype.is_floating_point or dtype.is_complex):
-            continue
-        if dtype.is_complex:
-            group = [torch.view_as_real(tensor.resolve_conj()) for tensor in group]
-        if dtype.itemsize == 1:
-            squares = [torch.linalg.vector_norm(piece).square() for tensor in group for piece in _real_pieces(tensor)]
-            scalars += [pending_scalar(torch.stack(squares).sum())] if squares else []
-        elif dtype in _BLAS_TYPES and is_host(group[0]):
-            scalars.append(_host_squared_norm(group))
-        else:
-            wide = torch.float32 if group[0].element_size() < 4 else None
-            total = torch.stack(torch_compat.foreach_norm(group, 2, dtype=wide)).detach().square_().sum()
-            scalars.append(total.item() if is_host(total) else total)
-    return scalars
+    with torch_compat.without_autograd():
+        return [_squared_norm(group) for group in groups if is_inexact(group[0]) and not group[0].is_meta]
 
 
-def _by_device_and_dtype(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+def _squared_norm(alike: list[Tensor]) -> PendingScalar:
+    """Of plain tensors that have one device and one dtype."""
+    if alike[0].is_complex():
+        alike = [torch.view_as_real(tensor.resolve_conj()) for tensor in alike]
+    dtype = alike[0].dtype
+    if dtype in _BLAS_TYPES and is_host(alike[0]):
+        return _host_squared_norm(alike)
+    if dtype.itemsize == 1:
+        squares = [torch.linalg.vector_norm(piece).square() for tensor in alike for piece in _real_pieces(tensor)]
+        return pending_scalar(torch.stack(squares).sum()) if squares else 0.0
+    wide = torch.float32 if dtype.itemsize < 4 else None
+    total = torch.stack(torch_compat.foreach_norm(alike, 2, dtype=wide)).square_().sum()
+    return total.item() if is_host(total) else total
+
+
+def _by_device_and_dtype(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     # The usual case is told without a loop in Python, which for many small tensors costs as much as their norms.
-    if set(map(type, tensors)) == {Tensor} and len(kinds := set(map(_kind_of, tensors))) == 1:
-        device, dtype, layout = kinds.pop()
-        if layout is torch.strided:
-            return {(device, dtype): tensors}
+    is_usual = PLAIN_TYPES.issuperset(map(type, tensors)) and tensors[0].layout is torch.strided
+    if is_usual and len(set(map(_kind_of, tensors))) == 1:
+        return (tensors,)
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+        is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
         for part in (tensor,) if is_plain else torch_compat.plain_parts(tensor):
             groups.setdefault((part.device, part.dtype), []).append(part)
-    return groups
+    return groups.values()
 
 
 def are_small_and_alike(parameters: list[Tensor]) -> bool:
@@ -108,10 +109,10 @@ def _host_squared_norm(tensors: list[Tensor]) -> float:
         if tensor.numel() < _FLATTEN_ELEMENTS:
             small.append(tensor)
         elif tensor.is_contiguous():
-            flat = tensor.detach().view(-1)
+            flat = tensor.view(-1)
             total += flat.dot(flat).item()
         else:
-            total += torch.linalg.vector_norm(tensor.detach()).square().item()
+            total += torch.linalg.vector_norm(tensor).square().item()
     for start in range(0, len(small), _FLATTEN_TENSORS):
         flat = torch_compat.flatten_dense(small[start : start + _FLATTEN_TENSORS])
         total += flat.dot(flat).item()

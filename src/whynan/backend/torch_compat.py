@@ -143,6 +143,8 @@ PROFILER_ENTER = (torch.ops.profiler._record_function_enter_new, "_op")
 PROFILER_EXIT = (torch.ops.profiler._record_function_exit._RecordFunction, "_op")
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+# Unlike `no_grad`, it also spares each view its bookkeeping, which is a quarter of the cost of flattening.
+without_autograd: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
 
 
 def autocast_test(has_mps: bool) -> Callable[[], bool]:
@@ -651,6 +653,16 @@ def fsdp_groups(module: Any) -> list[Any]:
 def scaler_state(scaler: Any) -> list[torch.Tensor]:
     """What its `update` writes to."""
     return [scaler._scale, scaler._growth_tracker]
+
+
+def allowed_attention_kernels() -> tuple[bool, ...]:
+    """The flash, the efficient, the plain and cuDNN's. The public functions would each add a call in Python."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+    )
 
 
 def is_offloading_saved_tensors() -> bool:

@@ -54,7 +54,7 @@ class _LargeBuffer:
         self.first = self.latest = self.norm()
 
     def norm(self) -> PendingScalar:
-        return next(iter(squared_norms([self.key[0][self.key[1]].detach()])), 0.0)
+        return next(iter(squared_norms([self.key[0][self.key[1]]])), 0.0)
 
     def notice_change(self, compares_values: bool) -> bool:
         """Whether it has changed for the first time."""

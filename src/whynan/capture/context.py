@@ -12,10 +12,10 @@ from whynan.backend import torch_compat
 from whynan.support.sites import Site
 
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
-_ATTENTION = tuple(
-    (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
-    for name in ("flash", "mem_efficient", "math", "cudnn")
-)
+# In the order of `allowed_attention_kernels`.
+_ALLOW_ATTENTION = [
+    getattr(torch.backends.cuda, f"enable_{name}_sdp") for name in ("flash", "mem_efficient", "math", "cudnn")
+]
 
 
 class Context(NamedTuple):
@@ -44,18 +44,16 @@ def current_context(autocast_site: Site | None) -> Context:
 
 def with_choices(context: Context) -> Context:
     """For a call that may run many operators. These cost too much to ask for at every small one."""
-    attention, offloads = (
-        tuple([is_allowed() for is_allowed, _ in _ATTENTION]),
-        torch_compat.is_offloading_saved_tensors(),
-    )
+    attention, offloads = torch_compat.allowed_attention_kernels(), torch_compat.is_offloading_saved_tensors()
     return context if all(attention) and not offloads else context._replace(attention=attention, offloads=offloads)
 
 
 @contextlib.contextmanager
 def choices_as_in(context: Context) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for (is_allowed, allow), wanted in zip(_ATTENTION, context.attention, strict=False):
-            undo.callback(allow, is_allowed())
+        allowed = torch_compat.allowed_attention_kernels()
+        for allow, before, wanted in zip(_ALLOW_ATTENTION, allowed, context.attention, strict=False):
+            undo.callback(allow, before)
             allow(wanted)
         if context.offloads:
             undo.enter_context(torch.autograd.graph.save_on_cpu())

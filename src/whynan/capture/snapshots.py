@@ -14,11 +14,10 @@ from torch import Tensor
 from whynan.backend import free_memory, torch_compat
 from whynan.backend.optimizers import updated_tensors
 from whynan.backend.structures import rebuild
-from whynan.backend.tensors import write_quietly
+from whynan.backend.tensors import PLAIN_TYPES, write_quietly
 
 Copy = TypeVar("Copy")
 _MAPPED_BYTES = 32 << 20
-_PLAIN = {Tensor, torch.nn.Parameter}
 # Updates by hand are copied on every step, and these spare loops in Python over all weights.
 _size_of, _layout_of, _place_of = attrgetter("nbytes"), attrgetter("layout"), attrgetter("device", "dtype")
 _form_of = attrgetter("device", "dtype", "shape")
@@ -31,7 +30,7 @@ def snapshot_if_room(optimizer: Any, to_host: bool) -> UpdateSnapshot | None:
 
 def weights_if_room(weights: list[Tensor], spare: WeightsCopy | None = None) -> WeightsCopy | None:
     """`spare` is a copy that is no longer needed, whose memory is used again if it fits."""
-    is_possible = _PLAIN.issuperset(map(type, weights)) and set(map(_layout_of, weights)) == {torch.strided}
+    is_possible = PLAIN_TYPES.issuperset(map(type, weights)) and set(map(_layout_of, weights)) == {torch.strided}
     if is_possible and spare is not None and spare.take_again(weights):
         return spare
     return _if_room(weights, False, lambda: WeightsCopy(weights)) if is_possible else None

@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 import time
 
-_NEVER = sys.maxsize
-
 
 class Counts:
     """Updates and backward passes so far."""
@@ -18,7 +16,8 @@ class Counts:
         # When the first backward pass ended, by `time.monotonic`.
         self.began = 0.0
         # From this step on, everything is copied and checked, whatever it costs.
-        self.thorough_from = _NEVER
+        self.thorough_from = sys.maxsize
+        self.is_rerun = self.is_thorough = False
         # In the rerun of a divergence: the step at which it began.
         self.onset_step: int | None = None
         # Under `--light`: the last step on which everything was checked and found finite.
@@ -38,16 +37,9 @@ class Counts:
         """An update by hand belongs to the backward pass before it, which has been counted already."""
         return self.step - 1 if self.counts_passes else self.step
 
-    @property
-    def is_thorough(self) -> bool:
-        return self.updates >= self.thorough_from
-
-    @property
-    def is_rerun(self) -> bool:
-        return self.thorough_from != _NEVER
-
     def count_update(self) -> None:
         self.updates += 1
+        self.is_thorough = self.updates >= self.thorough_from
 
     def count_pass(self) -> None:
         self.passes += 1
@@ -57,7 +49,7 @@ class Counts:
         if self.counts_passes:
             self.passes = step
         else:
-            self.updates = step
+            self.updates, self.is_thorough = step, step >= self.thorough_from
 
     def count_hand_update(self) -> None:
         self.hand_updates += 1
@@ -66,7 +58,7 @@ class Counts:
         self.last_clean_step = step
 
     def be_thorough_from(self, step: int) -> None:
-        self.thorough_from = step
+        self.thorough_from, self.is_rerun, self.is_thorough = step, True, self.updates >= step
 
     def expect_onset_at(self, step: int | None) -> None:
         self.onset_step = step

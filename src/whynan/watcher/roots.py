@@ -14,6 +14,7 @@ from whynan.backend.random_state import has_generator, is_generator, rewinder
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.buffers import Buffers
 from whynan.capture.tape import Tape
+from whynan.watcher.stretches import Stretch
 
 # A larger module is held weakly, so that `del model` frees it. A loss made on the spot has to outlive its call.
 _KEPT_ALIVE_ELEMENTS = 1 << 16
@@ -54,6 +55,8 @@ class Root:
         # The tape of its last call, by number: the tape itself would keep a small module, and so this, for ever.
         self.turn = -1
         self.idle_tapes = 0
+        # What follows its calls without gradients, once that has proved costly to tape.
+        self.costly_stretch: Stretch | None = None
         # The largest element of each output of its last call in the first step that trained it, and that step.
         self.training_maxima: list[PendingScalar] = []
         self.first_trained = -1

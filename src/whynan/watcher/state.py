@@ -95,13 +95,14 @@ class Watcher:
         self.has_reported_bad_weights = False
         self._after_update: list[Callable[[], None]] = []
         self._scripts_error: Exception | None = None
+        self._has_demanding_settings = settings.drops_updates or settings.spikes
         self._takeovers = 0
         self._said: set[str] = set()
 
     @property
     def is_demanding(self) -> bool:
         """Whether an update needs more than a look at its own loss and gradients."""
-        return self.counts.is_thorough or self.settings.drops_updates or self.settings.spikes
+        return self.counts.is_thorough or self._has_demanding_settings
 
     @property
     def is_at_set_up(self) -> bool:

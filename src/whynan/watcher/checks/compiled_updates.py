@@ -37,7 +37,8 @@ class CompiledUpdates:
             for optimizer, notes, mark, snapshot in marks if self.watcher.counts.updates == count else ():
                 if _version_mark(optimizer) != mark:
                     notes.review(optimizer)
-                    update = Update(optimizer, notes, snapshot=snapshot, check_afterwards=True)
+                    update = Update(optimizer, notes)
+                    update.snapshot, update.check_afterwards = snapshot, True
                     update.lacks_room = snapshot is None and (notes.steps_when_compiled or not notes.steps)
                     notes.steps_when_compiled = True
                     updates.finish(update)

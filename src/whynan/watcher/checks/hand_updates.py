@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import operator
 import weakref
 
 from torch import Tensor
@@ -77,7 +78,7 @@ class HandUpdates:
         ):
             return False
         with without_function_modes():
-            losses, values = self._read([weight() for weight in stretch.written.values()] if is_update else None)
+            losses, values = self._read(list(map(operator.call, stretch.written.values())) if is_update else None)
             if (is_finite := all_finite(losses + values)) and is_update:
                 self.begin((losses, values))
         return is_finite
@@ -85,8 +86,7 @@ class HandUpdates:
     def _read(self, leaves: list[Tensor | None] | None = None) -> tuple[list[float], list[float]]:
         """The losses, and the squared norms of the gradients: by default, of all weights that the tape knows."""
         watcher = self._watcher
-        leaves = leaves or self._all_leaves()
-        gradients = {id(leaf): leaf.grad for leaf in leaves if leaf is not None and leaf.is_leaf}.values()
+        gradients = [leaf.grad for leaf in leaves or self._all_leaves() if leaf is not None and leaf.is_leaf]
         squares = squared_norms([gradient for gradient in gradients if gradient is not None])
         losses, values = read_scalars([[figure for _, figure in watcher.pending.losses], squares + self.returned])
         return losses, values
@@ -95,7 +95,8 @@ class HandUpdates:
         tape = self._watcher.tapes.current
         leaves = [held.fetch() for held in tape.held.values() if held.live]
         leaves += [*tape.own_leaves().values()]
-        return leaves + [parameter for module in tape.modules() for parameter in module.parameters()]
+        leaves += [parameter for module in tape.modules() for parameter in module.parameters()]
+        return list({id(leaf): leaf for leaf in leaves}.values())
 
     def begin(self, readings: tuple[list[float], list[float]] | None = None) -> None:
         """Called before the first write."""
@@ -106,8 +107,8 @@ class HandUpdates:
         if watcher.counts.hand_updates == 1:
             self._updates.note_start()
         if tape.weights_before is None:
-            trained = (leaf for leaf in self._all_leaves() if leaf is not None and leaf.requires_grad and leaf.is_leaf)
-            tape.weights_before = weights_if_room(list({id(leaf): leaf for leaf in trained}.values()))
+            trained = [leaf for leaf in self._all_leaves() if leaf is not None and leaf.requires_grad and leaf.is_leaf]
+            tape.weights_before = weights_if_room(trained)
         losses, values = readings or self._read()
         total = sum(losses) if losses else None
         watcher.history.updates.append((watcher.counts.step_of_last_pass, total, sum(values), None, None, 0))

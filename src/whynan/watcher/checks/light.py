@@ -141,7 +141,7 @@ class LightUpdates(Updates):
             if type(buffer) is Tensor and buffer.is_floating_point()
         ]
         # One wait for all of them. A sum of squares is NaN only if an element is.
-        squares = read_scalars([squared_norms([table[name].detach() for table, name, _ in found])])[0]
+        squares = read_scalars([squared_norms([table[name] for table, name, _ in found])])[0]
         for table, name, clean in found:
             if not (math.isnan(sum(squares)) and has_nan(table[name])):
                 clean.add(name)

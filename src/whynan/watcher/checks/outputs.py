@@ -71,8 +71,10 @@ class Outputs:
 
     def are_finite(self) -> bool:
         """On a device this is a wait."""
-        self._settle(self._watcher.tapes.current)
-        return not self.is_alert
+        tape = self._watcher.tapes.current
+        if tape.output_flags:
+            self._settle(tape)
+        return not (tape.output_flags or self._bad_results)
 
     def pending_flags(self) -> list[PendingScalar]:
         """For a caller that is about to wait for the device anyway."""

@@ -149,7 +149,7 @@ def _bad_state(modules: list[Module]) -> list[tuple[Module, str, Tensor]]:
 
 
 def _are_finite(tensors: list[Tensor]) -> bool:
-    return all_finite(read_scalars([squared_norms([tensor.detach() for tensor in tensors])])[0])
+    return all_finite(read_scalars([squared_norms(tensors)])[0])
 
 
 def _kind(module: Module, name: str, tensor: Tensor) -> _Kind:

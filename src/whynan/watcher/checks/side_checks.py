@@ -66,12 +66,12 @@ class SideChecks:
 
     def parameter_norms(self, tensors: list[Tensor]) -> list[PendingScalar]:
         if not len(self._meant_in_parameters):
-            return squared_norms(list(map(Tensor.detach, tensors)))
+            return squared_norms(tensors)
         checked = []
         for tensor in tensors:
             meant = self._meant_in_parameters.get(tensor)
             if meant is None:
-                checked.append(tensor.detach())
+                checked.append(tensor)
             elif meant is _Meant.INFINITIES:
                 checked.append(tensor.detach().clamp(-1, 1))  # Only a NaN gets through that.
         return squared_norms(checked)

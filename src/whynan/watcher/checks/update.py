@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from types import CellType, FrameType
 from typing import Any
 
@@ -14,14 +13,10 @@ from whynan.capture.snapshots import UpdateSnapshot, snapshot_if_room
 from whynan.watcher.optimizer_notes import OptimizerNotes
 
 
-@dataclasses.dataclass(slots=True)
 class Update:
     """One outermost `optimizer.step` or `scaler.step`, while it runs."""
 
-    optimizer: Any
-    notes: OptimizerNotes
-    scaler: Any = None
-    engine: Any = None
+    # One is made for every step, so what most steps never change starts as a class attribute.
     closure: Any = None
     closure_calls: int = 0
     snapshot: UpdateSnapshot | None = None
@@ -41,6 +36,9 @@ class Update:
     awaited: LateScalars | None = None
     # Whether the gradients were measured with the scaler's factor in them.
     is_scaled: bool = False
+
+    def __init__(self, optimizer: Any, notes: OptimizerNotes, scaler: Any = None, engine: Any = None) -> None:
+        self.optimizer, self.notes, self.scaler, self.engine = optimizer, notes, scaler, engine
 
     def snapshot_on_host(self) -> UpdateSnapshot | None:
         return snapshot_if_room(self.optimizer, to_host=True)

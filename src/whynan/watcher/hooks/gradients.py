@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from whynan.backend import torch_compat
 from whynan.backend.optimizers import parameters_of
-from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
+from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.structures import Slot, tensors_in
 from whynan.backend.tensors import pending_scalar, squared_norms
 from whynan.capture import calls
 from whynan.watcher import threads
 from whynan.watcher.hooks.recorder import Recorder
 from whynan.watcher.hooks.special_calls import SpecialCalls
+from whynan.watcher.listener import BUSY
 from whynan.watcher.wrap import Before, noting_hook, paused_hook, wrap_scalers
 
 
@@ -62,7 +64,19 @@ class GradientHooks:
 
     def _engine_hook(self, original: Any) -> Any:
         taped = torch_compat.hide_from_compiler(paused_hook(self.watcher, original, self._unheard_backward))
-        return noting_hook(self.watcher, taped, self._follow_backward)
+        unheard, listener = noting_hook(self.watcher, taped, self._follow_backward), self.watcher.listener
+        torch_compat.hide_from_compiler(unheard)
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            # Nearly every pass comes by way of the mode, which has taped it.
+            is_heard = not is_dynamo_compiling() and listener.listening == BUSY and listener.owner == get_ident()
+            try:
+                return (original if is_heard else unheard)(*args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+
+        return run_backward
 
     def _unheard_backward(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The mode misses a pass in an untaped stretch, one from edges, and in older torch `autograd.backward`."""

@@ -38,6 +38,7 @@ class RecordingMode(TorchFunctionMode):
         super().__init__()
         self._recorder, self._watcher, self._special = recorder, recorder.watcher, special
         self._listener = recorder.watcher.listener
+        self._is_costly_after_backward = False
 
     def install(self, patches: Patches) -> None:
         for module in torch_compat.PYTHON_FUNCTION_MODULES:
@@ -131,10 +132,11 @@ class RecordingMode(TorchFunctionMode):
 
     def _after_backward(self) -> None:
         """Only here can the mode step out: anywhere else inside a call, torch puts it back."""
-        stretches = self._watcher.stretches
-        is_due = self._watcher.counts.passes % _PASSES_BETWEEN_LOOKS == 1 or stretches.costly_after(BACKWARD_PASS)
+        is_due = self._is_costly_after_backward or self._watcher.counts.passes % _PASSES_BETWEEN_LOOKS == 1
         if is_due and self._listener.is_listening:
+            stretches = self._watcher.stretches
             stretches.begin(BACKWARD_PASS, -_CALLS_TO_CHECK_GRADIENTS, self._recorder.by_hand.allows_untaped)
+            self._is_costly_after_backward = stretches.costly_after(BACKWARD_PASS) is not None
 
 
 def _pass_on(mode: RecordingMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -129,7 +129,8 @@ class ModuleHooks:
         recorder, watcher = self.recorder, self.watcher
         root, tape = watcher.roots.by_id.get(id(module)), watcher.tapes.current
         if watcher.stretches.current is not None:
-            if watcher.listener.is_untaped and root is not None and self._can_go_untaped(module, root, tape):
+            is_quiet = watcher.listener.is_untaped and not is_grad_enabled()
+            if is_quiet and root is not None and self._can_go_untaped(root, tape):
                 return self._untaped(root, tape, inputs, kwargs)
             if root is not None and root.is_loss:
                 watcher.stretches.end_at_loss()
@@ -161,15 +162,15 @@ class ModuleHooks:
                 return recorder.register_last
         return None if is_being_traced() else self._watch_closely(root, tape, number, (inputs, kwargs))
 
-    def _can_go_untaped(self, module: Module, root: Root, tape: Tape) -> bool:
+    def _can_go_untaped(self, root: Root, tape: Tape) -> bool:
         """A root's first call on each tape is taped, which keeps its buffers under watch."""
-        following = self.watcher.stretches.costly_after(module)
+        following = root.costly_stretch
         if following is None or following.needs_taping or following.written:
             return False
         is_routine = (
             root.turn == self.watcher.tapes.turns and tape.untaped_calls < _UNTAPED_CALLS and not root.is_compiled
         )
-        return is_routine and not (is_grad_enabled() or tape.updated_by_hand or is_being_traced())
+        return is_routine and not (tape.updated_by_hand or is_being_traced())
 
     def _untaped(self, root: Root, tape: Tape, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call without gradients, in an untaped stretch. It is taped after all if it returns NaN or +inf."""
@@ -233,6 +234,7 @@ class ModuleHooks:
                     check_updates()
                 if not (is_grad_enabled() or root.is_loss):
                     self.watcher.stretches.begin(root.alive(), _CALLS_PER_MODULE_CALL)
+                    root.costly_stretch = self.watcher.stretches.costly_after(root.alive())
 
         return finish
 

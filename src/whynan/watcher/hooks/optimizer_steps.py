@@ -83,7 +83,8 @@ class UpdateHooks:
             self._recover()
         if self._running is not None or watcher.listener.is_capturing or torch_compat.is_being_traced():
             return None
-        self._running = update = Update(optimizer, notes, scaler, self.updates.engine, frame=frame)
+        self._running = update = Update(optimizer, notes, scaler, self.updates.engine)
+        update.frame = frame
         if scaler is None and watcher.settings.on_fault == "skip":
             update.step_cell = torch_compat.step_cell(optimizer, frame)
         if watcher.settings.light and scaler is None and not notes.steps:
