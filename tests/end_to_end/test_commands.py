@@ -127,7 +127,7 @@ def test_headroom_ranks_what_is_near_a_limit(tmp_path):
         ("autocast", "2", 8),
         ("singularity", None, 10),
     }
-    assert "overflows" in done.stderr
+    assert "overflows" in done.stderr and "  layer 2  (" in done.stderr
     assert "the divisor came to 1e-07" in done.stderr
 
 

@@ -97,6 +97,17 @@ def test_no_guard_is_written_where_much_of_the_data_fails(tmp_path):
     assert on_data(tmp_path)[0].is_patch
 
 
+def test_leaving_out_one_item_is_not_advised_where_all_of_them_fail(tmp_path):
+    body = """
+        rows = t.rand(30, 3)
+        rows[:, 1] = t.nan
+        for (v,) in DataLoader(TensorDataset(rows), batch_size=1):
+            update(net(v).mean())
+    """
+    (advice,) = [fix for fix in fixes_for(tmp_path, body) if fix.remark.startswith("30 of 30 items fail")]
+    assert advice.summary.startswith("mend what the failing items have in common")
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -16,6 +16,7 @@ from whynan.errors import FAULT_STATUS, UsageError
 from whynan.incident import strict_json
 from whynan.launch import launcher
 from whynan.launch.rehearsals import Rehearsal, say_where_log_is
+from whynan.report.outline import module_label
 from whynan.support.messages import say
 from whynan.support.numbers import number, plural
 
@@ -85,11 +86,11 @@ def describe(survey: Survey, has_failed: bool = False) -> list[str]:
 
 
 def _line(risk: Risk) -> str:
-    place = f"{risk.file}:{risk.line}"
+    place, module = f"{risk.file}:{risk.line}", module_label(risk.module, quote="")
     if risk.kind != "singularity":
         verdict = "overflows" if risk.closeness > 1 else "near"
         size = f"{number(risk.value):>10}  {risk.closeness:5.0%} of the limit"
-        return f"  {verdict:10}{size}  {risk.module or 'the root module'}  ({place})"
+        return f"  {verdict:10}{size}  {module or 'the root module'}  ({place})"
     role = "divisor" if risk.op == "div" else f"argument of {risk.op}"
-    inside = f" in {risk.module}" if risk.module else ""
+    inside = f" in {module}" if module else ""
     return f"  {place}{inside}  {' '.join(risk.expression.split())[:60]}  the {role} came to {number(risk.value)}"

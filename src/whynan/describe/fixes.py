@@ -78,6 +78,8 @@ PHRASES: dict[PhraseKind, str] = {
     "lower rate than": "a lower learning rate than {number}",
     "harmless item": "loaded again, that item was harmless, so it is not the item that is at fault",
     "too many": "{failing:,} of {items} fail, too many to leave out",
+    "beyond the item": "look at what else makes this batch, such as a random transform",
+    "common to items": "mend what the failing items have in common, or the code that takes them",
     "leave out": "leave out {noun} {listed}",
     "all searched": "all {items} were searched",
     "part searched": "{searched:,} of {total:,} items were searched",

@@ -71,6 +71,8 @@ class Proposal:
     # For leaving items out: their names, and the share of the searched data that they are.
     items: Sequence[str] = ()
     failing_share: float = 0.0
+    # For one that is of use only as an experiment: what to advise in its place if it is not tried.
+    advice_instead: Phrase | None = None
     # For a row of births, each behind the one before: the fix of each.
     parts: tuple[Proposal, ...] = ()
 

@@ -84,6 +84,9 @@ class FixSearch:
         if rival is not None and self._is_good(rival):
             return
         tried = self._with_further_guards(proposal)
+        if proposal.advice_instead is not None and tried.fix.outcome == "not tried":
+            advice = dataclasses.replace(proposal, summary=proposal.advice_instead)
+            tried = _Tried(advice, advice.untried())
         if tried.proposal.parts and _is_sound(tried.fix):
             tried = self._without_needless_guards(tried)
         if rival is None or _tier(tried.fix) < _tier(rival.fix) or self._is_good(tried):

@@ -108,10 +108,11 @@ def _in_other_batches(diagnosis: Diagnosis, fetch: Fetch) -> Iterator[int]:
 def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _Findings) -> Proposal:
     failing, searched, total, bearers = search
     if any(index < searched for index in known - failing):
-        return replace(proposal, remark=phrase("harmless item"), items=())
+        return replace(proposal, remark=phrase("harmless item"), items=(), advice_instead=phrase("beyond the item"))
     if len(failing | known) > max(len(known), _FEW, _LARGEST_SHARE * searched):
         remark = phrase("too many", failing=len(failing), items=plural(searched, "item"))
-        return replace(proposal, remark=remark, items=(), failing_share=len(failing) / max(searched, 1))
+        share = len(failing) / max(searched, 1)
+        return replace(proposal, remark=remark, items=(), failing_share=share, advice_instead=phrase("common to items"))
     dataset = fetch.loader.dataset()
     indices = sorted(failing | known, key=lambda index: str(item_of(dataset, index)).zfill(20))
     # A file all of whose items fail is listed once.
