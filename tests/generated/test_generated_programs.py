@@ -9,8 +9,9 @@ from generated.design import AXES, draw
 from generated.mechanisms import MECHANISMS
 from generated.program import Program
 
-# The last are a frozen weight that every sample meets, and `empty` in a cache that the first step fills.
-SEEDS = (*range(1000, 1000 + len(MECHANISMS)), 789837303, 789837412)
+# The last are a frozen weight that every sample meets, `empty` in a cache that the first step fills, and a loss that
+# is high only on the steps that a scaler skips.
+SEEDS = (*range(1000, 1000 + len(MECHANISMS)), 789837303, 789837412, 153475328)
 
 
 @pytest.mark.slow

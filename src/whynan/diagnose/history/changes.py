@@ -29,8 +29,8 @@ _RECENT_STEPS = 50
 
 def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> Difference | None:
     """Whether the loss, or the gradient norm, grew by orders of magnitude over the steps before `step`."""
-    # The last reading is the failing step's own. One outlier there is no trend.
-    earlier = history[:-1] if history and history[-1].step >= step else history
+    # An outlier on the failing step is no trend. Nor are the steps after it, whose updates a scaler skipped.
+    earlier = [reading for reading in history if reading.step < step]
     series = [(r.step, abs(value)) for r in earlier if (value := getattr(r, name)) is not None and math.isfinite(value)]
     if len(series) < 2:
         return None
