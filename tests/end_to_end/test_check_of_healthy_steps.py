@@ -1,5 +1,6 @@
 """A check compares the steps before the fault whenever the job gives the same ones twice."""
 
+import pytest
 from harness import run_whynan, write_script
 
 JOB = """\
@@ -37,6 +38,7 @@ def test_a_job_that_resumes_by_itself_and_then_jumps_has_its_first_steps_compare
     assert "It starts at the failure" in said and "the first 20 steps had the same losses" in said
 
 
-def test_a_patch_is_not_blamed_for_a_job_that_goes_another_way_each_time(tmp_path):
-    said = checked(tmp_path, steps=30, noise="random.SystemRandom().uniform(0.5, 1)")
+@pytest.mark.parametrize("least", [0.5, 0.98])
+def test_a_patch_is_not_blamed_for_a_job_that_goes_another_way_each_time(tmp_path, least):
+    said = checked(tmp_path, steps=30, noise=f"random.SystemRandom().uniform({least}, 1)")
     assert "the job goes another way each time" in said and "changes a healthy step" not in said

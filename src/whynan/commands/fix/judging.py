@@ -37,10 +37,8 @@ class Baseline:
         ]
         # After a jump, the job's first steps say nothing of what is usual at its fault.
         self._before_jump = [each for each in report.history if each.step < report.step] if run.has_jumped else []
-        recorded = {reading.step: reading.loss for reading in report.history}
-        pairs = [(recorded[r.step], r.loss) for readings in self._healthy for r in readings if r.step in recorded]
-        # To differ from the failed run proves nothing: this one may have resumed from a checkpoint of that one's.
-        self._has_twin = bool(pairs) and not any(_differ(old, new, _MORE_EXACT) for old, new in pairs)
+        # For each optimizer, by step: the readings of a second run without a patch. At first that is the failed run.
+        self._twins = [{reading.step: reading for reading in report.history} for _ in self._healthy]
         self._run_again = run_again
         # If it goes another way each time, two runs cannot be compared step by step.
         self.is_repeatable = True
@@ -72,14 +70,21 @@ class Baseline:
         if (departure := self._departure(healthy, patched, reach)) is None:
             return ""
         old, new = departure
-        if not self._has_twin:
-            twins = list(self._run_again(old.step + _STEPS_PAST_A_DEPARTURE).readings.values())
-            self.is_repeatable = self._departure(healthy, twins[at] if at < len(twins) else [], reach) is None
+        # To differ from the failed run proves nothing: this one may have resumed from a checkpoint of that one's.
+        if not self._has_repeated(at, reach):
+            again = list(self._run_again(old.step + _STEPS_PAST_A_DEPARTURE).readings.values())
+            self._twins[at] = {reading.step: reading for reading in (again[at] if at < len(again) else [])}
+            self.is_repeatable = self._has_repeated(at, reach)
             if not self.is_repeatable:
                 return ""
-            self._has_twin = True
         step = outline.iteration_at(self.fault, old.step)
         return f"it changes a healthy step: the loss of step {step} goes from {old.loss:.6g} to {new.loss:.6g}"
+
+    def _has_repeated(self, at: int, reach: str) -> bool:
+        """Whether two runs without a patch agree as closely as is asked of the patched one."""
+        twin = self._twins[at]
+        shared = [reading for reading in self._healthy[at] if reading.step in twin]
+        return bool(shared) and self._departure(shared, [twin[reading.step] for reading in shared], reach) is None
 
     def _departure(self, healthy: list[Reading], patched: list[Reading], reach: str) -> tuple[Reading, Reading] | None:
         sizes = [abs(reading.loss) for reading in healthy if reading.loss is not None and math.isfinite(reading.loss)]
@@ -106,9 +111,3 @@ def _allowing(usual: Usual | None, fix: Fix) -> Usual | None:
     if usual is None or fix.effect in ("guards", "hides") or fix.loss is None:
         return usual
     return usual._replace(largest=max(usual.largest, abs(fix.loss)))
-
-
-def _differ(old: float | None, new: float | None, share: float) -> bool:
-    if old is None or new is None or not (math.isfinite(old) and math.isfinite(new)):
-        return False
-    return not math.isclose(old, new, rel_tol=share)
