@@ -9,9 +9,13 @@ from generated.design import AXES, draw
 from generated.mechanisms import MECHANISMS
 from generated.program import Program
 
-# The last are a frozen weight that every sample meets, `empty` in a cache that the first step fills, and a loss that
-# is high only on the steps that a scaler skips.
-SEEDS = (*range(1000, 1000 + len(MECHANISMS)), 789837303, 789837412, 153475328)
+ONCE_MISSED = {
+    789837303: "a frozen weight that every sample meets",
+    789837412: "`empty` in a cache that the first step fills",
+    153475328: "a loss that is high only on the steps that a scaler skips",
+    153475437: "a batch that is changed between an update by hand and the model",
+}
+SEEDS = (*range(1000, 1000 + len(MECHANISMS)), *ONCE_MISSED)
 
 
 @pytest.mark.slow

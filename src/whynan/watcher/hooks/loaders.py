@@ -105,6 +105,11 @@ class LoaderHooks:
 
     def _delivered(self, fetch: Any, batch: Any) -> Any:
         watcher = self.watcher
+        if watcher.tapes.current.updated_by_hand:
+            # The next step begins here, so that what the script does to the batch is on that step's tape.
+            watcher.stretches.end()
+            with torch_compat.without_function_modes():
+                self.recorder.by_hand.end()
         if self.loaders.feeder is not None:
             fetch, batch = self.loaders.feeder(fetch, batch)
         with torch_compat.without_function_modes():
