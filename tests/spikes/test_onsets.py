@@ -48,6 +48,35 @@ def test_one_oversized_update_is_reported_with_its_move(tmp_path):
     assert patches == ["a", "a", "warm", "clip"]
 
 
+WITH_A_TARGET = """
+import copy
+TAU = {tau}
+net = nn.Linear(6, 1)
+target = copy.deepcopy(net)
+opt = torch.optim.{optimizer}
+for step in range(300):
+    x, y = draw()
+    with torch.no_grad():
+        y = y + 0.5 * target(x)
+    fit(x, y)
+    for slow, fast in zip(target.parameters(), net.parameters()):
+        slow.data.copy_((1 - TAU) * slow.data + TAU * fast.data)  # HERE
+"""
+
+
+def test_a_target_network_that_grows_by_itself_is_blamed_and_not_the_rate(tmp_path):
+    script = script_with(tmp_path, WITH_A_TARGET.format(tau=5, optimizer="Adam(net.parameters(), 1e-3)"))
+    report = diagnose_script(script, fix_seconds=30)
+    screen = screen_of(report)
+    assert report.onset.reason == "untrained weight" and "# HERE" in report.onset.place.source
+    assert "TAU" in screen and "learning rate" not in screen and not any(fix.is_patch for fix in report.fixes)
+
+
+def test_a_target_network_that_follows_diverging_weights_is_not_blamed(tmp_path):
+    script = script_with(tmp_path, WITH_A_TARGET.format(tau=1, optimizer="SGD(net.parameters(), 5)"))
+    assert diagnose_script(script).onset.reason == "rate"
+
+
 def test_a_fault_of_the_data_has_no_onset(tmp_path):
     body = """
         opt = torch.optim.SGD(net.parameters(), 1e-2)

@@ -80,6 +80,8 @@ PHRASES: dict[PhraseKind, str] = {
     "too many": "{failing:,} of {items} fail, too many to leave out",
     "beyond the item": "look at what else makes this batch, such as a random transform",
     "common to items": "mend what the failing items have in common, or the code that takes them",
+    "one shape": "pad or crop the items to one shape, or batch them by shape",
+    "mend write": "mend the write at {file}:{line}, or the settings that it reads",
     "leave out": "leave out {noun} {listed}",
     "all searched": "all {items} were searched",
     "part searched": "{searched:,} of {total:,} items were searched",

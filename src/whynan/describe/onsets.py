@@ -30,6 +30,11 @@ _KINDS: dict[OnsetKind, tuple[str, str, str]] = {
         "gradients, which it keeps in float16, and which is 0 in places.",
         "sets up the optimizer",
     ),
+    "untrained weight": (
+        ", through a weight that no optimizer trains",
+        "{parameter} has reached {number}, far beyond every weight that an optimizer trains. {site} writes to it.",
+        "writes to that weight",
+    ),
     "lost state": (
         ", on loaded weights without the optimizer's state",
         "{site} loaded the weights, but no state was loaded for the optimizer, so its averages started from nothing.",

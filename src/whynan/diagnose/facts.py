@@ -42,7 +42,7 @@ BlindSpotKind = Literal[
 ]  # fmt: skip
 OnsetKind = Literal[
     "rate", "schedule", "negative rate", "lost state", "restored state", "new optimizer", "unfrozen", "second moment",
-    "coarse moment",
+    "coarse moment", "untrained weight",
 ]  # fmt: skip
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]
 

@@ -21,6 +21,7 @@ from whynan.diagnose.facts import Difference, Moved, Onset
 from whynan.diagnose.history import changes
 from whynan.diagnose.upstream import leaf_tensors
 from whynan.source import syntax
+from whynan.trace.elements import number_at
 
 # Something that happened more updates ago than this is not what made an update special.
 RECENT_UPDATES = 10
@@ -29,7 +30,7 @@ _OVERSIZED = 5.0
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
 _LEAP, _STILL_LOW = 20.0, 100.0
-_FAR_BEYOND_RATE = 100.0
+_FAR_BEYOND_RATE = _FAR_BEYOND_TRAINED = 100.0
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _LISTED = 3
 # The causes that weights which have grown out of range can lead to.
@@ -46,6 +47,8 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
         return coarse
     if growth is not None and (negative := _with_negative_rate(capture, growth.then_step)) is not None:
         return negative
+    if growth is not None and (untrained := _with_untrained_weight(diagnosis, growth.then_step)) is not None:
+        return untrained
     if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
         return None
     start = step - RECENT_UPDATES if growth is None else _start_of(capture, growth)
@@ -81,6 +84,27 @@ def _with_negative_rate(capture: Capture, start: int) -> Onset | None:
         return None
     plain = _plain_onset(capture, trainer, negative[-1][0], None)
     return plain._replace(kind="negative rate", site=plain.rate_site)
+
+
+def _with_untrained_weight(diagnosis: Diagnosis, start: int) -> Onset | None:
+    """The large value comes from a weight that the script writes itself, as a target network's, and from no update."""
+    capture, leaf = diagnosis.capture, diagnosis.upstream.trail.leaf
+    if leaf is None or leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
+        return None
+    owned, write = (
+        leaf_tensors.owner_of(capture, leaf.value),
+        capture.provenance.writes.get(leaf.value.memory.storage()),
+    )
+    if owned is None or write is None or not write.step or write.site is None:
+        return None
+    # An average of weights that have themselves diverged is no larger than they are.
+    trained = (weight for seen in capture.optimizers for weight in optimizers.parameters_of(seen.optimizer))
+    sizes = [float(weight.detach().abs().max()) for weight in trained if has_storage(weight) and weight.numel()]
+    size = abs(number_at(leaf.value, leaf.element))
+    if not (sizes and size > _FAR_BEYOND_TRAINED * max(sizes)):
+        return None
+    name, counted_as = capture.names.of_owned(owned), _counted_as(capture, start)
+    return Onset("untrained weight", start, write.site, counted_as=counted_as, is_gradual=True, name=name, number=size)
 
 
 def _with_coarse_moment(capture: Capture, step: int) -> Onset | None:

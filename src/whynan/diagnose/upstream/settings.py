@@ -35,9 +35,8 @@ def involved(diagnosis: Diagnosis) -> Iterator[Sighting]:
     yield from constructors.involved(diagnosis)
     if point is not None and point.op.is_native:
         yield Sighting("native call", _pointer_use(point.op), "origin")
-    if alarm.optimizer is not None and (
-        where.phase == "optimizer" or cause == "divergence" or alarm.weights == "moved"
-    ):
+    is_of_updates = cause == "divergence" and not (diagnosis.onset and diagnosis.onset.kind == "untrained weight")
+    if alarm.optimizer is not None and (where.phase == "optimizer" or is_of_updates or alarm.weights == "moved"):
         spoiled = alarm.symptom.state_tensor if alarm.is_after_update else None
         _, site = capture.trainer_of(spoiled if alarm.is_after_update else parameters_of(alarm.optimizer)[0])
         rate, name = learning_rate(alarm.optimizer, spoiled), type(alarm.optimizer).__name__

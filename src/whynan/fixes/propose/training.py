@@ -16,6 +16,7 @@ from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
 from whynan.fixes.propose import upstream
 from whynan.fixes.propose.settings import optimizer_calls, optimizer_keyword
 from whynan.source import scopes, syntax
+from whynan.source.places import place_of
 from whynan.source.settings.setting import Scalar, Setting
 from whynan.source.syntax import argument, callee
 from whynan.source.user_file import UserFile, call_at, script_at
@@ -45,6 +46,10 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         return
     if onset is not None and onset.kind == "coarse moment":
         return  # The dtype is to blame, at any rate.
+    if onset is not None and onset.kind == "untrained weight":
+        place = place_of(onset.site)
+        yield Proposal(phrase("mend write", file=place.file, line=place.line))
+        return
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     is_recent = restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES)
     if restored is not None and is_recent:
