@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from whynan.commands.fix.run import CheckedRun
 from whynan.records import Fix, Reading, Report
@@ -21,6 +22,14 @@ _STEPS_PAST_A_DEPARTURE = 20
 _REACHES = ("nothing", "rounding", "training")
 
 
+class _Difference(NamedTuple):
+    """One step in two runs, and how far its losses lie apart for their size."""
+
+    old: Reading
+    new: Reading
+    share: float
+
+
 class Baseline:
     """The job without a patch, as far as its fault."""
 
@@ -30,7 +39,7 @@ class Baseline:
         self.fault = run.fault
         self.run, self.failing_step = run, run.fault.symptom.step
         self._has_diverged = report.onset is not None or report.cause == "divergence"
-        self._is_in_half = report.birth.dtype in ("float16", "bfloat16")
+        self._rounding = ROUNDING_IN_HALF if report.birth.dtype in ("float16", "bfloat16") else ROUNDING
         # By the number of their optimizer, in the order in which those first stepped.
         self._healthy = [
             [reading for reading in readings if reading.step < run.fault.step] for readings in run.readings.values()
@@ -66,40 +75,46 @@ class Baseline:
         return ""
 
     def _change_to_healthy_steps(self, at: int, healthy: list[Reading], patched: list[Reading], reach: str) -> str:
-        """The patch is blamed only if the job gives the same losses twice without it."""
-        if (departure := self._departure(healthy, patched, reach)) is None:
+        """The patch is blamed only for a change that two runs without it cannot account for."""
+        departure = _departure(healthy, patched, _MORE_EXACT if reach == "rounding" else self._rounding)
+        if departure is None or not self.is_repeatable:
             return ""
-        old, new = departure
         # To differ from the failed run proves nothing: this one may have resumed from a checkpoint of that one's.
-        if not self._has_repeated(at, reach):
-            again = list(self._run_again(old.step + _STEPS_PAST_A_DEPARTURE).readings.values())
+        if self._may_be_chance(at, departure):
+            again = list(self._run_again(departure.old.step + _STEPS_PAST_A_DEPARTURE).readings.values())
             self._twins[at] = {reading.step: reading for reading in (again[at] if at < len(again) else [])}
-            self.is_repeatable = self._has_repeated(at, reach)
-            if not self.is_repeatable:
+            if self._may_be_chance(at, departure):
+                self.is_repeatable = False
                 return ""
+        old, new, _ = departure
         step = outline.iteration_at(self.fault, old.step)
         return f"it changes a healthy step: the loss of step {step} goes from {old.loss:.6g} to {new.loss:.6g}"
 
-    def _has_repeated(self, at: int, reach: str) -> bool:
-        """Whether two runs without a patch agree as closely as is asked of the patched one."""
-        twin = self._twins[at]
-        shared = [reading for reading in self._healthy[at] if reading.step in twin]
-        return bool(shared) and self._departure(shared, [twin[reading.step] for reading in shared], reach) is None
+    def _may_be_chance(self, at: int, departure: _Difference) -> bool:
+        """Unless the runs without a patch agree up to rounding, or at least far more closely than that."""
+        own = [reading for reading in self._healthy[at] if reading.step in self._twins[at]]
+        twin = [self._twins[at][reading.step] for reading in own]
+        if not own:
+            return True
+        is_noisy = _departure(own, twin, self._rounding) is not None
+        return is_noisy and any(not _DRIFT * each.share < departure.share for each in _differences(own, twin))
 
-    def _departure(self, healthy: list[Reading], patched: list[Reading], reach: str) -> tuple[Reading, Reading] | None:
-        sizes = [abs(reading.loss) for reading in healthy if reading.loss is not None and math.isfinite(reading.loss)]
-        if not (sizes and self.is_repeatable):
-            return None
-        rounding = _MORE_EXACT if reach == "rounding" else ROUNDING_IN_HALF if self._is_in_half else ROUNDING
-        typical, largest = statistics.median(sizes), 0.0
-        for old, new in zip(healthy, patched, strict=False):
-            if old.loss is None or new.loss is None or not math.isfinite(old.loss) or old.loss == new.loss:
-                continue
-            share = abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss))
-            if not share <= max(rounding, _DRIFT * largest):
-                return old, new
-            largest = max(largest, share)
-        return None
+
+def _departure(healthy: list[Reading], others: list[Reading], rounding: float) -> _Difference | None:
+    largest = 0.0
+    for difference in _differences(healthy, others):
+        if not difference.share <= max(rounding, _DRIFT * largest):
+            return difference
+        largest = max(largest, difference.share)
+    return None
+
+
+def _differences(healthy: list[Reading], others: list[Reading]) -> Iterator[_Difference]:
+    sizes = [abs(reading.loss) for reading in healthy if reading.loss is not None and math.isfinite(reading.loss)]
+    typical = statistics.median(sizes or [0.0])
+    for old, new in zip(healthy, others, strict=False):
+        if old.loss is not None and new.loss is not None and math.isfinite(old.loss) and old.loss != new.loss:
+            yield _Difference(old, new, abs(new.loss - old.loss) / (max(abs(old.loss), typical) or abs(new.loss)))
 
 
 def reach_of(fixes: tuple[Fix, ...]) -> str:
