@@ -97,6 +97,39 @@ def test_no_guard_is_written_where_much_of_the_data_fails(tmp_path):
     assert on_data(tmp_path)[0].is_patch
 
 
+def test_a_gap_that_some_windows_have_only_in_their_target_is_listed_too(tmp_path):
+    body = """
+        series = t.rand(104)
+        series[50] = t.nan
+        windows = series.unfold(0, 4, 1)
+        for x, y in DataLoader(TensorDataset(windows[:, :3], windows[:, 3:]), 4, sampler=range(48, 100)):
+            update(fn.mse_loss(net(x), y))
+    """
+    assert [fix.items for fix in fixes_for(tmp_path, body) if fix.items] == [("47", "48", "49", "50")]
+
+
+# At the lower temperature the sum is 0 in float64 too, so no underflow can be shown.
+@pytest.mark.parametrize(("temperature", "cause"), [(5e-3, "underflow"), (1e-6, "domain")])
+def test_a_sum_that_underflows_beside_its_masked_diagonal_gets_no_guard(tmp_path, temperature, cause):
+    body = f"""
+        z = fn.normalize(t.eye(6) + 0.01 * net(t.ones(3)), dim=1)
+        logits = z @ z.T / {temperature}
+        logits = logits - logits.amax(1, keepdim=True).detach()
+        weights = logits.exp() * (1 - t.eye(6))
+        update(t.log(weights.sum(1)).mean())
+    """
+    report = report_for(tmp_path, NET + textwrap.dedent(body))
+    assert report.cause == cause and not any(fix.is_patch for fix in report.fixes)
+
+
+def test_many_ragged_items_are_to_be_padded_and_not_left_out(tmp_path):
+    body = """
+        for v in DataLoader([t.ones(5 if number % 4 == 3 else 4, 3) for number in range(32)], 3):
+            update(net(v).mean())
+    """
+    assert fixes_for(tmp_path, body)[0].summary.startswith("pad or crop")
+
+
 def test_leaving_out_one_item_is_not_advised_where_all_of_them_fail(tmp_path):
     body = """
         rows = t.rand(30, 3)

@@ -141,6 +141,8 @@ def _follow_element(trace: Trace, value: Value, element: Element, sought: Sought
                 break
             operand, index, following = choice
             value, element = operand.value, operand.element(index)
+            if sought == following == "zero":
+                value, element = _past_a_mask(point, value) or (value, element)
             is_sizeable = probe.result**2 >= abs(start) if abs(probe.result) < 1e100 else True
             if sought == following == "large" and is_sizeable and number_at(value, element):
                 jumps.append((abs(probe.result / number_at(value, element)), len(hops) - 1))
@@ -161,6 +163,19 @@ def _past_padding(probe: Probe, point: Point) -> tuple[Operand, int, Sought] | N
     """Padding adds zeros to healthy data too. If all is zero, the question is why the rest is."""
     is_padded = probe.op.name == "constant_pad_nd" and probe.operands[0].data.numel()
     return (probe.operands[0], 0, "zero") if is_padded and point.value.low == point.value.high == 0 else None
+
+
+def _past_a_mask(point: Point, factor: Value) -> tuple[Value, Element] | None:
+    """A mask zeroes a few elements of healthy data too. If a whole product is zero, the question is why the rest is."""
+    others = [value for value in point.op.inputs if value is not factor]
+    if point.op.name != "mul" or not point.value.low == point.value.high == 0 or not others:
+        return None
+    if factor.data is None or others[0].data is None:
+        return None
+    own_zeros, other_zeros = comparable(factor.data) == 0, comparable(others[0].data) == 0
+    if not own_zeros.float().mean() < 0.5 < other_zeros.float().mean():
+        return None
+    return others[0], tuple(other_zeros.nonzero()[0].tolist())
 
 
 def _through_matrix_function(probe: Probe, point: Point) -> tuple[Operand, int, Sought] | None:

@@ -70,6 +70,7 @@ def for_samples(situation: Situation) -> Iterator[Proposal]:
     has_items = all(record.dataset_index is not None for record in records)
     listed = [str(record.dataset_index if has_items else record.position) for record in records]
     proposal = Proposal(_summary("item" if has_items else "sample", listed), items=listed if has_items else ())
+    common_cure = phrase("one shape" if isinstance(reason, RaggedItems) else "common to items")
     fails: Callable[[list[Any]], bool]
     if isinstance(symptom, FailedFetch) and isinstance(reason, RaggedItems):
         fetch: Fetch | None = symptom.fetch
@@ -93,7 +94,7 @@ def for_samples(situation: Situation) -> Iterator[Proposal]:
         findings = _search(fetch, fails, deadline)
         if not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
             proposal.experiment = None
-        yield _with_all_items(proposal, fetch, known, findings)
+        yield _with_all_items(proposal, fetch, known, findings, common_cure)
     elif proposal.experiment is not None or (has_items and (culprits is None or culprits.batch.size == 1)):
         yield proposal
 
@@ -105,14 +106,16 @@ def _in_other_batches(diagnosis: Diagnosis, fetch: Fetch) -> Iterator[int]:
             yield from part.fetch.indices
 
 
-def _with_all_items(proposal: Proposal, fetch: Fetch, known: set[int], search: _Findings) -> Proposal:
+def _with_all_items(
+    proposal: Proposal, fetch: Fetch, known: set[int], search: _Findings, common_cure: Phrase
+) -> Proposal:
     failing, searched, total, bearers = search
     if any(index < searched for index in known - failing):
         return replace(proposal, remark=phrase("harmless item"), items=(), advice_instead=phrase("beyond the item"))
     if len(failing | known) > max(len(known), _FEW, _LARGEST_SHARE * searched):
         remark = phrase("too many", failing=len(failing), items=plural(searched, "item"))
         share = len(failing) / max(searched, 1)
-        return replace(proposal, remark=remark, items=(), failing_share=share, advice_instead=phrase("common to items"))
+        return replace(proposal, remark=remark, items=(), failing_share=share, advice_instead=common_cure)
     dataset = fetch.loader.dataset()
     indices = sorted(failing | known, key=lambda index: str(item_of(dataset, index)).zfill(20))
     # A file all of whose items fail is listed once.
@@ -208,7 +211,11 @@ class _ItemTest:
         if fetch is None or (fields := refetch.collated(fetch, items)) is None:
             raise _Untestable
         if self._bad_part is not None and self._bad_part.name in fields:
-            return is_bad(fields[self._bad_part.name])
+            if is_bad(fields[self._bad_part.name]):
+                return True
+            # A window over a series may have the same gap in its target. Only the step can tell whether that harms.
+            if not any(map(is_bad, fields.values())):
+                return False
 
         if not self._diagnosis.can_replay_alone:
             raise _Untestable
