@@ -71,3 +71,25 @@ def test_the_trail_leaves_the_library_for_the_line_that_built_the_mask(tmp_path)
     )
     assert report.cause == "inf-arithmetic"
     assert any(stop.source.startswith("padding =") for stop in report.trail)
+
+
+def test_of_two_masks_the_one_that_comes_from_the_numpy_batch_is_named(tmp_path):
+    report = report_of(
+        tmp_path,
+        """
+        import numpy
+        class Recommender(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.attention = torch.nn.Embedding(9, 4), torch.nn.MultiheadAttention(4, 1)
+            def forward(self, items):
+                x = self.table(torch.LongTensor(items)).transpose(0, 1)
+                causal = ~torch.ones(3, 3, dtype=torch.bool).tril()
+                padding = torch.BoolTensor(items == 0)
+                return self.attention(x, x, x, attn_mask=causal, key_padding_mask=padding)[0]
+        model = Recommender()
+        optimizer = torch.optim.SGD(model.parameters())
+        update(model(numpy.array([[1, 2, 3], [0, 1, 2]])).sum(), optimizer)
+    """,
+    )
+    assert any("padding =" in stop.source and stop.role == "origin" for stop in report.trail)

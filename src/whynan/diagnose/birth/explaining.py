@@ -133,7 +133,13 @@ def mask_behind(trace: Trace, chain: Chain) -> Lead | None:
     masks = [mask for each in chains if (mask := _mask_on(trace, each)) is not None]
     of_batch = {id(seed.value.memory) for seed in trace.seeds if seed.from_loader or seed.value.dtype is not torch.bool}
     varying = (mask for mask in masks if any(id(value.memory) in of_batch for value in trace.upstream_of([mask.value])))
-    return next(varying, masks[0] if masks else None)
+    from_numpy = (mask for mask in masks if any(_is_lifted(value) for value in trace.upstream_of([mask.value])))
+    return next(itertools.chain(varying, from_numpy, masks), None)
+
+
+def _is_lifted(value: Value) -> bool:
+    """Whether it is an array that came into torch during the step, as the batch of a script with no loader does."""
+    return value.numel > 1 and any(op is not None and op.name == "lift_fresh" for op, _ in value.memory.writes)
 
 
 def _mask_on(trace: Trace, chain: Chain) -> Lead | None:

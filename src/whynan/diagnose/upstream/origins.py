@@ -41,9 +41,13 @@ def follow(capture: Capture, blame: Blame) -> Upstream:
     # Where only "a value" was sought, the leaf is no suspect.
     suspect = leaf.value if leaf is not None and leaf.sought != "value" else None
     blank = None if suspect is None else leaf_tensors.unwritten_site(capture, suspect)
+    sightings = list(_with_one_origin_of_zeros(along(capture, found)))
+    if lead is blame.mask and last is not None and last.op.name == "lift_fresh":
+        # The mask came into torch ready made, so this line is all that tells the reader which mask it is.
+        sightings = [each._replace(role="origin") if each.hop is last else each for each in sightings]
     return Upstream(
         found,
-        tuple(_with_one_origin_of_zeros(along(capture, found))),
+        tuple(sightings),
         state=None if suspect is None else capture.names.owner_of(suspect.memory.storage()),
         underflow=flush if is_underflow else None,
         ends_at_trained_weight=leaf is not None and _is_large_trained_weight(capture, leaf),
