@@ -141,9 +141,9 @@ class Guards:
             safe = "{0}.where({0} != 0, 1.0)" if diagnosis.blame.sought == "zero" else "{0}.where({0} > 0, 1.0)"
             yield from self._wrap(self._guarded, safe, "cures", phrase("masks input"))
         is_whole = point.value.data is not None and point.op.where.node is None and bool(born_mask(point).all())
-        # On the first step nothing shows that the operand is ever anything but 0.
-        may_be_the_rule = diagnosis.cause == "underflow" or (not diagnosis.capture.alarm.step and point.value.numel > 1)
-        is_constant = name.startswith("log") and is_whole and may_be_the_rule
+        # An exponential can be too small even for float64, and then the trail cannot say what it would have been.
+        is_from_exp = any(hop.op.name == "exp" and hop.sought == "zero" for hop in diagnosis.upstream.trail.hops)
+        is_constant = name.startswith("log") and is_whole and (diagnosis.cause == "underflow" or is_from_exp)
         is_derivative = diagnosis.cause == "singular-gradient"
         effect: FixEffect = "cures" if is_derivative else "guards"
         for template, family in self._templates_for_zeros():
