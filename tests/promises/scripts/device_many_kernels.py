@@ -17,7 +17,8 @@ class Net(nn.Module):
         self.bias = nn.Parameter(torch.zeros(1, 1, 5, 5))
 
     def forward(self, x, floor):
-        x = self.lstm(self.image(x + (self.gain * floor).sqrt()))[0]  # BIRTH
+        # Not a plain shift: batch norm would cancel that, and rounding would decide between 0 / 0 and x / 0.
+        x = self.lstm(self.image(x + x.square() * (self.gain * floor).sqrt()))[0]  # BIRTH
         x = pad_packed_sequence(self.gru(pack_padded_sequence(x, [5, 4, 2], batch_first=True))[0], True)[0]
         x = self.cells[1](self.cells[0](x.flatten(0, 1))[0]).view(3, 1, 5, 8)
         x = functional.scaled_dot_product_attention(x, x, x, self.bias)
