@@ -6,7 +6,9 @@ import runpy
 import pytest
 from harness import write_script
 
-from whynan.source import scopes, syntax
+from whynan.source import computations, scopes, syntax
+from whynan.source.settings.project import Project
+from whynan.source.user_file import script_at
 
 START = "import sys\ndef use(_):\n    frame = sys._getframe(1)\n    sites.append((frame.f_code, frame.f_lasti))\n"
 SOLE_VALUES = {
@@ -37,3 +39,20 @@ def test_the_sole_value_of_a_variable(source, expected, tmp_path):
     (site,) = runpy.run_path(str(write_script(tmp_path, START + source)), {"sites": []})["sites"]
     value = scopes.sole_value(site, syntax.node_at(site).args[0])
     assert (value and ast.unparse(value)) == expected
+
+
+COMPUTING_LINES = {
+    "x = abs(1)\nuse(x)": ["abs(1)"],
+    "x = abs(1)\nfor x in sorted([2]):\n    use(x)": ["sorted([2])"],
+    "x = abs(1)\nfor x in range(1):\n    use(x)": [],
+    "x = abs(1)\nfor x, y in zip([2], [3]):\n    use(x)": [],
+    "for x in sorted([2]):\n    x = abs(1)\n    use(x)": ["abs(1)"],
+    "for x in sorted([2]):\n    for x in list([3]):\n        use(x)": ["list([3])"],
+}
+
+
+@pytest.mark.parametrize(("source", "expected"), COMPUTING_LINES.items())
+def test_a_loop_overrides_what_its_variable_was_given_before(source, expected, tmp_path):
+    (site,) = runpy.run_path(str(write_script(tmp_path, START + source)), {"sites": []})["sites"]
+    found = computations.behind(Project([site]), script_at(site), syntax.node_at(site).args[0])
+    assert [ast.unparse(step.node) for step in found] == expected

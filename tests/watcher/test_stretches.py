@@ -2,6 +2,7 @@
 
 import gc
 import runpy
+import textwrap
 
 import pytest
 import torch
@@ -118,6 +119,40 @@ def test_after_the_real_allowance_a_rerun_names_the_line(name, tmp_path):
     assert "were not taped" in reports_in(tmp_path)[0]["unseen"][-1]
     assert run_whynan("rerun", cwd=tmp_path).returncode == 3
     assert reports_in(tmp_path)[1]["birth"]["line"] == line
+
+
+MADE_UNSEEN = {
+    "the index of a loop": """
+        for step in range(400):
+            memory = torch.rand(9 if step == 390 else 8, 4)
+            for rows in torch.randperm(len(memory)).split(4):  # ORIGIN
+                scores = net(memory).sum(1)[rows]
+                update(scores.mean() / scores.std())
+    """,
+    "a divisor": """
+        for step in range(400):
+            x = torch.rand(8, 4)
+            count = (x < (step != 390)).float().sum()  # ORIGIN
+            update(net(x).square().sum() / count)
+    """,
+    "a mask": """
+        for step in range(400):
+            x = torch.rand(8, 4)
+            chosen = x < 0
+            chosen[:, 0] = step != 390  # ORIGIN
+            update(net(x)[chosen].mean())
+    """,
+}
+
+
+@pytest.mark.parametrize("name", MADE_UNSEEN)
+def test_the_source_tells_which_untaped_line_made_the_guilty_operand(name, tmp_path):
+    path = write_script(tmp_path, START + textwrap.dedent(MADE_UNSEEN[name]))
+    lines = path.read_text().splitlines()
+    report = diagnose_script(path)
+    assert "untaped" in report.unseen_kinds
+    furthest = [stop for stop in report.trail if stop.role == "origin"][-1]
+    assert "ORIGIN" in lines[furthest.line - 1]
 
 
 def trained(step_of, steps=400):

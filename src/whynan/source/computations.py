@@ -64,6 +64,11 @@ def _of_variable(project: Project, script: UserFile, name: ast.Name) -> Iterator
     variable = scopes.variable_of(script.site, name)
     is_local = any(node is name for node in scopes.own_nodes(variable.scope))
     earlier = [value for value in variable.values if not is_local or (value.end_lineno or 0) < name.lineno]
+    loop = _loop_that_binds(variable, name)
+    if loop is not None and all(value.lineno < loop.lineno for value in earlier):
+        is_counter = isinstance(loop.iter, ast.Call) and syntax.callee(loop.iter) == "range"
+        # Of several names, it is not clear which part of an item each gets.
+        earlier = [loop.iter] if isinstance(loop.target, ast.Name) and not is_counter else []
     possible = [value for value in earlier if _decision(project, script, value)[0] is not False]
     last = max(possible, key=lambda value: value.lineno, default=None)
     for statement in reversed([node for node in scopes.own_nodes(variable.scope) if isinstance(node, ast.stmt)]):
@@ -74,6 +79,14 @@ def _of_variable(project: Project, script: UserFile, name: ast.Name) -> Iterator
         is_taken, settings = _decision(project, script, last)
         if is_taken or len(possible) == 1 or _is_under_the_same_tests(script, last, name):
             yield Computation("assigns", script, last, name.id, settings)
+
+
+def _loop_that_binds(variable: scopes.Variable, name: ast.Name) -> ast.For | None:
+    """The innermost one around this use."""
+    loops = (node for node in scopes.own_nodes(variable.scope) if isinstance(node, ast.For))
+    around = (loop for loop in loops if loop.body[0].lineno <= name.lineno <= (loop.body[-1].end_lineno or 0))
+    binding = [loop for loop in around if any(part in variable.bindings for part in ast.walk(loop.target))]
+    return max(binding, key=lambda loop: loop.lineno, default=None)
 
 
 def _writes_into(statement: ast.Assign | ast.AugAssign, name: str) -> bool:

@@ -98,13 +98,17 @@ def numerator_at(site: Site | None) -> str | None:
     return " ".join(syntax.text_of(site, call.operands[0]).split()) if site and call and is_division else None
 
 
-def operand_names(site: Site | None, operator: str) -> list[str | None]:
-    """The operands as the user wrote them, in backticks, if the expression at `site` is this very operator."""
+def operands_at(site: Site | None, operator: str) -> list[ast.expr]:
+    """In the operator's order, if the expression at `site` is this very operator."""
     call = call_at(site)
-    if site is None or call is None:
+    if call is not None and (operator, call.name) == ("reciprocal", "div"):
+        return call.operands[1:]  # `number / tensor` runs as a reciprocal.
+    return call.operands if call is not None and call.name == operator else []
+
+
+def operand_names(site: Site | None, operator: str) -> list[str | None]:
+    """The operands as the user wrote them, in backticks."""
+    if site is None:
         return []
-    operands = call.operands if call.name == operator else []
-    if (operator, call.name) == ("reciprocal", "div"):
-        operands = call.operands[1:]  # `number / tensor` runs as a reciprocal.
-    texts = [" ".join(syntax.text_of(site, operand).split()) for operand in operands]
+    texts = [" ".join(syntax.text_of(site, operand).split()) for operand in operands_at(site, operator)]
     return [f"`{text}`" if len(text) <= _LONGEST_NAME else None for text in texts]

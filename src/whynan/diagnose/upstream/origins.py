@@ -20,7 +20,7 @@ from whynan.source import syntax
 from whynan.support.sites import Site
 from whynan.trace import trail
 from whynan.trace.elements import number_at
-from whynan.trace.graph import Value, batch_part
+from whynan.trace.graph import Op, Value, batch_part
 from whynan.trace.probe import Probe
 from whynan.trace.slicing import Chain
 from whynan.trace.trail import Lead, Trail
@@ -32,7 +32,7 @@ _FROM_OUTSIDE = ("tensor", "as_tensor", "asarray", "from_numpy", "Tensor", "Floa
 
 def follow(capture: Capture, blame: Blame) -> Upstream:
     lead = _first_lead(blame)
-    if lead is None or blame.trace is None:
+    if lead is None or blame.trace is None or blame.birth is None:
         return Upstream()
     found = trail.follow(blame.trace, *lead)
     flush, leaf, last = found.flush, found.leaf, found.hops[-1] if found.hops else None
@@ -41,7 +41,7 @@ def follow(capture: Capture, blame: Blame) -> Upstream:
     # Where only "a value" was sought, the leaf is no suspect.
     suspect = leaf.value if leaf is not None and leaf.sought != "value" else None
     blank = None if suspect is None else leaf_tensors.unwritten_site(capture, suspect)
-    sightings = list(_with_one_origin_of_zeros(along(capture, found)))
+    sightings = list(_with_one_origin_of_zeros(along(capture, found, blame.birth.point.op)))
     if lead is blame.mask and last is not None and last.op.name == "lift_fresh":
         # The mask came into torch ready made, so this line is all that tells the reader which mask it is.
         sightings = [each._replace(role="origin") if each.hop is last else each for each in sightings]
@@ -90,7 +90,8 @@ def _with_one_origin_of_zeros(sightings: Iterable[Sighting]) -> Iterator[Sightin
         is_settled |= hop is not None and hop.kind == "first all zero" and sighting.site is not None
 
 
-def along(capture: Capture, found: Trail) -> Iterator[Sighting]:
+def along(capture: Capture, found: Trail, reader: Op | None = None) -> Iterator[Sighting]:
+    """`reader` is the operator from whose operand the trail starts."""
     for later, hop in itertools.pairwise((None, *found.hops)):
         assert hop is not None
         if later is not None and hop.is_origin and hop.value.dtype is torch.bool:
@@ -101,8 +102,19 @@ def along(capture: Capture, found: Trail) -> Iterator[Sighting]:
     last = found.hops[-1] if found.hops else None
     if found.leaf is not None:
         yield from of_leaf(capture, found.leaf, None if last is None else last.op.where.site)
+        if (reader := reader if last is None else last.op) is not None and _is_made_unseen(capture, found.leaf):
+            yield from by_source.behind_operand(reader, found.leaf.value)
     elif last is not None and last.op.name == "lift_fresh" and last.op.where.library_line is None:
         yield from by_source.behind(last.op.where.site)
+
+
+def _is_made_unseen(capture: Capture, leaf: Lead) -> bool:
+    """A suspect that the step was handed, and whose making no tape or loader saw."""
+    held = leaf.value.memory.held
+    if not capture.untaped or leaf.sought == "value" or held is None:
+        return False
+    is_state = leaf_tensors.owner_of(capture, leaf.value) is not None or held[0].live
+    return held[0].source is None and not is_state
 
 
 def of_leaf(capture: Capture, leaf: Lead, reader: Site | None = None) -> Iterator[Sighting]:
