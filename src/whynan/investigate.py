@@ -101,7 +101,7 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
     upstream = _optional(unseen, "trail", Upstream(), lambda: origins.follow(capture, blame))
     core = Diagnosis(capture, blame, births.cause_of(capture, blame, upstream), reproduction, chain, upstream)
     onset = _optional(unseen, "onset", None, lambda: onsets.of_divergence(core))
-    is_of_update = onset is not None and onset.kind == "coarse moment"
+    is_of_update = onset is not None and onset.is_from_rounding
     core = replace(core, onset=onset, cause="underflow" if is_of_update else core.cause)
     term = _optional(unseen, "loss term", None, lambda: spread.loss_term(trace, blame.birth))
     mask = _optional(unseen, "mask", None, lambda: explaining.masking_op(trace, chain))

@@ -92,7 +92,7 @@ def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
         detail += " The value comes from memory that was never written."
     if diagnosis.onset is not None:
         began = onsets.summary(diagnosis.onset, diagnosis.capture.clock)
-        is_whole_story = diagnosis.cause in ("divergence", "overflow") or diagnosis.onset.kind == "coarse moment"
+        is_whole_story = diagnosis.cause in ("divergence", "overflow") or diagnosis.onset.is_from_rounding
         return began if is_whole_story else f"{began}; then {summary}", detail
     return "training diverged" if diagnosis.cause == "divergence" else summary, detail
 

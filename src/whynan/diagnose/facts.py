@@ -221,6 +221,16 @@ class Onset(NamedTuple):
     def is_after_resume(self) -> bool:
         return self.kind in ("lost state", "restored state")
 
+    @property
+    def is_from_rounding(self) -> bool:
+        """The optimizer's dtype is to blame, at any rate."""
+        return self.kind == "coarse moment"
+
+    @property
+    def is_from_write(self) -> bool:
+        """A line of the script made the weight large, and no optimizer did."""
+        return self.kind == "untrained weight"
+
 
 class RaggedItems(NamedTuple):
     """Items that cannot be stacked, because one field differs in shape."""

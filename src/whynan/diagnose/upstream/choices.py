@@ -72,7 +72,7 @@ def _given_to(project: Project, op: Op) -> list[Sighting]:
 def _of_onset(project: Project, onset: Onset) -> Iterator[Sighting]:
     if onset.kind == "schedule" and onset.rate is not None:
         yield from _read_at(project, onset.site, _near([onset.factor, onset.rate]))
-    elif onset.kind == "untrained weight":
+    elif onset.is_from_write:
         yield from _read_at(project, onset.site, lambda value: type(value) in (int, float))
     elif onset.kind == "rate" and onset.rate is not None:
         rates = _near([onset.rate, *(group.get("initial_lr", math.nan) for group in onset.optimizer.param_groups)])

@@ -35,7 +35,7 @@ def involved(diagnosis: Diagnosis) -> Iterator[Sighting]:
     yield from constructors.involved(diagnosis)
     if point is not None and point.op.is_native:
         yield Sighting("native call", _pointer_use(point.op), "origin")
-    is_of_updates = cause == "divergence" and not (diagnosis.onset and diagnosis.onset.kind == "untrained weight")
+    is_of_updates = cause == "divergence" and not (diagnosis.onset and diagnosis.onset.is_from_write)
     if alarm.optimizer is not None and (where.phase == "optimizer" or is_of_updates or alarm.weights == "moved"):
         spoiled = alarm.symptom.state_tensor if alarm.is_after_update else None
         _, site = capture.trainer_of(spoiled if alarm.is_after_update else parameters_of(alarm.optimizer)[0])

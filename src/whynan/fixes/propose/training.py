@@ -44,9 +44,9 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
     if rates and min(rates) < 0:
         yield Proposal(phrase("negative rate", number=min(rates)), phrase("climbs"))
         return
-    if onset is not None and onset.kind == "coarse moment":
-        return  # The dtype is to blame, at any rate.
-    if onset is not None and onset.kind == "untrained weight":
+    if onset is not None and onset.is_from_rounding:
+        return
+    if onset is not None and onset.is_from_write:
         place = place_of(onset.site)
         yield Proposal(phrase("mend write", file=place.file, line=place.line))
         return

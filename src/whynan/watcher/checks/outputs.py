@@ -74,7 +74,7 @@ class Outputs:
         tape = self._watcher.tapes.current
         if tape.output_flags:
             self._settle(tape)
-        return not (tape.output_flags or self._bad_results)
+        return not self.is_alert
 
     def pending_flags(self) -> list[PendingScalar]:
         """For a caller that is about to wait for the device anyway."""
