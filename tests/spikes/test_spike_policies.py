@@ -9,6 +9,7 @@ from harness import reports_in, run_whynan
 from spiking import BAD_ITEM, RATE_JUMP, script_with, spike_in
 
 import whynan
+from whynan.watcher import stretches
 
 ROUGH = {
     "adversarial": """
@@ -157,3 +158,27 @@ def test_a_spike_replays_elsewhere_and_its_items_are_listed(tmp_path):
 def test_wrong_usage_is_refused(tmp_path, flags, words):
     done = run_whynan(*flags, script_with(tmp_path, ""), cwd=tmp_path)
     assert done.returncode == 2 and words in done.stderr
+
+
+def test_a_target_network_that_is_synchronised_late_in_a_long_run_is_no_spike(tmp_path, monkeypatch):
+    for name in ("ALLOWANCE_SECONDS", "ALLOWANCE_CALLS", "_COSTLY_SHARE"):
+        monkeypatch.setattr(stretches, name, 0)
+    with whynan.watch(spikes=True, out=tmp_path / "out"):
+        weights_after(script_with(tmp_path, ROUGH["moving target"]))
+    assert not reports_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "write", ["net[2].weight.data.mul_(300)", "net.load_state_dict({k: 300 * v for k, v in net.state_dict().items()})"]
+)
+def test_no_update_is_blamed_for_weights_that_the_script_wrote(tmp_path, write):
+    body = f"""
+        opt = torch.optim.Adam(net.parameters(), 1e-2)
+        for step in range(80):
+            fit(*draw(64))
+            if step == 60:
+                {write}
+    """
+    report = spike_in(tmp_path, body)
+    assert (report.step, report.cause, report.onset, report.fixes) == (61, "unknown", None, ())
+    assert "spike after write" in report.unseen_kinds and not report.spike.experiments

@@ -54,6 +54,8 @@ class Spike(Symptom):
     is_early: bool = False
     # It met only the threshold for a steady run, or the step has a new term. So it counts only if its cause is found.
     is_slight: bool = False
+    # The script loaded or overwrote weights after the previous update.
+    follows_a_write: bool = False
 
     @property
     def margin(self) -> float:

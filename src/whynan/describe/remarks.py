@@ -61,6 +61,10 @@ BLIND_SPOTS: dict[BlindSpotKind, str] = {
     "spike not replayed": "The cause: the spike did not show when the step was run again.",
     "spike on other rank": "The cause: this rank's own loss and gradients were ordinary, so it lies on another rank.",
     "spike across ranks": "The cause: this step needs all ranks, so no experiment could be made on it.",
+    "spike after write": (
+        "The cause: the previous batch spikes on these weights too, but the script loaded or overwrote weights after "
+        "the last update, so either may be to blame."
+    ),
     "cut short": "The start of the step: it was too long to keep.",
     "no room for weights": "The weights from before the update: there was no room to copy them.",
     "lost weights": "The weights from before the update. `whynan rerun` keeps them.",

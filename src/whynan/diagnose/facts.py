@@ -38,7 +38,7 @@ BlindSpotKind = Literal[
     "python number", "stream", "other batch", "outside torch", "earlier step", "call failed", "call needs ranks",
     "aliased apply", "stale", "severed", "cut short", "lost weights", "unchecked source", "cudnn dropout",
     "earlier step for rerun", "way from numpy", "untaped", "previous batch", "spike not replayed",
-    "spike on other rank", "spike across ranks", "no room for weights", "some fixes failed",
+    "spike on other rank", "spike across ranks", "spike after write", "no room for weights", "some fixes failed",
 ]  # fmt: skip
 OnsetKind = Literal[
     "rate", "schedule", "negative rate", "lost state", "restored state", "new optimizer", "unfrozen", "second moment",

@@ -77,6 +77,9 @@ def _by_experiment(capture: Capture, spike: Spike) -> SpikeVerdict:
     again = again if again is not None and _is_conclusive(spike, again.figures) else None
     evidence = SpikeEvidence(own.figures, again and again.figures, module_shares=_module_shares(capture, own))
     if again is not None and spike.previous is not None and not spike.is_healthy(again.figures):
+        if spike.follows_a_write:
+            found = _unexplained(capture, evidence._replace(previous_batch=None), BlindSpot("spike after write"))
+            return SpikeVerdict(replace(found, reproduction=reproduction))
         onset = onsets.since(capture, spike.previous.step)
         site = onset.update_site if onset.kind == "rate" and onset.update_site is not None else onset.site
         blame = Blame(at_line(site, "optimizer", onset.step), "bad-update", Reason("spike"))

@@ -41,7 +41,8 @@ class _Track:
         self.batch_sizes: deque[int] = deque(maxlen=WINDOW)
         self.peak = Figures()
         self.previous: PastStep | None = None
-        self.has_written = False
+        # Whether the script wrote to weights before this update, and whether that was a change from its routine.
+        self.has_written = self.follows_a_write = False
         self.most_trained = 0
         # For how many more updates a spike is an aftermath, or has to be above all that the run has had.
         self.quiet_for = self.wary_for = 0
@@ -171,6 +172,7 @@ class Spikes:
             previous=track.previous,
             is_early=is_early,
             is_slight=is_slight,
+            follows_a_write=track.follows_a_write,
         )
         return watcher.alarm(spike, step=step, losses=losses, tentative=is_familiar or is_early or is_slight)
 
@@ -193,7 +195,9 @@ class Spikes:
         if previous is not None:
             since = [tape for tape in watcher.tapes.all() if tape.step > previous.step]
             has_written = any(tape.written for tape in since)
-            if watcher.provenance.last_load_step > previous.step or (has_written and not track.has_written):
+            has_loaded = watcher.provenance.last_load_step > previous.step
+            track.follows_a_write = has_loaded or (has_written and not track.has_written)
+            if track.follows_a_write:
                 track.wary_for = WINDOW
             track.has_written = has_written
 

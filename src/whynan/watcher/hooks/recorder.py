@@ -40,7 +40,8 @@ class Recorder:
         # The tape and the line of the last entry.
         self._turn = 0
         self.site: Site | None = None
-        if not (self.watcher.settings.tape_all or self.watcher.counts.is_rerun):
+        # A spike cannot be judged without knowing of every write to weights, such as a target network's.
+        if not (self.watcher.settings.tape_all or self.watcher.settings.spikes or self.watcher.counts.is_rerun):
             self.watcher.stretches.allow_untaped(self.outputs.are_finite)
 
     def slot_of(self, tensor: Tensor) -> Slot:
