@@ -25,7 +25,8 @@ LINEAR = (
 
 
 def report_for(folder, body, start=START):
-    return diagnose_script(write_script(folder, start + textwrap.dedent(body)), fix_seconds=60)
+    """All is taped, since on a slow machine a long rollout would outlast the allowance."""
+    return diagnose_script(write_script(folder, start + textwrap.dedent(body)), fix_seconds=60, tape_all=True)
 
 
 def healed_source(folder, fix):
