@@ -73,6 +73,13 @@ def _interruptible():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture
+def aged(monkeypatch):
+    """As late in a long run: every stretch that makes calls goes untaped, whatever the speed of the machine."""
+    for name in ("ALLOWANCE_SECONDS", "ALLOWANCE_CALLS", "_COSTLY_SHARE"):
+        monkeypatch.setattr(f"whynan.watcher.stretches.{name}", 0)
+
+
 def _has_real_card():
     return torch.cuda.is_available() and "standin" not in sys.modules
 

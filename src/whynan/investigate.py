@@ -103,10 +103,13 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
     onset = _optional(unseen, "onset", None, lambda: onsets.of_divergence(core))
     is_of_update = onset is not None and onset.is_from_rounding
     core = replace(core, onset=onset, cause="underflow" if is_of_update else core.cause)
+    has_loss_grown = core.cause == "divergence"
+    if has_loss_grown and onset is None:
+        core = replace(core, cause=blame.cause)  # The loss has grown, but not through the updates.
     term = _optional(unseen, "loss term", None, lambda: spread.loss_term(trace, blame.birth))
     mask = _optional(unseen, "mask", None, lambda: explaining.masking_op(trace, chain))
-    if upstream.ends_at_trained_weight or core.cause == "divergence" or is_of_update:
-        # The weights are at fault, so neither a mask nor the samples that happened to overflow first are.
+    if upstream.ends_at_trained_weight or has_loss_grown or is_of_update:
+        # It built up over many steps, so neither a mask nor the samples that happened to overflow first are at fault.
         return _with_details(replace(core, term=term), None, unseen)
     axes = _optional(unseen, "sample", None, lambda: Axes(trace))
     culprits = _optional(unseen, "sample", None, lambda: attribution.attribute(core, axes)) if axes else None

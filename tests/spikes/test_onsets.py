@@ -72,6 +72,38 @@ def test_a_target_network_that_grows_by_itself_is_blamed_and_not_the_rate(tmp_pa
     assert "TAU" in screen and "learning rate" not in screen and not any(fix.is_patch for fix in report.fixes)
 
 
+@pytest.mark.usefixtures("aged")
+def test_the_rate_is_not_blamed_for_a_target_network_that_grows_in_untaped_code(tmp_path):
+    body = WITH_A_TARGET.format(tau=0.01, optimizer="Adam(net.parameters(), 1e-3)")
+    body = body.replace("    x, y = draw()", "    x, y = draw()\n    TAU = 5 if step > 200 else TAU")
+    report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
+    assert "untaped" in report.unseen_kinds and not any(fix.is_patch for fix in report.fixes)
+    assert (report.cause, report.onset, report.samples) == ("overflow", None, ())
+    assert "target(x)" in report.trail[-1].source
+
+
+GROWING = {
+    "a target": "fit(x, y * factor)",
+    "an input": "fit(x * factor, y)",
+    "a term's weight": "update(((net(x) - y).square() * torch.tensor(factor) * factor).mean())",
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_the_rate_is_not_blamed_when_something_else_grows(tmp_path, name):
+    body = f"""
+        net = nn.Linear(6, 1)
+        opt, factor = torch.optim.Adam(net.parameters(), 1e-3), 1.0
+        for step in range(200):
+            x, y = draw()
+            factor *= 5 if step > 40 else 1
+            {GROWING[name]}
+    """
+    report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
+    assert (report.cause, report.onset, report.samples) == ("overflow", None, ())
+    assert "learning rate" not in report.summary and not any(fix.is_patch for fix in report.fixes)
+
+
 def test_a_target_network_that_follows_diverging_weights_is_not_blamed(tmp_path):
     script = script_with(tmp_path, WITH_A_TARGET.format(tau=1, optimizer="SGD(net.parameters(), 5)"))
     assert diagnose_script(script).onset.reason == "rate"

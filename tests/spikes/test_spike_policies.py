@@ -9,7 +9,6 @@ from harness import reports_in, run_whynan
 from spiking import BAD_ITEM, RATE_JUMP, script_with, spike_in
 
 import whynan
-from whynan.watcher import stretches
 
 ROUGH = {
     "adversarial": """
@@ -160,9 +159,8 @@ def test_wrong_usage_is_refused(tmp_path, flags, words):
     assert done.returncode == 2 and words in done.stderr
 
 
-def test_a_target_network_that_is_synchronised_late_in_a_long_run_is_no_spike(tmp_path, monkeypatch):
-    for name in ("ALLOWANCE_SECONDS", "ALLOWANCE_CALLS", "_COSTLY_SHARE"):
-        monkeypatch.setattr(stretches, name, 0)
+@pytest.mark.usefixtures("aged")
+def test_a_target_network_that_is_synchronised_late_in_a_long_run_is_no_spike(tmp_path):
     with whynan.watch(spikes=True, out=tmp_path / "out"):
         weights_after(script_with(tmp_path, ROUGH["moving target"]))
     assert not reports_in(tmp_path)

@@ -97,13 +97,6 @@ for epoch in range(3):
     assert "Training goes on" in done.stderr and "see the report above" in done.stderr.splitlines()[-1]
 
 
-@pytest.fixture
-def aged(monkeypatch):
-    """As after the first seconds of a run."""
-    monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
-    monkeypatch.setattr(stretches, "ALLOWANCE_CALLS", 0)
-
-
 LONG_RUN = """
 average = torch.zeros(4)
 for _ in range(40):

@@ -13,6 +13,8 @@ import whynan
 from scripts import screen_of
 from whynan.watcher import stretches
 
+pytestmark = pytest.mark.usefixtures("aged")
+
 START = """\
 import copy, math, os, sys, time, torch
 from torch import nn
@@ -77,14 +79,6 @@ def program(folder, name, fails=True, pause=""):
     body = "\n".join(line[8:] for line in PROGRAMS[name].splitlines())
     path = write_script(folder, START + gate + body)
     return path, next(number for number, line in enumerate(path.read_text().splitlines(), 1) if "BIRTH" in line)
-
-
-@pytest.fixture(autouse=True)
-def _no_allowance(monkeypatch):
-    """Every stretch that makes calls is costly, whatever the speed of the machine."""
-    monkeypatch.setattr(stretches, "ALLOWANCE_SECONDS", 0)
-    monkeypatch.setattr(stretches, "ALLOWANCE_CALLS", 0)
-    monkeypatch.setattr(stretches, "_COSTLY_SHARE", 0)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

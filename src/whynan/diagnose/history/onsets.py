@@ -19,7 +19,7 @@ from whynan.capture.moves import RATE_RISE, Move
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Difference, Moved, Onset
 from whynan.diagnose.history import changes
-from whynan.diagnose.upstream import leaf_tensors
+from whynan.diagnose.upstream import leaf_tensors, origins
 from whynan.source import syntax
 from whynan.trace.elements import number_at
 
@@ -31,6 +31,8 @@ _OVERSIZED = 5.0
 _BEYOND_RATE = 2.5
 _LEAP, _STILL_LOW = 20.0, 100.0
 _FAR_BEYOND_RATE = _FAR_BEYOND_TRAINED = 100.0
+# Raw pixels, counts and prices stay below this.
+_HUGE = 1e4
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _LISTED = 3
 # The causes that weights which have grown out of range can lead to.
@@ -49,6 +51,8 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
         return negative
     if growth is not None and (untrained := _with_untrained_weight(diagnosis, growth.then_step)) is not None:
         return untrained
+    if growth is not None and _is_large_without_training(diagnosis):
+        return None
     if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
         return None
     start = step - RECENT_UPDATES if growth is None else _start_of(capture, growth)
@@ -91,20 +95,36 @@ def _with_untrained_weight(diagnosis: Diagnosis, start: int) -> Onset | None:
     capture, leaf = diagnosis.capture, diagnosis.upstream.trail.leaf
     if leaf is None or leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
         return None
-    owned, write = (
-        leaf_tensors.owner_of(capture, leaf.value),
-        capture.provenance.writes.get(leaf.value.memory.storage()),
-    )
+    owned = leaf_tensors.owner_of(capture, leaf.value)
+    write = capture.provenance.writes.get(leaf.value.memory.storage())
     if owned is None or write is None or not write.step or write.site is None:
         return None
     # An average of weights that have themselves diverged is no larger than they are.
-    trained = (weight for seen in capture.optimizers for weight in optimizers.parameters_of(seen.optimizer))
-    sizes = [float(weight.detach().abs().max()) for weight in trained if has_storage(weight) and weight.numel()]
     size = abs(number_at(leaf.value, leaf.element))
-    if not (sizes and size > _FAR_BEYOND_TRAINED * max(sizes)):
+    if not size > _FAR_BEYOND_TRAINED * _largest_trained_weight(capture):
         return None
     name, counted_as = capture.names.of_owned(owned), _counted_as(capture, start)
     return Onset("untrained weight", start, write.site, counted_as=counted_as, is_gradual=True, name=name, number=size)
+
+
+def _is_large_without_training(diagnosis: Diagnosis) -> bool:
+    """The trained weights are ordinary, and a value that the step did not compute from them is huge by itself."""
+    capture, trail = diagnosis.capture, diagnosis.upstream.trail
+    large = [hop for hop in trail.hops if hop.sought == "large"]
+    sizes = [abs(hop.number) for hop in large[-1:] if leaf_tensors.is_untrained(capture, diagnosis.trace, hop.op)]
+    leaf = trail.leaf
+    if leaf is not None and leaf.sought == "large" and leaf.element is not None and leaf.value.data is not None:
+        sizes.append(abs(number_at(leaf.value, leaf.element)))
+    # A loss squares a value, or raises it to the fourth power at most. A smaller one does not account for the rest.
+    needed = max(_HUGE, max((abs(hop.number) for hop in large), default=0) ** 0.25)
+    return max(sizes, default=0) > needed and _largest_trained_weight(capture) <= origins.LARGE_WEIGHT
+
+
+def _largest_trained_weight(capture: Capture) -> float:
+    """Infinite if none can be read, or if one is NaN."""
+    trained = (weight for seen in capture.optimizers for weight in optimizers.parameters_of(seen.optimizer))
+    sizes = [float(weight.detach().abs().max()) for weight in trained if has_storage(weight) and weight.numel()]
+    return max(sizes) if sizes and all(map(math.isfinite, sizes)) else math.inf
 
 
 def _with_coarse_moment(capture: Capture, step: int) -> Onset | None:

@@ -180,11 +180,7 @@ def _outlier(
 
 
 def _is_untrained(found: Diagnosis, hop: Hop) -> bool:
-    """Whether nothing that is trained has a part in the value."""
-    values = found.trace.upstream_of(hop.op.inputs)
-    return hop.op.where.node is None and not any(
-        leaf_tensors.parameter_of(found.capture, value) is not None for value in values
-    )
+    return leaf_tensors.is_untrained(found.capture, found.trace, hop.op)
 
 
 def _model_call(found: Diagnosis) -> Site | None:

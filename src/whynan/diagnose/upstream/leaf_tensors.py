@@ -18,7 +18,7 @@ from whynan.replay.tracer import Tracer
 from whynan.source import expressions
 from whynan.support.sites import Site
 from whynan.trace.elements import number_at
-from whynan.trace.graph import Element, Value
+from whynan.trace.graph import Element, Op, Trace, Value
 from whynan.trace.slicing import Link
 from whynan.trace.view import View
 
@@ -56,6 +56,12 @@ def parameter_of(capture: Capture, value: Value) -> Tensor | None:
     if owned is not None:
         return owned.tensor if owned.is_parameter else None
     return capture.parameter_in(value.memory.storage()) if value.memory.is_leaf else None
+
+
+def is_untrained(capture: Capture, trace: Trace, op: Op) -> bool:
+    """Whether no weight has a part in the operator's result."""
+    values = trace.upstream_of(op.inputs)
+    return op.where.node is None and not any(parameter_of(capture, value) is not None for value in values)
 
 
 def name_in_use(value: Value, reader: Link | None) -> str:

@@ -26,7 +26,7 @@ from whynan.trace.slicing import Chain
 from whynan.trace.trail import Lead, Trail
 
 # Initialisations stay below about 5, and healthy training seldom goes far past that.
-_LARGE_WEIGHT = 20.0
+LARGE_WEIGHT = 20.0
 _FROM_OUTSIDE = ("tensor", "as_tensor", "asarray", "from_numpy", "Tensor", "FloatTensor")
 
 
@@ -61,7 +61,7 @@ def _is_large_trained_weight(capture: Capture, leaf: Lead) -> bool:
     if leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
         return False
     is_trained = capture.trainer_of(leaf_tensors.parameter_of(capture, leaf.value))[0] > 0
-    return is_trained and abs(number_at(leaf.value, leaf.element)) > _LARGE_WEIGHT
+    return is_trained and abs(number_at(leaf.value, leaf.element)) > LARGE_WEIGHT
 
 
 def _first_lead(blame: Blame) -> Lead | None:
