@@ -63,6 +63,11 @@ def test_in_code(name, tmp_path):
     assert expected in healed_source(tmp_path, first_fix(tmp_path, setup, rate))
 
 
+def test_a_position_that_happens_to_equal_the_rate_is_not_edited(tmp_path):
+    report = report_for(tmp_path, "words = 'job 5'.split() * 3" + DIVERGES.format(rate="float(words[5])"))
+    assert report.onset is not None and not any("words[0." in (fix.diff or "") for fix in report.fixes)
+
+
 def test_a_schedule_written_by_hand_is_followed_and_not_the_optimizers_placeholder(tmp_path):
     schedule = "    for group in opt.param_groups:\n        group['lr'] = PEAK * min(1, (_ + 1) / 4)\n    update("
     fixes = report_for(tmp_path, "PEAK = 5.0" + DIVERGES.format(rate="lr=0.0").replace("    update(", schedule)).fixes

@@ -104,6 +104,20 @@ def test_the_rate_is_not_blamed_when_something_else_grows(tmp_path, name):
     assert "learning rate" not in report.summary and not any(fix.is_patch for fix in report.fixes)
 
 
+def test_a_hidden_state_that_large_updates_made_huge_is_still_their_doing(tmp_path):
+    body = """
+        torch.manual_seed(0)
+        rnn, head = nn.RNN(4, 32, nonlinearity="relu"), nn.Linear(32, 1)
+        opt, hidden = torch.optim.Adam([*rnn.parameters(), *head.parameters()], 1.0), torch.zeros(1, 8, 32)
+        for step in range(50):
+            x = torch.randn(5, 8, 4)
+            outputs, hidden = rnn(x, hidden.detach())
+            update((head(outputs) - 5 * x.cumsum(0)[..., :1] - 3).square().mean())
+    """
+    report = diagnose_script(script_with(tmp_path, body))
+    assert (report.cause, report.onset.reason) == ("divergence", "rate")
+
+
 def test_a_target_network_that_follows_diverging_weights_is_not_blamed(tmp_path):
     script = script_with(tmp_path, WITH_A_TARGET.format(tau=1, optimizer="SGD(net.parameters(), 5)"))
     assert diagnose_script(script).onset.reason == "rate"

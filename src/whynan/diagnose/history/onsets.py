@@ -26,7 +26,7 @@ from whynan.trace.elements import number_at
 # Something that happened more updates ago than this is not what made an update special.
 RECENT_UPDATES = 10
 # An update is oversized if it moves a parameter by this many times its largest weight.
-_OVERSIZED = 5.0
+_OVERSIZED, _SMALL_MOVE = 5.0, 0.1
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
 _LEAP, _STILL_LOW = 20.0, 100.0
@@ -51,8 +51,6 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
         return negative
     if growth is not None and (untrained := _with_untrained_weight(diagnosis, growth.then_step)) is not None:
         return untrained
-    if growth is not None and _is_large_without_training(diagnosis):
-        return None
     if growth is None and not (diagnosis.cause == "overflow" and diagnosis.upstream.ends_at_trained_weight):
         return None
     start = step - RECENT_UPDATES if growth is None else _start_of(capture, growth)
@@ -62,6 +60,9 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
         if is_early and _size_of(_moved(capture, seen, move)[0]) > _OVERSIZED:
             return _onset(capture, seen, move.step, move)
     if growth is None:
+        return None
+    are_moves_small = all(_size_of(_moved(capture, seen, move)[0]) < _SMALL_MOVE for seen, move in measured)
+    if are_moves_small and _is_large_without_training(diagnosis):
         return None
     trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
     first = next((move for seen, move in measured if seen is trainer), None)

@@ -73,7 +73,8 @@ def _deciding_parts(node: ast.expr) -> list[ast.expr]:
     if isinstance(node, ast.Call):
         return [*node.args, *(keyword.value for keyword in node.keywords)]
     if isinstance(node, ast.Subscript):
-        return [node.slice]  # A table is looked up by the setting.
+        # A table is looked up by the setting. A position that is written out, as in `sys.argv[1]`, is no value.
+        return [] if is_literal(node.slice) or isinstance(node.slice, ast.Slice) else [node.slice]
     parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
     # What a setting is compared with is no choice of anyone's.
     return [
