@@ -26,7 +26,9 @@ from whynan.trace.elements import number_at
 # Something that happened more updates ago than this is not what made an update special.
 RECENT_UPDATES = 10
 # An update is oversized if it moves a parameter by this many times its largest weight.
-_OVERSIZED, _SMALL_MOVE = 5.0, 0.1
+_OVERSIZED = 5.0
+# Updates that move no parameter by this share of its largest weight do not explain a sudden huge value.
+_SMALL_MOVE = 0.1
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
 _LEAP, _STILL_LOW = 20.0, 100.0
@@ -116,7 +118,7 @@ def _is_large_without_training(diagnosis: Diagnosis) -> bool:
     leaf = trail.leaf
     if leaf is not None and leaf.sought == "large" and leaf.element is not None and leaf.value.data is not None:
         sizes.append(abs(number_at(leaf.value, leaf.element)))
-    # A loss squares a value, or raises it to the fourth power at most. A smaller one does not account for the rest.
+    # A loss seldom takes more than the fourth power, so a smaller value does not account for the largest on the trail.
     needed = max(_HUGE, max((abs(hop.number) for hop in large), default=0) ** 0.25)
     return max(sizes, default=0) > needed and _largest_trained_weight(capture) <= origins.LARGE_WEIGHT
 
