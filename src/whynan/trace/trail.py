@@ -67,6 +67,13 @@ class Lead(NamedTuple):
     element: Element | None
     sought: Sought
 
+    @property
+    def large_size(self) -> float:
+        """The element's magnitude, if that is what is to be explained and it can be read. Otherwise 0."""
+        if self.sought != "large" or self.element is None or self.value.data is None:
+            return 0.0
+        return abs(number_at(self.value, self.element))
+
 
 class Flush(NamedTuple):
     """A number that was too small for its dtype, and rounded to zero."""

@@ -21,7 +21,6 @@ from whynan.diagnose.facts import Difference, Moved, Onset
 from whynan.diagnose.history import changes
 from whynan.diagnose.upstream import leaf_tensors, origins
 from whynan.source import syntax
-from whynan.trace.elements import number_at
 
 # Something that happened more updates ago than this is not what made an update special.
 RECENT_UPDATES = 10
@@ -96,14 +95,13 @@ def _with_negative_rate(capture: Capture, start: int) -> Onset | None:
 def _with_untrained_weight(diagnosis: Diagnosis, start: int) -> Onset | None:
     """The large value comes from a weight that the script writes itself, as a target network's, and from no update."""
     capture, leaf = diagnosis.capture, diagnosis.upstream.trail.leaf
-    if leaf is None or leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
+    if leaf is None or not (size := leaf.large_size):
         return None
     owned = leaf_tensors.owner_of(capture, leaf.value)
     write = capture.provenance.writes.get(leaf.value.memory.storage())
     if owned is None or write is None or not write.step or write.site is None:
         return None
     # An average of weights that have themselves diverged is no larger than they are.
-    size = abs(number_at(leaf.value, leaf.element))
     if not size > _FAR_BEYOND_TRAINED * _largest_trained_weight(capture):
         return None
     name, counted_as = capture.names.of_owned(owned), _counted_as(capture, start)
@@ -115,9 +113,8 @@ def _is_large_without_training(diagnosis: Diagnosis) -> bool:
     capture, trail = diagnosis.capture, diagnosis.upstream.trail
     large = [hop for hop in trail.hops if hop.sought == "large"]
     sizes = [abs(hop.number) for hop in large[-1:] if leaf_tensors.is_untrained(capture, diagnosis.trace, hop.op)]
-    leaf = trail.leaf
-    if leaf is not None and leaf.sought == "large" and leaf.element is not None and leaf.value.data is not None:
-        sizes.append(abs(number_at(leaf.value, leaf.element)))
+    if trail.leaf is not None:
+        sizes.append(trail.leaf.large_size)
     # A loss seldom takes more than the fourth power, so a smaller value does not account for the largest on the trail.
     needed = max(_HUGE, max((abs(hop.number) for hop in large), default=0) ** 0.25)
     return max(sizes, default=0) > needed and _largest_trained_weight(capture) <= origins.LARGE_WEIGHT

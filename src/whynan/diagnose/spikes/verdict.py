@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from dataclasses import replace
@@ -29,7 +30,7 @@ from whynan.support.sites import Site
 from whynan.trace import trail as trails
 from whynan.trace.elements import largest_element
 from whynan.trace.slicing import Link
-from whynan.trace.trail import Hop, Trail
+from whynan.trace.trail import Trail
 
 _MODULES_KEPT = 200
 _WORSE = 1.1
@@ -153,15 +154,16 @@ def _outlier(
 ) -> Diagnosis:
     assert found.spike is not None
     capture = found.capture
+    is_untrained = functools.partial(leaf_tensors.is_untrained, capture, found.trace)
     outlier, way = _field_out_of_range(found, trail, healthy, max(spike.margin, _FAR), fetched) or (None, None)
-    if way is None and left is not None and _is_untrained(found, left.hop):
+    if way is None and left is not None and is_untrained(left.hop.op):
         # It was too large before any weight had a part in it, as a target that the script computes may be.
         has_arrived = left.position == len(trail.hops) - 1
         outlier = Outlier("", left.hop.number, left.usual)
         way = Trail(trail.hops[: left.position + 1], trail.leaf if has_arrived else None)
     sightings: list[Sighting] = []
     if way is not None:
-        in_data = list(itertools.takewhile(lambda hop: _is_untrained(found, hop), reversed(way.hops)))
+        in_data = list(itertools.takewhile(lambda hop: is_untrained(hop.op), reversed(way.hops)))
         sightings += origins.along(capture, Trail(tuple(reversed(in_data)), way.leaf))
         jumps = [at for at, sighting in enumerate(sightings) if sighting.hop and sighting.hop.growth and sighting.site]
         sightings = sightings[: jumps[-1] + 1] if jumps else sightings
@@ -177,10 +179,6 @@ def _outlier(
     blame = Blame(at_line(site, "data", capture.alarm.step), "outlier-sample", Reason("spike"))
     upstream, evidence = Upstream(sightings=tuple(lines)), found.spike._replace(outlier=outlier)
     return replace(found, blame=blame, cause=blame.cause, upstream=upstream, spike=evidence)
-
-
-def _is_untrained(found: Diagnosis, hop: Hop) -> bool:
-    return leaf_tensors.is_untrained(found.capture, found.trace, hop.op)
 
 
 def _model_call(found: Diagnosis) -> Site | None:

@@ -58,10 +58,7 @@ def follow(capture: Capture, blame: Blame) -> Upstream:
 
 
 def _is_large_trained_weight(capture: Capture, leaf: Lead) -> bool:
-    if leaf.sought != "large" or leaf.element is None or leaf.value.data is None:
-        return False
-    is_trained = capture.trainer_of(leaf_tensors.parameter_of(capture, leaf.value))[0] > 0
-    return is_trained and abs(number_at(leaf.value, leaf.element)) > LARGE_WEIGHT
+    return leaf.large_size > LARGE_WEIGHT and capture.trainer_of(leaf_tensors.parameter_of(capture, leaf.value))[0] > 0
 
 
 def _first_lead(blame: Blame) -> Lead | None:
@@ -102,7 +99,8 @@ def along(capture: Capture, found: Trail, reader: Op | None = None) -> Iterator[
     last = found.hops[-1] if found.hops else None
     if found.leaf is not None:
         yield from of_leaf(capture, found.leaf, None if last is None else last.op.where.site)
-        if (reader := reader if last is None else last.op) is not None and _is_made_unseen(capture, found.leaf):
+        reader = reader if last is None else last.op
+        if reader is not None and _is_made_unseen(capture, found.leaf):
             yield from by_source.behind_operand(reader, found.leaf.value)
     elif last is not None and last.op.name == "lift_fresh" and last.op.where.library_line is None:
         yield from by_source.behind(last.op.where.site)
