@@ -43,6 +43,9 @@ class _BlockHost:
 
         self.fault = self.fault or fault_of(report, folder)
 
+    def point_to(self, report: Report, folder: Path | None) -> None:
+        """The `Fault` holds the report."""
+
     def extras(self, report: Report) -> dict[str, bytes]:
         return {}
 

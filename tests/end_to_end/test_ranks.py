@@ -40,9 +40,14 @@ SCRIPT = """
         else:
             model = nn.parallel.DistributedDataParallel(model)
         optimizer = torch.optim.Adam(model.parameters())
+        if FAULT.startswith("lags") and rank == RANKS - 1:
+            # Once it has let the others go, this rank sleeps until their launcher ends it.
+            Meeting = sys.modules["whynan.session.ranks"].Meeting
+            part, partings = Meeting.part, iter([0, 0, 0, 3] if FAULT.endswith("row") else [3])
+            Meeting.part = lambda *arguments: (part(*arguments), time.sleep(next(partings)))
         for step in range(6):
             x = torch.rand(3, 4, generator=torch.Generator().manual_seed(10 * step + rank)) + 1
-            is_due = rank == RANKS - 1 and step in (2, 4)
+            is_due = rank == RANKS - 1 and step in (range(6) if FAULT.endswith("row") else (2, 4))
             if is_due and FAULT == "dies":
                 os._exit(9)
             if is_due and FAULT not in ("loss-only", "none"):
@@ -76,7 +81,7 @@ def run(tmp_path, fault, ranks, *options):
 
 @pytest.mark.parametrize(
     ("fault", "ranks"),
-    [("nan", 4), ("slow", 2), *(pytest.param("sharded", ranks, marks=needs_fsdp2) for ranks in (2, 4))],
+    [("nan", 4), ("slow", 2), ("lags", 2), *(pytest.param("sharded", ranks, marks=needs_fsdp2) for ranks in (2, 4))],
 )
 def test_one_incident_names_the_rank_of_birth(fault, ranks, tmp_path):
     done, (report,) = run(tmp_path, fault, ranks)
@@ -85,6 +90,14 @@ def test_one_incident_names_the_rank_of_birth(fault, ranks, tmp_path):
     assert [sample["position"] for sample in report["samples"]] == [1]
     assert done.stderr.count("whynan: step 2") == 1
     assert done.stderr.splitlines()[-1].startswith(f"whynan: see the report above: step 2 on rank {ranks - 1}")
+
+
+def test_a_rank_says_why_it_gives_up_before_it_lets_the_others_exit(tmp_path):
+    done, (report,) = run(tmp_path, "lags, in a row", 2, "--on-fault", "skip", "--max-skips", "3")
+    assert (done.returncode, report["occurrences"]) == (3, 4)
+    assert "giving up after 3 skips in a row" in done.stderr
+    assert done.stderr.count("was seen 4 times") == 1
+    assert done.stderr.splitlines()[-1].startswith("whynan: see the report above")
 
 
 def test_a_bad_loss_on_one_rank_with_finite_gradients_does_not_hang_the_others(tmp_path):

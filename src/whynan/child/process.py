@@ -156,6 +156,9 @@ class WatchedProcess:
         marks.leave(self._folder, marks.WENT_ON)
         self._leave_last_word(report, folder, is_last=False)
 
+    def point_to(self, report: Report, folder: Path | None) -> None:
+        self._leave_last_word(report, folder, is_last=True)
+
     def _leave_last_word(self, report: Report, folder: Path | None, is_last: bool) -> None:
         if folder is not None:
             pointer = f"More: whynan show {store.as_argument(folder)}"
@@ -177,7 +180,6 @@ class WatchedProcess:
         self._session.watcher.listener.retire()
         try:
             self.mark_fault()
-            self._leave_last_word(report, folder, is_last=True)
             if not self._is_ending:
                 self._spread_stop()
                 failing.tell_at_exit(failing.Notice(outline.headline(report), report, folder), self._own_excepthook)

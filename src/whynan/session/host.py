@@ -29,6 +29,9 @@ class Host(Protocol):
     def fail_at_end(self, report: Report, folder: Path | None) -> None:
         """For a fault in evaluation, after which training goes on."""
 
+    def point_to(self, report: Report, folder: Path | None) -> None:
+        """For the fault that ends the run, whose report other processes' tracebacks may bury."""
+
     def extras(self, report: Report) -> dict[str, bytes]:
         """More files for the incident."""
 

@@ -67,14 +67,14 @@ class Responder:
                 except Exception as error:
                     self._say_failure(response, error)
                 finally:
-                    self._deliver_signals()
+                    try:
+                        self._take_leave(response)
+                    finally:
+                        self._deliver_signals()
             finally:
                 # No call comes before the stop, since any call can run out of memory.
                 if response.is_certain and response.policy in ENDING_POLICIES:
                     self._host.stop(response.report, response.folder)
-        if response.is_certain and response.fails_the_run:
-            with self._neutral():
-                self._host.fail_at_end(response.report, response.folder)
         if not response.is_certain:
             return Answer.HARMLESS
         if response.policy == "raise":
@@ -89,6 +89,20 @@ class Responder:
             self._held_back.say_what_was_held()
             if not is_process_ending:
                 self._held_back.lift()
+
+    def _take_leave(self, response: Response) -> None:
+        """The other ranks are let go last of all, since their launcher ends this one as soon as one of them exits."""
+        if not response.is_certain:
+            return
+        with swallowing():
+            if response.ends_the_run:
+                self._host.point_to(response.report, response.folder)
+            elif response.fails_the_run:
+                with self._neutral():
+                    self._host.fail_at_end(response.report, response.folder)
+        if response.meeting is not None:
+            with swallowing():
+                response.meeting.part(response.folder)
 
     def _deliver_signals(self) -> None:
         try:
@@ -125,7 +139,7 @@ class Responder:
             response.report = dataclasses.replace(
                 response.report, iteration=clock.iteration_at(alarm.step), counts_from_resume=clock.is_since_resume
             )
-        meeting = self._meetings.join(self.repeats.position(alarm)[1])
+        meeting = response.meeting = self._meetings.join(self.repeats.position(alarm)[1])
         if response.is_certain:
             # The full report says and records it all again.
             with swallowing():
@@ -294,15 +308,22 @@ class Responder:
                 if resume is not None:
                     response.report = dataclasses.replace(response.report, resume=resume)
         finally:
+            try:
+                self._finish_reports(response, meeting)
+            finally:
+                self._protect_files(response)
+
+    def _finish_reports(self, response: Response, meeting: ranks.Meeting) -> None:
+        report = response.report
+        with self._neutral():
             if response.publication is not None:
-                with self._neutral():
-                    response.publication.finish(response.report)
-                    self.repeats.note_final(response.report, response.publication.filing)
-            self._protect_files(response)
-            meeting.part(response.folder)
+                response.publication.finish(report)
+                self.repeats.note_final(report, response.publication.filing)
             if response.refusal and meeting.is_writer:
-                birth = response.report.birth
-                say(f"{response.refusal} The fault: {response.report.cause} at {birth.file}:{birth.line}.")
+                say(f"{response.refusal} The fault: {report.cause} at {report.birth.file}:{report.birth.line}.")
+            if response.ends_the_run:
+                # By the time of the exit, a launcher may have ended this process, or its writes may be held back.
+                self.repeats.close()
 
     def _protect_files(self, response: Response) -> None:
         alarm, weights = response.alarm, response.report.weights

@@ -12,6 +12,7 @@ from whynan.records import Report
 
 if TYPE_CHECKING:
     from whynan.diagnose.diagnosis import Diagnosis
+    from whynan.session.ranks import Meeting
 
 ENDING_POLICIES = ("stop", "pdb")
 
@@ -27,6 +28,7 @@ class Response:
     policy: str = "stop"
     refusal: str = ""
     diagnosis: Diagnosis | None = None
+    meeting: Meeting | None = None
     folder: Path | None = None
     # A `Publication`, on the rank that writes the report.
     publication: Any = None
