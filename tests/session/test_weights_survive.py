@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from harness import diagnose, run_whynan, write_script
+from harness import diagnose, reports_in, run_whynan, write_script
 from trees import fingerprint
 
 from whynan.backend import free_memory, trial_updates
@@ -133,6 +133,25 @@ def test_with_no_room_the_report_says_so_and_the_stop_saves_over_no_good_file(tm
     assert (saved.parent / "log.txt").read_text() == "ended\n" and [path.name for path in tmp_path.iterdir()] == ["job"]
     (held,) = (path for path in tmp_path.rglob("whynan-after-stop-*/files/**/saved/last.pt"))
     assert torch.load(held).isnan().all()
+
+
+def test_a_stop_that_holds_writes_back_still_completes_an_earlier_incident(tmp_path):
+    script = """
+        import torch
+        net = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(4):
+            if step == 3:
+                net.weight.data.fill_(torch.nan)
+            net(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                print(net(torch.zeros(1, 2) / 0).mean().item())
+    """
+    done = run_whynan("--fix-seconds=0", write_script(tmp_path, script), cwd=tmp_path)
+    reports = {report["stage"]: report for report in reports_in(tmp_path)}
+    assert (reports["evaluation"]["occurrences"], reports["training"]["weights"]) == (3, "non-finite")
+    assert "kept as they were" not in done.stderr
 
 
 def test_the_idle_part_of_a_cuda_graphs_pool_is_not_spare(monkeypatch):
