@@ -99,13 +99,15 @@ def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
         blame = replace(blame, cause="kernel", reason=Reason("fast path"), kernel=None, guilty=None)
     unseen = [*blind_spots.of_replay(reproduction, chain), *blame.blind_spots]
     upstream = _optional(unseen, "trail", Upstream(), lambda: origins.follow(capture, blame))
-    core = Diagnosis(capture, blame, births.cause_of(capture, blame, upstream), reproduction, chain, upstream)
+    core = Diagnosis(capture, blame, births.cause_of(blame, upstream), reproduction, chain, upstream)
     onset = _optional(unseen, "onset", None, lambda: onsets.of_divergence(core))
     is_of_update = onset is not None and onset.is_from_rounding
-    core = replace(core, onset=onset, cause="underflow" if is_of_update else core.cause)
-    has_loss_grown = core.cause == "divergence"
-    if has_loss_grown and onset is None:
-        core = replace(core, cause=blame.cause)  # The loss has grown, but not through the updates.
+    has_loss_grown = core.cause == "overflow" and changes.growth(capture.readings(), blame.where.step) is not None
+    # Without an onset the loss has grown through something other than the updates.
+    has_diverged = has_loss_grown and onset is not None
+    core = replace(
+        core, onset=onset, cause="underflow" if is_of_update else "divergence" if has_diverged else core.cause
+    )
     term = _optional(unseen, "loss term", None, lambda: spread.loss_term(trace, blame.birth))
     mask = _optional(unseen, "mask", None, lambda: explaining.masking_op(trace, chain))
     if upstream.ends_at_trained_weight or has_loss_grown or is_of_update:

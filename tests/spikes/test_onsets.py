@@ -104,18 +104,34 @@ def test_the_rate_is_not_blamed_when_something_else_grows(tmp_path, name):
     assert "learning rate" not in report.summary and not any(fix.is_patch for fix in report.fixes)
 
 
-def test_a_hidden_state_that_large_updates_made_huge_is_still_their_doing(tmp_path):
-    body = """
-        torch.manual_seed(0)
-        rnn, head = nn.RNN(4, 32, nonlinearity="relu"), nn.Linear(32, 1)
-        opt, hidden = torch.optim.Adam([*rnn.parameters(), *head.parameters()], 1.0), torch.zeros(1, 8, 32)
-        for step in range(50):
-            x = torch.randn(5, 8, 4)
-            outputs, hidden = rnn(x, hidden.detach())
-            update((head(outputs) - 5 * x.cumsum(0)[..., :1] - 3).square().mean())
-    """
-    report = diagnose_script(script_with(tmp_path, body))
-    assert (report.cause, report.onset.reason) == ("divergence", "rate")
+WITH_A_HIDDEN_STATE = """
+torch.manual_seed(0)
+rnn, head = nn.RNN(4, 32, nonlinearity="relu"), nn.Linear(32, 1)
+opt, hidden = torch.optim.Adam([*rnn.parameters(), *head.parameters()], {rate}), torch.zeros(1, 8, 32)
+for step in range(50):
+    x = torch.randn(5, 8, 4)
+    print(hidden.max().item())
+    outputs, hidden = rnn(x, hidden.detach())
+    update((head(outputs) - 5 * x.cumsum(0)[..., :1] - 3).square().mean())
+"""
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+def test_a_hidden_state_that_large_updates_made_huge_is_still_their_doing(tmp_path, rate):
+    report = diagnose_script(script_with(tmp_path, WITH_A_HIDDEN_STATE.format(rate=rate)))
+    assert (report.cause, report.onset.reason, report.onset.step) == ("divergence", "rate", 0)
+
+
+def test_a_hidden_state_is_shown_and_tried_as_the_failing_step_got_it(tmp_path, capsys):
+    """Its earlier steps cannot be replayed as they were, since the weights have changed."""
+    script = script_with(tmp_path, WITH_A_HIDDEN_STATE.format(rate=1.0))
+    report = diagnose_script(script, fix_seconds=30)
+    largest = float(capsys.readouterr().out.split()[-1])
+    assert report.batch.fields[1].finite_range == (0, largest)
+    passed = [stop.source.strip() for stop in report.trail if "reaches" in stop.seen]
+    assert passed and all(source.startswith(("outputs, hidden =", "update((head")) for source in passed)
+    (wide,) = (fix for fix in report.fixes if fix.summary == "float64")
+    assert wide.remark.startswith("finite, but")
 
 
 def test_a_target_network_that_follows_diverging_weights_is_not_blamed(tmp_path):

@@ -119,7 +119,7 @@ PHRASES: dict[PhraseKind, str] = {
     "is target": "the model is trained towards this value, so a guard would invent a target",
     "infinite datum": "no finite number is right for this quotient, so a guard would invent data",
     "any nan": "it makes 0 of any NaN in this term, whatever the cause",
-    "source not found": "whynan did not find where it is set",
+    "source not found": "whynan did not find where that number is written",
     "other value": "choose another value for `{name}`, {place}",
     "multiplies rate": "the schedule multiplies the learning rate by {number}",
     "computed from it": "the value that fails is computed from it",

@@ -94,7 +94,7 @@ def summary_and_detail(diagnosis: Diagnosis) -> tuple[str, str]:
         began = onsets.summary(diagnosis.onset, diagnosis.capture.clock)
         is_whole_story = diagnosis.cause in ("divergence", "overflow") or diagnosis.onset.is_from_rounding
         return began if is_whole_story else f"{began}; then {summary}", detail
-    return "training diverged" if diagnosis.cause == "divergence" else summary, detail
+    return summary, detail
 
 
 def kernel_record(blame: Blame) -> KernelEvidence | None:

@@ -29,7 +29,7 @@ def of_replay(reproduction: Reproduction, chain: Chain | None) -> Iterator[Blind
     if reproduction.stale:
         yield BlindSpot("stale", site=reproduction.stale[0])
     if reproduction.severed and not has_symptom:
-        yield BlindSpot("severed", site=reproduction.severed[0])
+        yield BlindSpot("severed", site=next(iter(reproduction.severed.values())))
     if alarm.tape.cut_short:
         yield BlindSpot("cut short")
     if alarm.has_lost_weights and alarm.snapshot is None and not alarm.had_no_room:

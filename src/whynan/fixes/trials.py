@@ -94,7 +94,7 @@ def _run(unfixed: Reproduction, change: Change, deadline: float, forward_only: b
     alarm = unfixed.reproducer.capture.alarm
     symptom, undo_mode = alarm.symptom, UndoMode()
     undo_mode.deadline, undo_mode.poisons_empty = deadline, unfixed.reproducer.poisons_empty
-    change.undo_mode, change.remade = undo_mode, unfixed.remade
+    change.undo_mode, change.remade, change.severed = undo_mode, unfixed.remade, unfixed.severed
     replayer = Replayer(unfixed.reproducer.capture, undo_mode, change)
     losses = [slot for slot, _ in alarm.losses if slot is not None]
     needed = losses if symptom.slot is None else [*losses, symptom.slot]

@@ -99,6 +99,11 @@ class ReplayContext:
         return _walk(sys._current_frames().get(self.thread), self.root)[0]
 
 
+def invoke(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The root of a step's replay. An operator that runs outside it would be placed where the alarm was raised."""
+    return function(*args, **kwargs)
+
+
 def _walk(frame: FrameType | None, root: CodeType) -> tuple[list[Site], Site | None, bool]:
     """The user's lines, the most telling library line, and whether a checkpoint is running its forward again.
 

@@ -28,7 +28,7 @@ from whynan.capture.tape import Entry, Tape
 from whynan.errors import FAULT_STATUS
 from whynan.records import Phase
 from whynan.replay import comm_hooks, keeping, updates
-from whynan.replay.locator import Locator, ReplayContext
+from whynan.replay.locator import Locator, ReplayContext, invoke
 from whynan.replay.plan import Segment, escapes, plan
 from whynan.replay.result import Missing, ReplayResult, Slots
 from whynan.replay.sandbox import Sandbox, modules_on
@@ -46,7 +46,7 @@ class Replayer:
         alarm = capture.alarm
         self._capture, self._alarm, self._undo_mode = capture, alarm, undo_mode
         self._variation = variation or Variation()
-        self._replay_context = ReplayContext(Replayer._invoke.__code__)
+        self._replay_context = ReplayContext(invoke.__code__)
         undo_mode.where = self._locator = Locator(self._replay_context)
         undo_mode.progress = capture.progress
         # Threads that train models of their own meanwhile.
@@ -225,10 +225,7 @@ class Replayer:
             self._variation.intercepting(self._replay_context),
             self._undo_mode,
         ):
-            return self._invoke(function, args, kwargs)
-
-    def _invoke(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
+            return invoke(function, args, kwargs)
 
     def _hand_over_gradients(self) -> None:
         """A weight that was made on this tape is made again by the replay, but the optimizer has the original."""

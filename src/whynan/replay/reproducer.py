@@ -49,7 +49,7 @@ class Reproduction:
     # The calls that failed, and the lines whose tensors had changed or had lost their graph.
     errors: list[tuple[Site | None, Exception]]
     stale: list[Site | None]
-    severed: list[Site | None]
+    severed: dict[Slot, Site | None]
     is_local_to_rank: bool
     remade: set[Hashable]
     # The tensor in which the symptom was looked for, whether or not it is bad.

@@ -14,6 +14,7 @@ from whynan.backend.tensors import same_bits
 from whynan.backend.torch_compat import version_of
 from whynan.capture import calls
 from whynan.capture.tape import Entry, Held, Tape
+from whynan.replay.locator import invoke
 from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
 from whynan.replay.variation import Variation
@@ -34,9 +35,10 @@ class ReplayResult:
     errors: list[tuple[Site | None, Exception]] = field(default_factory=list)
     # What the script read, beside what the replay got.
     readings: list[tuple[float, float]] = field(default_factory=list)
-    # Lines whose tensor was changed after it was used, or whose graph could not be joined up.
+    # Lines whose tensor was changed after it was used.
     stale: list[Site | None] = field(default_factory=list)
-    severed: list[Site | None] = field(default_factory=list)
+    # The held tensors whose graph could not be joined up, each with the line that first used it.
+    severed: dict[Slot, Site | None] = field(default_factory=dict)
     is_local_to_rank: bool = False
     # What it made again on earlier tapes: the slots of held tensors, and memory that was written in place.
     remade: set[Hashable] = field(default_factory=set)
@@ -97,12 +99,10 @@ class Slots:
             return tensor
         earlier = self._result.values.get(held.origin) if held.origin is not None else None
         caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
+        is_joined = held.node is not None and slot not in self._variation.severed
+        may_differ = self._variation.changes_values and (is_joined or slot in self.replaceable)
         for twin in [*([] if earlier is None else [earlier]), *reversed(caught)]:
-            is_match = same_bits(twin, tensor) or (
-                self._variation.changes_values
-                and twin.dim() == tensor.dim()
-                and (held.node or slot in self.replaceable)
-            )
+            is_match = same_bits(twin, tensor) or (may_differ and twin.dim() == tensor.dim())
             if is_match and twin.requires_grad == (held.node is not None):
                 self._result.remade.add(slot)
                 return self._variation.input(twin, held)
@@ -115,10 +115,14 @@ class Slots:
         self._undo_mode.note_held(tensor, held)
         alias = tensor.detach() if type(tensor) is Tensor else tensor
         if held.node is not None:
-            self._result.severed.append(held.first_use)
+            self._result.severed[slot] = held.first_use
             with self._undo_mode:
-                alias = alias.detach().requires_grad_().clone()
+                alias = invoke(_with_graph_of_its_own, (alias,), {})
         return self._variation.held(self._variation.input(alias, held), held)
+
+
+def _with_graph_of_its_own(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_().clone()
 
 
 def _survivor(tape: Tape, slot: Slot) -> tuple[Held, Tensor]:

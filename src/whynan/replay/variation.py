@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Set
+from collections.abc import Container, Hashable, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from whynan.backend.structures import Slot
 from whynan.capture.tape import Held
 from whynan.replay.locator import ReplayContext
 from whynan.replay.sandbox import Sandbox
@@ -23,6 +24,8 @@ class Variation:
     runs_comm_hook = True
     # What an unchanged replay of earlier tapes made again, bit for bit. This replay's versions take its place.
     remade: Set[Hashable] = frozenset()
+    # What it failed to make again, as a hidden state from before the last update. That stays as the run had it.
+    severed: Container[Slot] = frozenset()
 
     def __init__(self, scale: float | None = None) -> None:
         self._scale = scale

@@ -252,8 +252,7 @@ class Responder:
         alarm, report, diagnosis, repeats = response.alarm, response.report, response.diagnosis, self.repeats
         environment = report.environment | ({"ranks": str(meeting.size)} if meeting.size > 1 else {})
         is_weight_guilty = diagnosis is not None and diagnosis.upstream.ends_at_trained_weight
-        is_spoiled = report.onset is not None or report.cause == "divergence"
-        is_spoiled |= report.cause == "overflow" and is_weight_guilty
+        is_spoiled = report.onset is not None or (report.cause == "overflow" and is_weight_guilty)
         weights = recovery.described_weights(alarm, response.policy != "continue", is_spoiled)
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):

@@ -18,7 +18,6 @@ from whynan.capture.provenance import NumpyWarning
 from whynan.diagnose.birth import bad_inputs, explaining, faulty_kernels
 from whynan.diagnose.diagnosis import Blame, Upstream, at_line
 from whynan.diagnose.facts import BlindSpot, Explanation, Note, Reason, Sighting
-from whynan.diagnose.history import changes
 from whynan.diagnose.upstream import leaf_tensors, origins, remaking
 from whynan.diagnose.upstream.leaf_tensors import InDataset
 from whynan.kernels.judgement import Judgement
@@ -43,10 +42,9 @@ def blame(capture: Capture, trace: Trace, chain: Chain) -> Blame:
     return found if found.number is not None else replace(found, number=chain.number)
 
 
-def cause_of(capture: Capture, blame: Blame, upstream: Upstream) -> CauseName:
-    """Why the operand was like that, or how the run got there, can give the cause another name."""
-    cause = "uninitialized" if upstream.is_unwritten else "underflow" if upstream.underflow else blame.cause
-    return "divergence" if cause == "overflow" and changes.growth(capture.readings(), blame.where.step) else cause
+def cause_of(blame: Blame, upstream: Upstream) -> CauseName:
+    """Why the operand was like that can give the cause another name."""
+    return "uninitialized" if upstream.is_unwritten else "underflow" if upstream.underflow else blame.cause
 
 
 def _through_state(capture: Capture, chain: Chain, found: Blame) -> Blame:

@@ -48,6 +48,9 @@ def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> Diffe
 def _start_of_growth(values: list[float], lowest: float) -> int:
     """The last one near the lowest; or in a noisy figure a later dip, down to a level that was usual before."""
     last_low = max((at for at, value in enumerate(values) if value <= 2 * lowest), default=0)
+    # Growth within the first window has lifted that window's median, and so the lowest too.
+    while 0 < last_low < _WINDOW and values[last_low] > _GROWTH_FROM_START * values[last_low - 1]:
+        last_low -= 1
     usual = max(values[max(0, last_low - 2 * _WINDOW) : last_low + 1])
     dips = (at for at in range(last_low + 1, len(values)) if values[at] < values[at - 1] and values[at] <= 2 * usual)
     return max(dips, default=last_low)

@@ -37,7 +37,7 @@ _HUGE = 1e4
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _LISTED = 3
 # The causes that weights which have grown out of range can lead to.
-_ARITHMETIC = ("divergence", "overflow", "underflow", "zero-division", "domain", "singular-gradient", "inf-arithmetic")
+_ARITHMETIC = ("overflow", "underflow", "zero-division", "domain", "singular-gradient", "inf-arithmetic")
 
 
 def of_divergence(diagnosis: Diagnosis) -> Onset | None:
@@ -46,7 +46,7 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
     if diagnosis.cause not in _ARITHMETIC or diagnosis.blame.where.phase in ("setup", "data"):
         return None
     growth = changes.growth(capture.readings(), step)
-    if diagnosis.cause in ("divergence", "overflow") and (coarse := _with_coarse_moment(capture, step)) is not None:
+    if diagnosis.cause == "overflow" and (coarse := _with_coarse_moment(capture, step)) is not None:
         return coarse
     if growth is not None and (negative := _with_negative_rate(capture, growth.then_step)) is not None:
         return negative

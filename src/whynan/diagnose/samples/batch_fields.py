@@ -14,7 +14,7 @@ from whynan.replay.refetch import Refetched, refetch
 from whynan.source.places import place_of
 from whynan.support.numbers import dtype_name
 from whynan.trace.elements import comparable
-from whynan.trace.graph import BatchInput, batch_part
+from whynan.trace.graph import BatchInput, Trace, batch_part
 
 _FIELDS_SHOWN = 16
 
@@ -28,7 +28,8 @@ def at_birth(diagnosis: Diagnosis) -> tuple[Fetch | None, list[tuple[str, Tensor
     before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
     if seed is None and before:
         from_loader = [candidate for candidate in before if candidate.from_loader]
-        seed = from_loader[-1] if from_loader else next((each for each in before if each.with_grad), before[0])
+        calls = _of_last_step(trace, before)
+        seed = from_loader[-1] if from_loader else next((each for each in calls if each.with_grad), calls[0])
     if seed is None:
         return on_tape(diagnosis.capture.alarm.tape)
     same = [other for other in trace.seeds if other.shares_batch_with(seed)]
@@ -36,6 +37,12 @@ def at_birth(diagnosis: Diagnosis) -> tuple[Fetch | None, list[tuple[str, Tensor
     if seed.from_loader and (part := batch_part(seed.value)) is not None:
         fields = _live_fields(part) | fields
     return seed.group if seed.from_loader else None, list(fields.items())
+
+
+def _of_last_step(trace: Trace, seeds: list[BatchInput]) -> list[BatchInput]:
+    """A replay also runs the earlier steps from which this one takes a value, such as a hidden state."""
+    steps = [[op.where.step for op in trace.ops[seed.value.time : seed.value.time + 1]] for seed in seeds]
+    return [seed for seed, step in zip(seeds, steps, strict=True) if step == steps[-1]]
 
 
 def _time_of(diagnosis: Diagnosis) -> int:

@@ -31,7 +31,7 @@ _INVERTED_DECAYS = (2, 4, 5, 10, 100)
 def for_updates(situation: Situation) -> Iterator[Proposal]:
     diagnosis = situation.diagnosis
     is_grown = diagnosis.upstream.ends_at_trained_weight or diagnosis.capture.alarm.weights == "moved"
-    if diagnosis.onset is not None or diagnosis.cause == "divergence" or (diagnosis.cause == "overflow" and is_grown):
+    if diagnosis.onset is not None or (diagnosis.cause == "overflow" and is_grown):
         for proposal in _proposals(situation):
             remark = joined(phrase("earlier steps"), proposal.remark) if proposal.edits or proposal.arguments else None
             yield replace(proposal, remark=remark or proposal.remark, is_at_origin=True)
