@@ -259,3 +259,40 @@ def test_an_operator_that_only_passes_a_zero_gradient_on_is_not_said_to_mask(tmp
         update((margin * torch.zeros(2)).sum(), torch.optim.SGD([weight]))
     """
     assert "hides this element" not in screen_of(report_of(tmp_path, body))
+
+
+AFTER_ANOTHER_BATCH = """
+    from torch.utils.data import DataLoader
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    rows = torch.arange(16.0).reshape(8, 2)
+    for epoch in range(3):
+        for number, x in enumerate({source}(rows, 4)):
+            {line}
+            model(x).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            for x in {source}(torch.full((3, 2), 70.0), 3):
+                model(x).sum().item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "span"),
+    [
+        ("DataLoader", "x = x / torch.tensor(2.0 - epoch)", (0, 7)),
+        ("DataLoader", "x = x / torch.tensor(3.0 - epoch - number)", (8, 15)),
+        ("DataLoader", "model.bias.data.div_(2 - epoch)", (0, 7)),
+        ("torch.split", "model.bias.data.div_(2 - epoch)", (0, 7)),
+    ],
+)
+def test_the_batch_is_not_the_one_that_happened_to_go_before_the_birth(tmp_path, source, line, span):
+    report = report_of(tmp_path, AFTER_ANOTHER_BATCH.format(source=source, line=line))
+    assert [(field.shape, field.finite_range) for field in report.batch.fields] == [((4, 2), span)]
+    assert "earlier batches" not in screen_of(report)
+
+
+def test_a_weight_that_this_step_spoiled_is_not_said_to_have_gone_bad_before(tmp_path):
+    line = "epoch == 2 and model.bias.data.fill_(math.nan)"
+    report = report_of(tmp_path, AFTER_ANOTHER_BATCH.format(source="DataLoader", line=line))
+    assert "fill_" in report.birth.source and "before this step" not in screen_of(report)

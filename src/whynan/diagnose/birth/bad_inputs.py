@@ -185,7 +185,8 @@ def _blame_state(capture: Capture, value: Value, owned: Owned | None, reader: Li
         return replace(found, notes=(Note("made bad"),))
     # What is written during training, as an average is, may have gone bad at any of those writes.
     is_from_setup = any(sighting.kind == "wrote" for sighting in sightings) and not (write and write.step)
-    if is_from_setup and not capture.trainer_of(parameter)[0]:
+    is_written_in_step = reader is not None and reader.point.value is value
+    if is_written_in_step or (is_from_setup and not capture.trainer_of(parameter)[0]):
         return found
     kind: BlindSpotKind = "earlier step for rerun" if leaf_tensors.can_rerun_reach(capture, value) else "earlier step"
     return replace(found, blind_spots=(BlindSpot(kind),) if alarm.step else ())

@@ -24,7 +24,7 @@ def at_birth(diagnosis: Diagnosis) -> tuple[Fetch | None, list[tuple[str, Tensor
     trace, culprits = diagnosis.trace, diagnosis.culprits
     seed = None if culprits is None else culprits.batch.seed
     seed = seed if seed is not None and seed.from_loader else loader_seed(diagnosis) or seed
-    time = _time_of(diagnosis)
+    time = _past_an_evaluation(trace, _time_of(diagnosis))
     before = [candidate for candidate in trace.seeds if candidate.value.time <= time] or trace.seeds
     if seed is None and before:
         from_loader = [candidate for candidate in before if candidate.from_loader]
@@ -54,20 +54,38 @@ def _time_of(diagnosis: Diagnosis) -> int:
     return len(diagnosis.trace.ops) if birth is None else (birth.point.op.where.maker or birth.point.op).index
 
 
+def _past_an_evaluation(trace: Trace, time: int) -> int:
+    """A birth that follows an evaluation, and owes it nothing, belongs to the next training call: that call's time."""
+    calls = [seed for seed in trace.seeds if not seed.from_loader]
+    last = next((seed for seed in reversed(calls) if seed.value.time <= time), None)
+    following = next((seed for seed in calls if seed.value.time > time and seed.with_grad), None)
+    if last is None or last.with_grad or following is None or trace.ops[time].where.module is not None:
+        return time
+    evaluated = {id(seed.value.memory) for seed in calls if seed.shares_batch_with(last)}
+    owes_it = any(id(value.memory) in evaluated for value in trace.upstream_of(trace.ops[time].inputs))
+    return time if owes_it else following.value.time
+
+
 def loader_seed(diagnosis: Diagnosis) -> BatchInput | None:
-    """A field of the loader's batch that fed the last module call before the birth.
+    """A field of the loader's batch that fed the birth, or the last module call before it.
 
     Not simply the last batch that was touched: a trainer may fetch all of a step's micro-batches first.
     """
-    trace, time = diagnosis.trace, _time_of(diagnosis)
-    calls = [seed for seed in trace.seeds if not seed.from_loader and seed.value.time <= time]
-    inputs = [seed.value for seed in calls if seed.shares_batch_with(calls[-1])]
-    # A module may be given an object, with the tensors deep inside it.
-    inputs += [value for op in trace.ops[time : time + 1] for value in op.inputs]
+    trace = diagnosis.trace
     from_loader = {id(seed.value.memory): seed for seed in trace.seeds if seed.from_loader}
+    if not from_loader:
+        return None
     if (arrived := diagnosis.blame.arrived) is not None and id(arrived.memory) in from_loader:
         return from_loader[id(arrived.memory)]
-    found = (from_loader.get(id(value.memory)) for value in trace.upstream_of(inputs if from_loader else ()))
+    time = _past_an_evaluation(trace, _time_of(diagnosis))
+    calls = [seed for seed in trace.seeds if not seed.from_loader and seed.value.time <= time]
+    of_call = [seed.value for seed in calls if seed.shares_batch_with(calls[-1])]
+    # A module may be given an object, with the tensors deep inside it.
+    of_birth = [value for op in trace.ops[time : time + 1] for value in op.inputs]
+    # Between two calls, the script may already be preparing the next micro-batch.
+    is_between_calls = any(op.where.module is None for op in trace.ops[time : time + 1])
+    starts = (of_birth, of_call) if is_between_calls else (of_call + of_birth,)
+    found = (from_loader.get(id(value.memory)) for values in starts for value in trace.upstream_of(values))
     return next((seed for seed in found if seed is not None), None)
 
 
