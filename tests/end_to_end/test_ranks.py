@@ -228,3 +228,25 @@ def test_a_second_fault_on_one_step_has_a_writer_too(tmp_path):
     """
     _, reports = run_plain_ranks(tmp_path, "continue", body)
     assert [report["cause"] for report in reports] == ["zero-division", "domain"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_report_on_a_crash_is_not_held_in_the_buffer_of_torchs_exception_hook(ranks, tmp_path):
+    script = """
+        import os, sys, time, torch
+        Meeting = sys.modules["whynan.session.ranks"].Meeting
+        part = Meeting.part
+        Meeting.part = lambda self, folder: (part(self, folder), time.sleep(3 * self.is_writer * (self.size - 1)))
+        rank = int(os.environ.get("RANK", 0))
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=RANKS)
+        list(torch.utils.data.DataLoader([torch.ones(2), torch.ones(3)], batch_size=2))
+    """
+    write_script(tmp_path, script.replace("RANKS", str(ranks)))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = run_whynan("run", "--", sys.executable, *(torchrun if ranks > 1 else ()), "train.py", cwd=tmp_path)
+    lines = done.stderr.splitlines()
+    assert done.returncode == 3 and lines[-1].startswith("whynan: see the report above")
+    assert sum(line.startswith("Next: pad the items") for line in lines) == 1

@@ -633,16 +633,6 @@ def error_being_reraised(frame: FrameType) -> Any:
     return carrier if isinstance(carrier, ErrorCarrier) else None
 
 
-def own_rank() -> int:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() if is_distributed else 0
-
-
-def world_size() -> int:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if is_distributed else 1
-
-
 def fsdp_groups(module: Any) -> list[Any]:
     """Those of an FSDP1 wrapper: over which it shards, and with hybrid sharding over which it replicates."""
     is_wrapper = type(module).__name__ == "FullyShardedDataParallel"

@@ -16,7 +16,7 @@ WENT_ON = "went-on"
 JUMPED = "jumped"
 # How a watched process ended.
 ENDED_WELL, ENDED_BADLY = "ended-well", "ended-badly"
-# Holds the id of the process that printed the report (0 if it was one of several ranks), and a line that points to it.
+# Holds the id of the process that printed the report (0 if more may follow it), and a line that points to it.
 _LAST_WORD = "last-word"
 _LOADED = "loaded"
 

@@ -15,10 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from whynan import config
-from whynan.backend import torch_compat
+from whynan.backend import torch_compat, world
 from whynan.backend.patches import OWN_FRAME_HIDDEN, hide_frame
 from whynan.channel import loss_log, marks, rerun_file
 from whynan.channel import plan as plans
@@ -91,7 +89,7 @@ class WatchedProcess:
 
         def after_update() -> None:
             nonlocal deadline
-            writer.write(torch_compat.own_rank())
+            writer.write(world.own_rank())
             if watcher.counts.step > last_step:
                 deadline = min(deadline, time.monotonic() + seconds_past)
             if time.monotonic() >= deadline:
@@ -163,7 +161,7 @@ class WatchedProcess:
         if folder is not None:
             pointer = f"More: whynan show {store.as_argument(folder)}"
             line = printable(f"see the report above: {outline.headline(report)}. {pointer}", 1000)
-            marks.leave_last_word(self._folder, line, is_alone=is_last and "ranks" not in report.environment)
+            marks.leave_last_word(self._folder, line, is_alone=is_last and not world.is_distributed())
 
     def extras(self, report: Report) -> dict[str, bytes]:
         watcher = self._session.watcher
@@ -189,7 +187,7 @@ class WatchedProcess:
 
     def _spread_stop(self) -> None:
         torch_compat.register_step_pre_hook(self._raise_stop)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if world.is_distributed():
             stopping.exit_later()  # Ranks have a launcher, which ends the others.
         else:
             self._at_end.append(stopping.wake_parent)

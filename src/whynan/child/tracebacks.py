@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -32,7 +34,10 @@ def hide_own_lines(after_crash: Callable[[BaseException], None]) -> None:
             link = link.__cause__ or link.__context__
         print_error(kind, error, error.__traceback__)
         if not hasattr(sys, "ps1"):  # At an interactive prompt, an error does not end the program.
-            after_crash(error)
+            # The hook that torch.distributed puts around this one holds stderr back, and the rank may be killed first.
+            is_held_back = isinstance(sys.stderr, io.StringIO)
+            with contextlib.redirect_stderr(sys.__stderr__ if is_held_back else sys.stderr):
+                after_crash(error)
 
     def showwarning(message: Any, category: Any, filename: str, lineno: int, *rest: Any, **named: Any) -> None:
         frame = _caller_of_hooks(sys._getframe(1)) if filename.startswith(OWN_FOLDER) else None

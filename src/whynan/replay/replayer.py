@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module, MultiheadAttention, RNNBase
 from torch.nn.parallel import DistributedDataParallel
 
-from whynan.backend import free_memory, optimizers, torch_compat
+from whynan.backend import free_memory, optimizers, torch_compat, world
 from whynan.backend.engines import is_engine
 from whynan.backend.optimizers import parameters_of, updated_tensors
 from whynan.backend.random_state import set_random_state
@@ -59,7 +59,7 @@ class Replayer:
         sandbox = Sandbox(alarm.tapes, roots, [] if alarm.optimizer is None else [alarm.optimizer], undo_mode)
         self.result = ReplayResult(sandbox, alarm.optimizer, is_local_to_rank=any(map(is_engine, roots)))
         self._slots = Slots(self.result, alarm.tapes, undo_mode, self._variation)
-        self._has_collectives = undo_mode.allows_collectives and torch_compat.world_size() > 1
+        self._has_collectives = undo_mode.allows_collectives and world.size() > 1
         self._escapes: dict[tuple[int, int], list[tuple[Slot, int]]] = {}
         self._remade: dict[Slot, Tensor] = {}
         self._update_site: Site | None = None
@@ -326,6 +326,6 @@ class Replayer:
 
 
 def _end_stalled_rank() -> None:
-    rank = torch_compat.own_rank()
+    rank = world.own_rank()
     say(f"rank {rank} ends here: another rank has dropped out of the replay that they make together.", sys.__stderr__)
     os._exit(FAULT_STATUS)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from whynan.backend import atomics, free_memory, torch_compat
+from whynan.backend import atomics, free_memory, torch_compat, world
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import as_float, non_finite, same_bits
@@ -107,7 +107,8 @@ class Reproducer:
         if keeps_on_host or on_cards == math.inf:
             budget = int(min(budget, free_memory.spare_bytes() / _ROOM_PER_BUDGET))
         tracer = Tracer(budget, until, self.is_together, keeps_on_host)
-        tracer.allows_collectives |= _is_only_rank()
+        # An engine runs its collectives even as the only rank, and they cannot hang then.
+        tracer.allows_collectives |= world.is_distributed() and world.size() == 1
         tracer.poisons_empty, tracer.deadline = self.poisons_empty, self.deadline
         return tracer
 
@@ -172,15 +173,6 @@ class Reproducer:
             return "inexact"
         has_finite = any(math.isfinite(a) for a, _ in numbers) or any(not non_finite(a).all() for a, _ in pairs)
         return "exact" if has_finite else "unchecked"
-
-
-def _is_only_rank() -> bool:
-    """An engine runs its collectives even then, and they cannot hang."""
-    return (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() == 1
-    )
 
 
 def _sent_to_others(trace: Trace) -> tuple[Value, Element] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from whynan.backend import torch_compat
+from whynan.backend import torch_compat, world
 from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
 from whynan.channel.plan import Handover
@@ -79,5 +79,5 @@ class Giver:
         own, self._own = self._own, []
         differences = {name: pair for settings in own for name, pair in settings.put_back().items()}
         changes = ", ".join(f"{name} is {new}, and not {old}" for name, (old, new) in differences.items())
-        if changes and not torch_compat.own_rank():
+        if changes and not world.own_rank():
             say(f"the script's settings stand in place of the checkpoint's: {changes}.")

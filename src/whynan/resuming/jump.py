@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from whynan.backend import torch_compat
+from whynan.backend import torch_compat, world
 from whynan.backend.patches import Patches
 from whynan.backend.random_state import data_random_state
 from whynan.backend.structures import tensors_by_path
@@ -104,7 +104,7 @@ class Jumper:
     def _leap(self, frame: FrameType) -> None:
         watcher, jump = self._watcher, self._jump
         if self._state is None:
-            self._step = self._step_of(torch_compat.own_rank())
+            self._step = self._step_of(world.own_rank())
             self._state = JobState(watcher, watcher.tapes.all(), frame, can_use_all_ranks=jump.has_framework)
         self._leaps += 1
         if self._state.framework is not None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from whynan.backend import engines, torch_compat
+from whynan.backend import engines, torch_compat, world
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
@@ -52,7 +52,7 @@ def is_agreed(watcher: Watcher, alarm: Alarm) -> bool:
 def _groups_of(watcher: Watcher, optimizer: Any, engine: Any) -> list[Any]:
     """The groups of ranks that make this optimizer's updates together. A model that one rank trains alone has none."""
     notes, drops_updates = watcher.optimizers.get(optimizer), watcher.settings.drops_updates
-    if torch_compat.world_size() == 1 or notes is None:
+    if world.size() == 1 or notes is None:
         return []
     if engine is not None:
         return [engine.data_parallel_group] if drops_updates or engines.shards_weights(engine) else []
@@ -93,7 +93,7 @@ class Meeting:
     """The ranks that saw one fault. A Store that has gone, with its rank, counts as nobody else there."""
 
     def __init__(self, step: int, number: int, progress: Progress) -> None:
-        self.step, self.number, self.size = step, number, torch_compat.world_size()
+        self.step, self.number, self.size = step, number, world.size()
         self.is_writer = self.size == 1
         self.is_withdrawn = self._has_given_notice = False
         self._prefix, self._progress = f"whynan/{step}/{number}/", progress

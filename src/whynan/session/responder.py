@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from whynan.backend import free_memory, torch_compat
+from whynan.backend import free_memory, torch_compat, world
 from whynan.backend.tensors import is_bad
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.context import autocast_as
@@ -133,7 +133,7 @@ class Responder:
                 return
         if response.is_certain and response.ends_the_run:
             self._host.mark_fault()
-        response.report = bare_report(alarm, torch_compat.own_rank())
+        response.report = bare_report(alarm, world.own_rank())
         with swallowing():
             clock = clock_of(watcher, alarm)
             response.report = dataclasses.replace(
@@ -257,7 +257,7 @@ class Responder:
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):
             weights = "non-finite"
-        report = dataclasses.replace(report, rank=torch_compat.own_rank(), weights=weights, environment=environment)
+        report = dataclasses.replace(report, rank=world.own_rank(), weights=weights, environment=environment)
         response.report = report
         owned = None if diagnosis is None else diagnosis.state
         key = repeats.key_of(alarm, report, None if owned is None else owned.tensor)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from whynan.backend import torch_compat
+from whynan.backend import world
 from whynan.backend.random_state import KeptRandomness
 from whynan.channel import job_notes
 from whynan.channel.job_notes import JobNotes
@@ -127,7 +127,7 @@ class Saving:
         watcher.progress.begin(f"saving the job's state, {describe_size(state.size())}")
         step = failing_step.record(watcher, self._response.alarm, self._frame)
         with (
-            files.staged(folder / failing_step.file_name(torch_compat.own_rank())) as scratch,
+            files.staged(folder / failing_step.file_name(world.own_rank())) as scratch,
             scratch.open("wb") as file,
         ):
             torch.save(step, file)
