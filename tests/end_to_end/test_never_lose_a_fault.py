@@ -210,7 +210,11 @@ def test_clearing_a_meter_does_not_hide_an_infinite_loss():
     assert diagnose(block).cause == "domain"
 
 
-def test_a_different_fault_in_evaluation_is_no_repeat(tmp_path):
+def test_a_different_fault_in_evaluation_is_no_repeat(tmp_path, monkeypatch):
+    # With no allowance only the first repeat is judged, and the new fault before it must not have used that up.
+    for name in ("_REPEAT_SECONDS", "_REPEAT_SHARE"):
+        monkeypatch.setattr(f"whynan.watcher.checks.outputs.{name}", 0)
+
     class Ratio(nn.PReLU):
         def forward(self, x):
             return x / x

@@ -35,6 +35,7 @@ class Repeats:
         self._rows: dict[int, tuple[int, int]] = {}
         # By the key of the fault, each item's index and name, in the order in which they came.
         self._skipped_items: dict[str, dict[tuple[int | str | None, str | None], None]] = {}
+        self._counts_said: dict[str, int] = {}
 
     def note_skip(self, key: str, report: Report) -> None:
         items = self._skipped_items.setdefault(key, {})
@@ -104,14 +105,14 @@ class Repeats:
                 filing.write_report(report)
 
     def close(self) -> None:
-        """Bring the counts up to date."""
+        """Bring the counts up to date, unless an earlier call has."""
         for key, (report, filing) in self.seen.items():
             items = tuple(self._skipped_items.get(key, ()))
-            if report.occurrences > 1 or items:
+            if (report.occurrences > 1 or items) and report.occurrences != self._counts_said.get(key):
+                self._counts_said[key] = report.occurrences
                 filing.finish(self.with_skipped_items(key, report))
                 place, times = f"{report.birth.file}:{report.birth.line}", plural(report.occurrences, "time")
                 say(f"the fault at {place} ({report.cause}) was seen {times}.{_skipped(items)}")
-        self.seen.clear()
 
 
 def _label(index: int | str | None, name: str | None) -> str:

@@ -279,6 +279,7 @@ class Responder:
         if is_new:
             from whynan.session.publishing import Publication
 
+            self._watcher.note_new_fault()
             response.report = repeats.with_skipped_items(key, report)
             response.publication = Publication(response, self._host, self._watcher.settings, is_over_the_cap)
             repeats.seen[key] = response.report, response.publication.filing

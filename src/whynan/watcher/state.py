@@ -93,6 +93,7 @@ class Watcher:
         self.progress = Progress()
         # A fault has been reported that left weights non-finite, so finding them so is no news.
         self.has_reported_bad_weights = False
+        self.distinct_faults = 0
         self._after_update: list[Callable[[], None]] = []
         self._scripts_error: Exception | None = None
         self._has_demanding_settings = settings.drops_updates or settings.spikes
@@ -118,6 +119,9 @@ class Watcher:
         if message not in self._said:
             self._said.add(message)
             say(message)
+
+    def note_new_fault(self) -> None:
+        self.distinct_faults += 1
 
     def note_reported_bad_weights(self) -> None:
         self.has_reported_bad_weights = True

@@ -197,8 +197,10 @@ class Outputs:
         if is_repeat and self._spent_on_repeats > _REPEAT_SECONDS + _REPEAT_SHARE * (started - self._began):
             return Answer.GO_ON
         self._alarmed.add(alarm.site)
+        known_faults = watcher.distinct_faults
         answer = watcher.respond(alarm)
-        self._spent_on_repeats += (time.monotonic() - started) * is_repeat
+        if is_repeat and watcher.distinct_faults == known_faults:
+            self._spent_on_repeats += time.monotonic() - started
         if answer is not Answer.HARMLESS:
             watcher.tapes.current.output_flags = {}
         return answer
