@@ -66,6 +66,12 @@ def _clean_surroundings(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
 
 
+@pytest.fixture(autouse=True)
+def _no_notes_of_progress(monkeypatch):
+    """Whether a diagnosis lasts long enough to print any depends on the machine."""
+    monkeypatch.setattr("whynan.support.progress.FIRST_WORD_SECONDS", 3600)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _interruptible():
     """A shell starts a background job with Ctrl-C ignored, and every child would inherit that."""

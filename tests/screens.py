@@ -8,8 +8,8 @@ COLUMNS, MOST_ROWS = 100, 26
 
 
 def screen_in(output):
-    """From the headline to the report's last line. How many notes of progress come between depends on the machine."""
-    lines = [line for line in output.splitlines() if not line.endswith(" s into the diagnosis)")]
+    """From the headline to the report's last line."""
+    lines = output.splitlines()
     starts = [at for at, line in enumerate(lines) if "whynan: " in line and lines[at + 1 : at + 2] == [""]]
     ends = [at for at, line in enumerate(lines) if line.startswith("Next: ") or "More: whynan show" in line]
     ends = [at for at in ends if "see the report above" not in lines[at]]

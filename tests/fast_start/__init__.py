@@ -24,6 +24,8 @@ from fast_start.server import READ_AT_START, is_plain_python, variables_read_at_
 _SERVER = Path(__file__).with_name("server.py")
 # Under a generated name, so that whynan takes none of the server's frames for the user's.
 _BOOT = f"exec(compile(open({str(_SERVER)!r}).read(), '<fast start>', 'exec')); serve(*sys.argv[1:])"
+# Whether whynan prints any depends on the machine's speed, so no test gets to see one.
+_NOTE_OF_PROGRESS = re.compile(r"whynan: .* s into the diagnosis\)\n")
 _FRAMEWORK = re.compile(rb"^\s*(from|import) (lightning|transformers|accelerate|diffusers|peft)\b", re.MULTILINE)
 # A variable for programs on a real card. Some imports start its driver, which does not survive a fork.
 NEVER_FORK = "FAST_START_OFF"
@@ -43,7 +45,7 @@ def run(command, cwd, environment, stdin="", timeout=240, merges_streams=False, 
         try:
             status = (_forked if is_forked else _started)(command, cwd, environment, streams, timeout)
         finally:
-            texts = out.text(), err.text()
+            texts = [_NOTE_OF_PROGRESS.sub("", pipe.text()) for pipe in (out, err)]
     if status is None:
         raise subprocess.TimeoutExpired(command, timeout, *texts)
     return subprocess.CompletedProcess(command, status, *texts)

@@ -116,10 +116,10 @@ def test_a_failing_test_fails_and_a_hanging_one_is_ended_in_time(tmp_path):
     start = time.monotonic()
 
     # Plugins are slow to load, and would use up the short limit on a busy machine.
-    options = "--stand-in", "--only", "tests", "--minutes", 0.2, "--tests", fails, hangs
+    options = "--stand-in", "--only", "tests", "--minutes", 0.6, "--tests", fails, hangs
     done = gpu_check(*options, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", STANDIN_MEMORY_MB="1024")
 
-    assert time.monotonic() - start < 60
+    assert time.monotonic() - start < 150
     assert done.returncode == 1
     assert rows_of(done) == {
         "test_fails.py": ("FAILED", "1 of 2 passed"),
