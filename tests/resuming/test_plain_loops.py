@@ -262,3 +262,27 @@ def test_old_states_make_room_but_the_newest_and_an_earlier_releases_stay(tmp_pa
     saved_states.prune(folders)
     assert [(folder / "state.pt").exists() for folder in folders] == [True, False, False, True]
     assert all((folder / "report.json").exists() for folder in folders)
+
+
+TWO_MODELS = """
+import torch
+first, second = torch.nn.Linear(9, 9), torch.nn.Linear(2, 2)
+optimizers = {{model: torch.optim.SGD(model.parameters(), 0.01) for model in (first, second)}}
+def train(model, divisor):
+    (model(torch.ones(model.in_features)).mean() / torch.tensor(divisor)).backward()
+    optimizers[model].step()
+for step in range(12):
+    train(first, 1.0)
+    if step == 5:
+        torch.save([first.state_dict(){more}], "saved.pt")
+    if {turn}:
+        train(second, float(step != 9))
+"""
+
+
+@pytest.mark.parametrize(
+    ("turn", "more", "steps_back"), [("step % 3 == 0", ", second.state_dict()", 1), ("step > 5", "", None)]
+)
+def test_a_checkpoint_is_counted_by_the_failing_models_updates_and_none_predates_them(tmp_path, turn, more, steps_back):
+    report, _ = fail(tmp_path, TWO_MODELS.format(turn=turn, more=more), "--fix-seconds=0")
+    assert (report["iteration"], report["resume"]["steps_back"]) == (3, steps_back)

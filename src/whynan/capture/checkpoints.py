@@ -14,15 +14,16 @@ class Written(NamedTuple):
     """One file or folder, just after it was written."""
 
     path: str
-    # Which optimizer had made the latest update, by its place among the process's, and how many it had made.
+    # Which optimizer had made the latest update, by its place among the process's. Updates by hand count as 0's.
     optimizer: int
-    updates: int
+    # Each one that had made any, with their number.
+    updates: list[tuple[int, int]]
     # It is known by this after a rename, as from a temporary name.
     inode: int
     has_weights: bool
 
 
-def note(folder: str | None, path: str, optimizer: int, updates: int, has_weights: bool) -> None:
+def note(folder: str | None, path: str, optimizer: int, updates: list[tuple[int, int]], has_weights: bool) -> None:
     """A path that is no local file, such as a URL, is kept as it is."""
     is_local = os.path.exists(path)
     inode = os.stat(path).st_ino if is_local else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from whynan.capture import checkpoints
 from whynan.capture.checkpoints import Written
@@ -18,8 +19,8 @@ _MARKS = ("trainer_state.json", "random_states_0.pkl", ".metadata")
 _OPTIMIZERS_IN_TURN, _MOST_LISTED = 8, 50
 
 
-def of_job(watcher: Watcher, report: Report, steps_ahead: int) -> list[Checkpoint]:
-    """Oldest first. `steps_ahead` updates have been counted since the fault."""
+def of_job(watcher: Watcher, report: Report, optimizer: Any, steps_ahead: int) -> list[Checkpoint]:
+    """Oldest first. `optimizer` is the failing model's. `steps_ahead` updates have been counted since the fault."""
     now, last_good = outline.symptom_step(report) + steps_ahead, _last_good_step(report)
     in_turn = {update[5] for update in list(watcher.history.updates)[-_OPTIMIZERS_IN_TURN:]}
     updates = {notes.serial: notes.steps for _, notes in watcher.optimizers.items() if notes.serial in in_turn}
@@ -30,13 +31,18 @@ def of_job(watcher: Watcher, report: Report, steps_ahead: int) -> list[Checkpoin
         if load.file is not None and not load.step and os.path.exists(load.file.path):
             steps[whole_checkpoint(os.path.abspath(load.file.path))] = at_start
             has_loaded_bad_values |= bool(load.bad_keys)
+    own = watcher.optimizers.get(optimizer)
+    # The report counts this one's updates, unless it has taken the model over from another.
+    counter = None if own is None or own.earlier_steps or watcher.counts.counts_passes else own.serial
+    updates |= {} if own is None else {own.serial: own.steps}
     for written in checkpoints.noted_in(watcher.shared_folder):
         path = _present_path(written)
         if path is not None and (written.has_weights or whole_checkpoint(path) != path):
             steps.pop(whole_checkpoint(path), None)
             # One of another model, such as an earlier fold's, is no checkpoint of this one.
-            if written.optimizer in updates:
-                steps[whole_checkpoint(path)] = now - updates[written.optimizer] + written.updates
+            serial, updates_then = counter or written.optimizer, dict(written.updates)
+            if serial in updates and serial in updates_then:
+                steps[whole_checkpoint(path)] = now - updates[serial] + updates_then[serial]
     if report.cause == "bad-state" and has_loaded_bad_values:
         last_good = -1
     found = [Checkpoint(path=path, iteration=step, is_spoiled=step > last_good) for path, step in steps.items()]

@@ -30,7 +30,7 @@ from whynan.source.settings.project import Project
 from whynan.support.excerpts import describe_error
 from whynan.support.numbers import describe_size
 from whynan.support.own_errors import note_swallowed
-from whynan.watcher.capturing import frame_of
+from whynan.watcher.capturing import frame_of, optimizer_behind
 from whynan.watcher.state import Watcher
 
 _SCRATCH = "state.partial"
@@ -61,9 +61,9 @@ class Saving:
             meeting.tell("saving", "")
 
     def _as_writer(self, folder: Path, report: Report) -> Resume:
-        resume = _with_checkpoints(
-            checkpoints.of_job(self._watcher, report, self._steps_ahead), outline.symptom_step(report)
-        )
+        optimizer = optimizer_behind(self._watcher, self._response.alarm)
+        found = checkpoints.of_job(self._watcher, report, optimizer, self._steps_ahead)
+        resume = _with_checkpoints(found, outline.symptom_step(report))
         resume = dataclasses.replace(resume, not_saved=self._reason_not_to(report))
         self._leave_notes(folder, has_framework=False)
         if resume.not_saved or not (self._watcher.settings.save_state and self._watcher.counts.step):

@@ -57,7 +57,7 @@ def _tensors_in_reach(watcher: Watcher) -> Iterator[Tensor]:
 
 
 def clock_of(watcher: Watcher, alarm: Alarm) -> Clock:
-    counts, optimizer = watcher.counts, _optimizer_behind(watcher, alarm)
+    counts, optimizer = watcher.counts, optimizer_behind(watcher, alarm)
     notes, logged = watcher.optimizers.get(optimizer), logged_step(frame_of(alarm))
     past = [update for update in map(PastUpdate._make, watcher.history.updates) if update.step < counts.updates]
     if counts.counts_passes:
@@ -100,7 +100,7 @@ def _with_resume(watcher: Watcher, alarm: Alarm, optimizer: Any, clock: Clock) -
     return clock._replace(is_since_resume=True) if earlier is None else clock._replace(updates=clock.updates + earlier)
 
 
-def _optimizer_behind(watcher: Watcher, alarm: Alarm) -> Any:
+def optimizer_behind(watcher: Watcher, alarm: Alarm) -> Any:
     """The alarm's own; or else the busiest that trains a module on its tape; or else the newest."""
     if watcher.optimizers.get(own := alarm.updater or alarm.optimizer) is not None:
         return own

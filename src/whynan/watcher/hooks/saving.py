@@ -109,11 +109,10 @@ class SavingHooks:
     def _note_checkpoint(self, path: str | os.PathLike[str], has_weights: bool) -> None:
         watcher = self._watcher
         latest = watcher.history.updates[-1][5] if watcher.history.updates and watcher.counts.updates else 0
-        steps = (notes.steps for _, notes in watcher.optimizers.items() if notes.serial == latest)
+        updates = [(notes.serial, notes.steps) for _, notes in watcher.optimizers.items() if notes.steps]
         if watcher.counts.step:
-            checkpoints.note(
-                watcher.shared_folder, os.fsdecode(path), latest, next(steps, watcher.counts.step), has_weights
-            )
+            updates.append((0, watcher.counts.step))
+            checkpoints.note(watcher.shared_folder, os.fsdecode(path), latest, updates, has_weights)
 
     def _handed_over(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
         """To pickle, NumPy or an exporter, perhaps. Where everything is taped, each write has been noted already."""
