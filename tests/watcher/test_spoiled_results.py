@@ -94,7 +94,9 @@ for epoch in range(3):
     done = run_whynan("--fix-seconds=0", path := script(tmp_path, START + body), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (3, run_python(path, cwd=tmp_path).stdout)
     assert [report["occurrences"] for report in reports_in(tmp_path)] == [3]
-    assert "Training goes on" in done.stderr and "see the report above" in done.stderr.splitlines()[-1]
+    headline = next(line for line in done.stderr.splitlines() if line.startswith("whynan: evaluation"))
+    assert "Training goes on" in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(headline.replace("whynan: ", "whynan: see the report above: "))
 
 
 LONG_RUN = """
@@ -209,3 +211,37 @@ def test_a_checkpoint_with_nan_gets_one_line_and_is_no_fault_while_unused(tmp_pa
         torch.optim.SGD(table.parameters(), 0.1).step()
         torch.save(table.state_dict(), tmp_path / "new.pt")
     assert capsys.readouterr().err == f"whynan: {tmp_path / 'old.pt'} holds NaN in `weight`.\n"
+
+
+def test_an_evaluation_that_spoils_running_statistics_stops_the_run_with_them_put_back(tmp_path):
+    body = """
+        net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+        update(net(torch.rand(4, 2)).sum(), torch.optim.SGD(net.parameters(), 0.1))
+        try:
+            with torch.no_grad():
+                print(net(-torch.ones(4, 2).neg().sqrt()).mean().item())
+        finally:
+            print(net[1].running_mean.isfinite().all().item())
+    """
+    done = run_whynan("--fix-seconds=0", script(tmp_path, body), cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (3, "True\n") and "Training goes on" not in done.stderr
+    kept_going = run_whynan("--fix-seconds=0", "--on-fault=continue", "train.py", cwd=tmp_path)
+    assert kept_going.stdout == "nan\nFalse\n"
+    assert [report["weights"] for report in reports_in(tmp_path)][:2] == ["intact", "non-finite"]
+
+
+def test_a_run_that_was_said_to_go_on_says_why_it_stops_after_all(tmp_path):
+    body = """
+        net = nn.Linear(2, 2)
+        net.register_buffer("centre", torch.zeros(2))
+        update(net(torch.rand(4, 2)).sum(), torch.optim.SGD(net.parameters(), 0.1))
+        with torch.no_grad():
+            outputs = net(torch.ones(4, 2).neg().sqrt())
+            print(outputs.mean().item())
+            net.centre.copy_(outputs.mean(0))
+        torch.save(net.state_dict(), "last.pt")
+    """
+    done = run_whynan("--fix-seconds=0", script(tmp_path, body), cwd=tmp_path)
+    assert done.returncode == 3 and not (tmp_path / "last.pt").exists()
+    assert "does not recur" not in done.stderr
+    assert "Training goes on" in done.stderr and "the run stops here. A non-finite value reached" in done.stderr

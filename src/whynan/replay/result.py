@@ -10,7 +10,7 @@ from torch import Tensor
 
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.structures import Slot
-from whynan.backend.tensors import same_bits
+from whynan.backend.tensors import is_bad, same_bits, storage_of
 from whynan.backend.torch_compat import version_of
 from whynan.capture import calls
 from whynan.capture.tape import Entry, Held, Tape
@@ -98,6 +98,8 @@ class Slots:
         if held.live:
             return tensor
         earlier = self._result.values.get(held.origin) if held.origin is not None else None
+        if earlier is not None and self._must_be_written_itself(tensor, earlier):
+            earlier = None
         caught = [t for t in self._caught.get(slot, ()) if t.grad_fn is not None]
         is_joined = held.node is not None and slot not in self._variation.severed
         may_differ = self._variation.changes_values and (is_joined or slot in self.replaceable)
@@ -119,6 +121,14 @@ class Slots:
             with self._undo_mode:
                 alias = invoke(_with_graph_of_its_own, (alias,), {})
         return self._variation.held(self._variation.input(alias, held), held)
+
+    def _must_be_written_itself(self, tensor: Tensor, twin: Tensor) -> bool:
+        """A module would not see a write to the twin of its buffer. Only a twin that is bad is needed for a birth."""
+        memory = storage_of(tensor)
+        if memory is None or storage_of(twin) is memory or not any(tape.was_copied(tensor) for tape in self._tapes):
+            return False
+        buffers = (buffer for module in self._result.sandbox.modules for buffer in module.buffers(recurse=False))
+        return any(storage_of(buffer) is memory for buffer in buffers) and not is_bad(twin)
 
 
 def _with_graph_of_its_own(tensor: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def described_weights(alarm: Alarm, will_restore: bool, is_spoiled: bool) -> Wei
     readable = (
         t for t in {id(t): t for t in tensors}.values() if storage_of(t) is not None and is_backed(local_part(t))
     )
-    if any(map(is_bad, readable)):
+    if any(map(is_bad, readable)) or (not will_restore and has_spoiled_buffer(alarm)):
         return "non-finite"
     return "diverged" if is_spoiled else state
 
@@ -76,12 +76,18 @@ def restore(alarm: Alarm, keeps_finite_buffers: bool) -> None:
             parameter.data = data
     elif alarm.weights != "intact" and alarm.tape.weights_before is not None and _has_weights_before(alarm):
         alarm.tape.weights_before.restore(alarm.tape.written_parameters())
-    parts = [part for copy in reversed(alarm.tape.buffers) for part in copy.parts()]
-    if keeps_finite_buffers and not any(_has_gone_bad(table.get(name), values) for (table, name), _, values in parts):
+    if keeps_finite_buffers and not has_spoiled_buffer(alarm):
         return
-    for (table, name), tensor, values in parts:
-        table[name] = tensor
-        write_quietly(tensor, values)
+    for copy in reversed(alarm.tape.buffers):
+        for (table, name), tensor, values in copy.parts():
+            table[name] = tensor
+            write_quietly(tensor, values)
+
+
+def has_spoiled_buffer(alarm: Alarm) -> bool:
+    """Evaluation does that too, to the running statistics of a model that was left in training mode."""
+    parts = (part for copy in alarm.tape.buffers for part in copy.parts())
+    return any(_has_gone_bad(table.get(name), values) for (table, name), _, values in parts)
 
 
 def _has_gone_bad(now: Tensor | None, before: Tensor) -> bool:

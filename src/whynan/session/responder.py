@@ -94,12 +94,13 @@ class Responder:
         """The other ranks are let go last of all, since their launcher ends this one as soon as one of them exits."""
         if not response.is_certain:
             return
+        printed = response.first_report or response.report
         with swallowing():
             if response.ends_the_run:
-                self._host.point_to(response.report, response.folder)
+                self._host.point_to(printed, response.folder)
             elif response.fails_the_run:
                 with self._neutral():
-                    self._host.fail_at_end(response.report, response.folder)
+                    self._host.fail_at_end(printed, response.folder)
         if response.meeting is not None:
             with swallowing():
                 response.meeting.part(response.folder)
@@ -224,7 +225,8 @@ class Responder:
                 response.policy = "stop"
                 response.refusal = "the other ranks did not see this fault and would make the update, so the run stops."
         guilty = None if response.diagnosis is None else response.diagnosis.blame.state
-        if response.fails_the_run and guilty is not None and guilty.is_parameter and is_bad(guilty.tensor):
+        is_of_weight = response.fails_the_run and guilty is not None and guilty.is_parameter and is_bad(guilty.tensor)
+        if is_of_weight or (response.is_certain and response.fails_the_run and recovery.has_spoiled_buffer(alarm)):
             # It is no fault of evaluation alone, and the next checkpoint would hold it.
             response.policy, response.fails_the_run = "stop", False
         if response.is_certain and response.ends_the_run:
@@ -287,7 +289,10 @@ class Responder:
             repeats.seen[key] = response.report, response.publication.filing
         elif meeting.is_writer:
             repeats.count_again(key, across_ranks)
-            response.folder = repeats.seen[key][1].folder if key in repeats.seen else None
+            if response.ends_the_run and not response.refusal and not self.is_ending:
+                response.refusal = f"the run stops here. {report.symptom.text.rstrip('.')}."
+            if key in repeats.seen:
+                response.first_report, response.folder = repeats.seen[key][0], repeats.seen[key][1].folder
         response.is_reported = True
 
     def _conclude(self, response: Response, meeting: ranks.Meeting) -> None:

@@ -28,6 +28,8 @@ class Response:
     policy: str = "stop"
     refusal: str = ""
     diagnosis: Diagnosis | None = None
+    # For a repeat: the report that was printed for this fault.
+    first_report: Report | None = None
     meeting: Meeting | None = None
     folder: Path | None = None
     # A `Publication`, on the rank that writes the report.
