@@ -20,7 +20,7 @@ from whynan.diagnose.samples import attribution, batch_fields, items, sample_tri
 from whynan.diagnose.spikes import verdict as spikes
 from whynan.diagnose.upstream import choices, origins, settings
 from whynan.fixes.search import FixSearch
-from whynan.records import Report, Sample
+from whynan.records import Report
 from whynan.rehearsal.in_process import rehearsing
 from whynan.replay.refetch import Refetched
 from whynan.replay.reproducer import FULL_BUDGET, Reproducer, Reproduction, reproduce
@@ -80,8 +80,7 @@ def _of_spike(capture: Capture, is_together: bool) -> Diagnosis | None:
         return None
     diagnosis, fetched = verdict
     unseen = list(diagnosis.blind_spots)
-    details = Details(samples=_sample_records(diagnosis, fetched, unseen))
-    return _with_details(replace(diagnosis, details=details), None, unseen)
+    return _with_details(_with_sample_records(diagnosis, fetched, unseen), None, unseen)
 
 
 def _from_replay(reproduction: Reproduction) -> Diagnosis | None:
@@ -124,18 +123,18 @@ def _with_samples(guess: Diagnosis, axes: Axes | None, unseen: list[BlindSpot]) 
     culprits = guess.culprits
     if seed is not None and fetched is not None and sample_trials.can_settle(guess, seed):
         culprits = _optional(unseen, "sample", culprits, lambda: sample_trials.settle(guess, seed, fetched))
-    diagnosis = replace(guess, culprits=culprits)
-    details = Details(
-        samples=_sample_records(diagnosis, fetched, unseen),
-        oddity=_optional(unseen, "sample's contents", None, lambda: items.oddity(diagnosis, fetched)),
-    )
-    return _with_details(replace(diagnosis, details=details), axes, unseen)
+    diagnosis = _with_sample_records(replace(guess, culprits=culprits), fetched, unseen)
+    oddity = _optional(unseen, "sample's contents", None, lambda: items.oddity(diagnosis, fetched))
+    return _with_details(replace(diagnosis, details=replace(diagnosis.details, oddity=oddity)), axes, unseen)
 
 
-def _sample_records(diagnosis: Diagnosis, fetched: Refetched | None, unseen: list[BlindSpot]) -> tuple[Sample, ...]:
-    culprits = diagnosis.culprits
-    bare = () if culprits is None else attribution.as_records(diagnosis.trace, culprits)
-    return _optional(unseen, "sample's contents", bare, lambda: items.records(diagnosis, fetched))
+def _with_sample_records(found: Diagnosis, fetched: Refetched | None, unseen: list[BlindSpot]) -> Diagnosis:
+    if found.culprits is None:
+        return found
+    culprits = found.culprits._replace(reordered_keys=None if fetched is None else fetched.reordered_keys)
+    diagnosis, bare = replace(found, culprits=culprits), attribution.as_records(found.trace, culprits)
+    samples = _optional(unseen, "sample's contents", bare, lambda: items.records(diagnosis, fetched))
+    return replace(diagnosis, details=Details(samples=samples))
 
 
 def _without_birth(capture: Capture, reproduction: Reproduction | None, unseen: list[BlindSpot]) -> Diagnosis:

@@ -1,6 +1,7 @@
 """The responsible sample is found by experiment, and shown as its owner knows it."""
 
 import json
+import textwrap
 import zipfile
 
 import pytest
@@ -165,3 +166,79 @@ def test_a_birth_in_a_dataset_with_a_generator_of_its_own_is_found(tmp_path):
     """
     report = report_of(tmp_path, body + TRAIN.format(loss="model(batch).sum()"))
     assert (report.phase, report.cause, blamed(report)) == ("data", "zero-division", [(1, 5)])
+
+
+REORDERING = """
+    import random
+    from torch.nn.utils.rnn import pad_sequence
+    items = [torch.rand(length) + 1 for length in (3, 6, 2, 5, 4, 7, 1, 6, 3, 8, 5, 2)]
+    items[8][0] = {value}
+    def collate(batch):
+        return pad_sequence({order}, batch_first=True, padding_value=1.0)
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in DataLoader(items, batch_size=6, collate_fn=collate):
+        update(model(batch.log().sum(1).unsqueeze(1)).mean(), optimizer)
+"""
+
+
+@pytest.mark.parametrize("value", ["math.nan", "-1.0"])
+@pytest.mark.parametrize(
+    ("order", "row"),
+    [("sorted(batch, key=len, reverse=True)", 3), ("batch[::-1]", 3), ("sorted(batch, key=len)", 2), ("batch", 2)],
+)
+def test_a_collate_function_may_reorder_the_items(tmp_path, value, order, row):
+    report = report_of(tmp_path, REORDERING.format(value=value, order=order), fix_seconds=30)
+    assert blamed(report) == [(row, 8)]
+    assert [(fix.items, fix.helped) for fix in report.fixes if fix.items] == [(("8",), True)]
+
+
+def test_of_two_loaders_whose_batches_are_joined_the_guilty_one_is_named(tmp_path):
+    body = """
+        healthy, spoiled = torch.rand(8, 3) + 1, torch.rand(8, 3) + 1
+        spoiled[6, 1] = -1
+        first = DataLoader(healthy, batch_size=4)
+        second = DataLoader(spoiled, batch_size=4)
+        loader = zip(first, second)
+    """
+    loss = "model(torch.cat(batch).log()).mean()"
+    report = report_of(tmp_path, textwrap.dedent(body) + textwrap.dedent(TRAIN).format(loss=loss))
+    assert blamed(report) == [(2, 6)] and "second = " in report.batch.loader.source
+
+
+@pytest.mark.parametrize("write", ["model.centres.lerp_(means, 0.1)", "model.centres = model.centres.lerp(means, 0.1)"])
+def test_samples_that_only_read_what_the_last_batch_spoiled_are_not_named(tmp_path, write):
+    body = """
+        model = nn.Linear(3, 1)
+        model.register_buffer("centres", torch.zeros(2, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        labels = torch.tensor([0, 1, 0, 1, 1, 1, 1, 1, 1, 0, 1, 1])
+        for x, y in DataLoader(TensorDataset(torch.rand(12, 3), labels), batch_size=4):
+            update(model(x - model.centres[y]).mean(), optimizer)
+            members = nn.functional.one_hot(y, 2).float()
+            means = members.T @ x / members.sum(0)[:, None]
+            {write}
+    """
+    report = report_of(tmp_path, body.format(write=write))
+    assert (report.cause, blamed(report)) == ("zero-division", [])
+
+
+def test_an_item_is_not_blamed_for_the_row_of_a_table_that_was_drawn_for_it(tmp_path):
+    body = """
+    ratios = 1 / torch.linspace(0, 1, 1000)
+    loader = DataLoader(torch.rand(4000, 3), batch_size=8)"""
+    loss = "(model(batch).squeeze(1) * ratios[torch.randint(1000, (8,))]).mean()"
+    report = report_of(tmp_path, body + TRAIN.format(loss=loss))
+    assert report.symptom.step > 0 and [index for _, index in blamed(report)] == [None]
+
+
+def test_the_nodes_of_a_batch_of_graphs_are_not_called_samples(tmp_path):
+    body = """
+    graphs = [torch.rand(nodes, 3) + 1 for nodes in (3, 5, 4, 6)]
+    graphs[2][1] = 0
+    loader = DataLoader(graphs, batch_size=4, collate_fn=torch.cat)
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / x.sum(1, keepdim=True))"""
+    report = report_of(tmp_path, body + TRAIN.replace("nn.Linear", "Net").format(loss="model(batch).mean()"))
+    assert blamed(report) == [(2, 2)] and "[18, 3]: row 9" in screen_of(report)

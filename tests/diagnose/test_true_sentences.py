@@ -233,7 +233,8 @@ def test_a_modules_peak_is_of_its_output_and_not_of_its_weights(tmp_path):
 def test_on_the_first_step_a_fix_is_judged_against_the_other_samples(tmp_path):
     body = """
         model, x = nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [0.0, 0.0], [2.0, 1.0]])
-        loss = ((model(x) - model.bias.detach()) / (0.3 * x).sum(1, keepdim=True)).mean()
+        top = model(x) - model.bias.detach()
+        loss = (top / (0.3 * x + 0 * top.detach()).sum(1, keepdim=True)).mean()
         update(loss, torch.optim.SGD(model.parameters()))
     """
     fixes = report_of(tmp_path, body, fix_seconds=60).fixes
@@ -296,3 +297,17 @@ def test_a_weight_that_this_step_spoiled_is_not_said_to_have_gone_bad_before(tmp
     line = "epoch == 2 and model.bias.data.fill_(math.nan)"
     report = report_of(tmp_path, AFTER_ANOTHER_BATCH.format(source="DataLoader", line=line))
     assert "fill_" in report.birth.source and "before this step" not in screen_of(report)
+
+
+def test_a_negative_average_of_squares_is_not_traced_to_a_negative_gradient(tmp_path):
+    report = report_of(
+        tmp_path,
+        """
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        update(model(torch.ones(1, 2)).sum(), optimizer)
+        optimizer.state[model.weight]["exp_avg_sq"].neg_().mul_(50)
+        update(model(-torch.ones(1, 2)).sum(), optimizer)
+    """,
+    )
+    assert report.cause == "domain" and not any("model(" in stop.source for stop in report.trail)

@@ -35,7 +35,7 @@ def fixes_for(source, folder):
     [
         (script("x **= 0.25 + 0.25", [0.0, 4.0]), "x = x.clamp(min=1e-8) ** (0.25 + 0.25)"),
         (script("x *= 300", [300.0, 1.0], "float16"), "x = x.float() * 300"),
-        (script("x /= torch.zeros(2)", [0.0, 0.0]), "x /= torch.zeros(2).clamp(min=1e-8)"),
+        (script("x /= x.detach().abs()", [0.0, 0.0]), "x /= x.detach().abs().clamp(min=1e-8)"),
     ],
     ids=["power", "product", "quotient"],
 )

@@ -235,7 +235,9 @@ def test_a_fix_that_does_not_help_is_shown_and_not_verified(tmp_path):
 
 
 def test_a_finite_but_wild_result_is_called_that_and_ranked_last(tmp_path):
-    source = SCRIPT.format(loss="((model[0].weight.sum() - model[0].weight.sum().detach() + y) / x).mean()")
+    top = "(model[0].weight.sum() - model[0].weight.sum().detach() + y)"
+    # Only a divisor that follows from all of the numerator is given an epsilon.
+    source = SCRIPT.format(loss=f"({top} / (x + 0 * {top}.detach())).mean()")
     working = [fix for fix in diagnose_script(write_script(tmp_path, source), fix_seconds=60).fixes if fix.verified]
     assert "1e-8" in working[-1].summary and not working[-1].edits
     assert working[-1].remark.startswith("finite, but the gradient norm is")

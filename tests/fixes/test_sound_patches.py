@@ -254,3 +254,81 @@ def test_no_patch_takes_the_optimizers_state_from_every_later_resume(tmp_path):
     fixes = fixes_for(tmp_path, body)
     assert "resume once without it" in fixes[0].summary
     assert not any("load_state_dict" in edit.old for fix in fixes for edit in fix.edits)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "len(y) / (3 * t.bincount(y, minlength=3).float())",
+        "len(y) / counts",
+        "1.0 / counts",
+        "t.tensor(len(y) / np_counts).float()",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_a_class_with_no_samples_gets_no_weight_that_dwarfs_the_others(tmp_path, weights):
+    body = f"""
+        import numpy
+        x, y = t.randn(200, 3), t.arange(200) % 2
+        counts, np_counts = t.bincount(y, minlength=3), numpy.bincount(y, minlength=3)
+        weights = {weights}
+        net = nn.Linear(3, 3)
+        opt = t.optim.SGD(net.parameters(), 0.1)
+        update(fn.cross_entropy(net(x), y, weights, label_smoothing=0.1))
+        assert weights[2] == 0 < weights[0]
+    """
+    (patch,) = (fix for fix in fixes_for(tmp_path, body, "") if fix.is_patch)
+    healed_source(tmp_path, patch)
+
+
+def test_no_epsilon_stands_for_a_fixed_divisor_that_later_data_may_not_match(tmp_path):
+    body = """
+        x = t.randn(8, 3) * t.tensor([1.0, 1, 0])
+        mean, std = x.mean(0), x.std(0)
+        update(net((t.randn(4, 3) * t.tensor([1.0, 1, 0]) - mean) / std).mean())
+    """
+    (patch,) = (fix for fix in fixes_for(tmp_path, body) if fix.is_patch)
+    assert patch.verified and "masked_fill(std == 0, 1)" in patch.summary
+
+
+def test_a_divisor_of_pythons_is_traced_by_its_source_and_gets_no_method_of_a_tensor(tmp_path):
+    body = """
+        for epoch in range(3):
+            temperature = 1 - epoch / 2
+            update((net(t.ones(2, 3)) / temperature).mean())
+    """
+    report = report_for(tmp_path, NET + textwrap.dedent(body))
+    assert [stop.source.strip() for stop in report.trail] == ["temperature = 1 - epoch / 2"]
+    assert not any(fix.diff and "temperature." in fix.diff for fix in report.fixes)
+
+
+def test_a_last_batch_of_one_item_is_dropped_and_its_item_is_not_blamed(tmp_path):
+    body = """
+        for x in DataLoader(t.randn(9, 3), batch_size=4):
+            update(net(x).std())
+    """
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        report = report_for(tmp_path, NET + textwrap.dedent(body))
+    assert not report.samples and not any("bias" in stop.seen for stop in report.trail)
+    assert "batch_size=4, drop_last=True)" in healed_source(tmp_path, report.fixes[0])
+
+
+@pytest.mark.parametrize(("mask", "has_patch"), [("ids != 0", False), ("ids * t.arange(4)[:, None] == 0", True)])
+def test_a_mask_that_hides_every_sample_gets_no_guard(tmp_path, mask, has_patch):
+    body = f"""
+        ids = t.arange(1, 21).reshape(4, 5)
+        scores = net(t.randn(4, 5, 3)).squeeze(2)
+        update(scores.masked_fill({mask}, float("-inf")).softmax(1)[:, 0].mean())
+    """
+    fixes = fixes_for(tmp_path, body)
+    assert any(fix.is_patch for fix in fixes) == has_patch
+    assert ("wrong way round" in fixes[0].remark) != has_patch
+
+
+def test_a_wider_dtype_is_tried_on_the_weights_that_the_run_drew(tmp_path):
+    """In float64 an initialisation draws other numbers, and the first step would then select something."""
+    torch.manual_seed(0)
+    first = torch.nn.Linear(3, 1).weight[0, 0].item()
+    body = f"update(net(t.ones(3)).sum() + net.weight[(net.weight - {first}).abs() > 1e-4][2:].mean())"
+    (wide,) = (fix for fix in fixes_for(tmp_path, body) if fix.summary == "float64")
+    assert wide.outcome == "no help"

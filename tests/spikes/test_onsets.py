@@ -186,3 +186,21 @@ def test_the_history_has_the_norm_before_clipping(clip):
             optimizer.step()
 
     assert [reading.grad_norm for reading in diagnose(train).history[:2]] == pytest.approx([4.0, 8.0])
+
+
+def test_a_loss_that_creeps_up_after_the_schedule_raised_the_rate_is_dated_from_that(tmp_path):
+    body = """
+        torch.manual_seed(6)
+        users, films = torch.randn(50, 3), torch.randn(40, 3)
+        net = nn.ModuleList([nn.Embedding(50, 6), nn.Embedding(40, 6)])
+        opt = torch.optim.SGD(net.parameters(), 0.2, momentum=0.9)
+        steps = torch.optim.lr_scheduler.StepLR(opt, 80, gamma=10)
+        for step in range(160):
+            user, film = torch.randint(50, (100,)), torch.randint(40, (100,))
+            rating = (users[user] * films[film]).sum(1)
+            update(((net[0](user) * net[1](film)).sum(1) - rating).square().mean())
+            steps.step()
+    """
+    report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
+    assert (report.onset.step, report.onset.reason) == (80, "schedule")
+    assert "gamma=0.1" in report.fixes[0].diff

@@ -34,7 +34,7 @@ PHRASES: dict[PhraseKind, str] = {
     "without term": "the model trains without it",
     "all needed": "each birth lay behind the one before, so all are needed",
     "one behind another": "each birth lay behind the one before",
-    "zero quotient": "the term is 0 where its divisor is",
+    "zero quotient": "the quotient is 0 where its divisor is",
     "log-probabilities": "use `{function}` at {file}:{line}, and drop the log",
     "leave out term": "leave out the term `{code}`",
     "earlier cast": "it has to act on the cast, which came before this step",
@@ -123,6 +123,9 @@ PHRASES: dict[PhraseKind, str] = {
     "other value": "choose another value for `{name}`, {place}",
     "multiplies rate": "the schedule multiplies the learning rate by {number}",
     "computed from it": "the value that fails is computed from it",
+    "drop last": "drop the loader's last batch",
+    "one item left": "it has a single item, where the others have several",
+    "all masked": "every sample of the batch is masked throughout, so the mask may be the wrong way round",
     "decay": "a schedule that lowers the rate, {change}",
 }
 TRIAL_ENDINGS: dict[TrialKind, str] = {
@@ -134,7 +137,7 @@ TRIAL_ENDINGS: dict[TrialKind, str] = {
     "still spikes": "the step is still far outside the healthy range",
     "still crashes": "it raised {error}",
     "edit raised": "its text raised {error}",
-    "raised": "it raised {error}",
+    "raised": "whynan's trial of it raised {error}",
     "unfinished": "the step could not be run to its end",
     "unreached": "the replay could not reach into that expression",
     "shifted rows": "the script picks samples by their position in the batch",

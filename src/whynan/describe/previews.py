@@ -17,12 +17,12 @@ from whynan.report import previews
 def previews_of(diagnosis: Diagnosis) -> list[previews.Preview]:
     if diagnosis.culprits is None:
         return []
-    (batch, positions, _), alarm = diagnosis.culprits, diagnosis.capture.alarm
+    (batch, positions, *_), alarm = diagnosis.culprits, diagnosis.capture.alarm
     fields = _as_arrays(at_birth(diagnosis)[1], batch.size)
     # With no healthy sample in this batch, one from the step before is shown for comparison.
     tapes = alarm.tapes[: alarm.tapes.index(alarm.tape)] if diagnosis.culprits.are_all else []
     earlier = _as_arrays(on_tape(tapes[-1])[1], None) if tapes else None
-    return previews.make(fields, positions, attribution.dataset_indices(diagnosis.trace, batch), earlier)
+    return previews.make(fields, positions, attribution.dataset_indices(diagnosis.trace, diagnosis.culprits), earlier)
 
 
 def _as_arrays(fields: list[tuple[str, Tensor]], size: int | None) -> list[tuple[str, numpy.ndarray[Any, Any]]]:

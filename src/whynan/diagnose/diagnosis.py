@@ -69,6 +69,12 @@ class Blame:
     def sought(self) -> Sought:
         return self.reason.sought if isinstance(self.reason, Explanation) else "value"
 
+    @property
+    def is_of_plain_number(self) -> bool:
+        """The divisor is 0, and is a number of Python's and no tensor."""
+        is_division = self.birth is not None and self.birth.point.op.name == "div" and self.where.node is None
+        return is_division and self.sought == "zero" and self.guilty is None
+
 
 def at_line(site: Site | None, phase: Phase, step: int) -> Where:
     """For a birth that no operator made."""
@@ -97,6 +103,8 @@ class Culprits(NamedTuple):
     positions: list[int]
     # The value there does not depend on the batch, as when it is drawn at random. The items are innocent then.
     is_by_position: bool = False
+    # The sampler's key for each row, where the collate function has reordered the items.
+    reordered_keys: list[Any] | None = None
 
     @property
     def are_all(self) -> bool:

@@ -133,6 +133,8 @@ def pattern_of(diagnosis: Diagnosis, axes: Axes | None) -> Pattern | None:
     axis = label.axis if label is not None and label.ids.tolist() == list(range(label.group.size)) else None
     if label is not None and label.group.size == 1 and value.size[:1] == (1,):
         axis = 0
+    if label is not None and diagnosis.culprits is not None and label.group.size != diagnosis.culprits.batch.size:
+        axis = None  # Its rows are parts of samples, such as a graph's nodes.
     first = tuple(mask.nonzero()[0].tolist()) if mask.any() else ()
     return replace(pattern.describe(mask.cpu().numpy(), axis), tensor=_name_of(diagnosis, value), first=first)
 

@@ -27,7 +27,7 @@ from whynan.replay.sandbox import Sandbox
 from whynan.replay.undo_mode import UndoMode
 from whynan.replay.variation import Autocast, Variation
 from whynan.source import syntax
-from whynan.support.trees import map_leaves
+from whynan.support.trees import leaves, map_leaves
 
 # Large enough to keep float16 gradients from flushing, and small enough not to be a scaler's ordinary overflow.
 _TRIAL_SCALE = 128.0
@@ -183,7 +183,9 @@ class _Interceptor(TorchFunctionMode):
                 return args[0].to(new)
             # Random numbers are drawn in the dtype that the run used, or they would be other numbers.
             if calls.is_random(func) and not any(word in name for word in ("drop", "attention", "lstm", "gru", "rnn")):
-                if not name.endswith("_") and new is torch.float64:
+                if name.endswith("_"):
+                    return _drawn_in(old, new, func, args, kwargs)
+                if new is torch.float64:
                     args = map_leaves(
                         tuple(args), Tensor, lambda tensor: tensor.to(old) if tensor.dtype == new else tensor
                     )
@@ -207,3 +209,15 @@ class _Interceptor(TorchFunctionMode):
         site = self._replay_context.site_at(sys._getframe(1))
         is_typed = site is not None and f"{abs(number):.0f}" in syntax.file_text(site).replace("_", "")
         return number if is_typed else math.copysign(torch.finfo(new).max, number)
+
+
+def _drawn_in(old: torch.dtype, new: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a draw in place, as a layer's initialisation is."""
+    target = leaves((args, kwargs), Tensor)[0]
+    if target.dtype != new:
+        return func(*args, **kwargs)
+    drawn = target.detach().to(old)
+    args, kwargs = map_leaves((tuple(args), kwargs), Tensor, lambda tensor: drawn if tensor is target else tensor)
+    func(*args, **kwargs)
+    with torch.no_grad():
+        return target.copy_(drawn)

@@ -20,7 +20,7 @@ PhraseKind = Literal[
     "far outside", "earlier state", "lost values", "mend data", "invented values", "other readers", "one element",
     "negative rate", "climbs", "own clipping", "lower rate by", "in dtype", "is target", "infinite datum", "any nan",
     "source not found", "other value", "computed from it", "multiplies rate", "decay", "autocast off", "backend off",
-    "zero quotient", "one behind another", "several",
+    "zero quotient", "one behind another", "several", "drop last", "one item left", "all masked",
 ]  # fmt: skip
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,7 @@ from whynan.capture.batches import Fetch, WorkerStates
 from whynan.capture.capture import Capture
 from whynan.capture.provenance import NumpyWarning, warning_from
 from whynan.rehearsal.opened_files import hearing_of_data_files
+from whynan.replay import row_order
 from whynan.replay.locator import Locator, ReplayContext
 from whynan.replay.sandbox import isolated
 from whynan.replay.tracer import Tracer
@@ -38,7 +40,10 @@ class Refetched:
     """One more fetch of a batch, traced: the items, the tensors that they were collated into, or the error."""
 
     trace: Trace
+    # In the order of the batch's rows, as is all that goes by position here.
     items: list[Any] = field(default_factory=list)
+    # What the sampler gave for each, if the collate function has changed their order.
+    reordered_keys: list[Any] | None = None
     fields: dict[str, Value] = field(default_factory=dict)
     # By position in the batch; None is the collate function.
     warnings: dict[int | None, list[NumpyWarning]] = field(default_factory=dict)
@@ -61,8 +66,26 @@ def refetch(
             if attempt.error is not None:
                 return attempt
         elif name in attempt.fields and same_bits(expected, attempt.fields[name].data):  # type: ignore[arg-type]
-            return attempt
+            return _in_order_of_rows(fetch, attempt)
     return None
+
+
+def _in_order_of_rows(fetch: Fetch, fetched: Refetched) -> Refetched:
+    if fetched.has_default_collate or not fetch.loader.is_batching or not isinstance(fetched.items, list):
+        return fetched
+    batch = {name: value.data for name, value in fetched.fields.items() if value.data is not None}
+    order = row_order.items_by_row(batch, fetched.items, functools.partial(collated, fetch))
+    if order is None or len(order) != len(fetch.indices):
+        return fetched
+    rows: dict[Any, Any] = {None: None} | {position: row for row, position in enumerate(order)}
+    return replace(
+        fetched,
+        items=[fetched.items[position] for position in order],
+        reordered_keys=[fetch.indices[position] for position in order],
+        warnings={rows[position]: warned for position, warned in fetched.warnings.items()},
+        returns={rows[position]: site for position, site in fetched.returns.items()},
+        files={rows[position]: paths for position, paths in fetched.files.items()},
+    )
 
 
 def random_states_for(fetch: Fetch, shared_folder: str | None) -> list[Any]:

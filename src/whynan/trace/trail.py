@@ -227,18 +227,20 @@ def choose(probe: Probe, sought: Sought) -> tuple[Operand, int, Sought] | None:
         threshold = min(operands, key=_holds_positions)
         return threshold, 0, "zero" if threshold.numbers.reshape(-1)[0] == 0 else "value"
     if sought == "zero":
-        for operand in sorted(operands, key=lambda o: (-float((o.numbers == 0).float().mean()), _is_weight(o))):
+        for operand in sorted(operands, key=lambda o: (-float((o.numbers == 0).float().mean()), _is_weight(o.value))):
             index = _dependency(probe, operand, (operand.numbers == 0).reshape(-1).nonzero().flatten(), True)
             if index is not None and (op.traits.is_pointwise or not probe.run(wide=True)):
                 return operand, index, "zero"
         sought = "value"
     if sought == "value":
-        operands.sort(key=lambda o: (o.value.dtype is not torch.bool, _is_weight(o), -o.value.numel))
+        operands.sort(key=lambda o: (o.value.dtype is not torch.bool, _is_weight(o.value), -o.value.numel))
         for operand in operands:
             index = _dependency(probe, operand, torch.arange(operand.data.numel(), device=operand.data.device), True)
             if index is not None:
                 return operand, index, "value"
         return None
+    if sought == "negative" and op.name == "addcmul" and op.inputs[1].memory is op.inputs[2].memory:
+        operands = operands[:1]  # A square is never negative.
     best: tuple[float, Operand, int, Sought] | None = None
     for operand in operands:
         following = _sought_in(probe, operand, sought)
@@ -249,7 +251,7 @@ def choose(probe: Probe, sought: Sought) -> tuple[Operand, int, Sought] | None:
         if index is not None:
             own = float(_scores_alone(operand, following).reshape(-1)[index])
             # An ordinary weight is never the story, whatever its size next to an ordinary activation.
-            is_ordinary = _is_weight(operand) and following == "large" and own < _ORDINARY_SIZE
+            is_ordinary = _is_weight(operand.value) and following == "large" and own < _ORDINARY_SIZE
             weight = own / _ORDINARY_SIZE if is_ordinary else own
             if best is None or weight > best[0]:
                 best = weight, operand, index, following
@@ -296,9 +298,9 @@ def _holds_positions(operand: Operand) -> bool:
     return bool((comparable(data).reshape(-1).diff() == 1).all())
 
 
-def _is_weight(operand: Operand) -> bool:
+def _is_weight(value: Value) -> bool:
     """A parameter, or a cast of one."""
-    memory = operand.value.memory
+    memory = value.memory
     first = memory.writes[0][0] if memory.writes else None
     if not memory.is_leaf and first is not None and first.name == "to_copy" and first.inputs:
         memory = first.inputs[0].memory
@@ -378,7 +380,9 @@ def _follow_shape(trace: Trace, value: Value, hops: list[Hop]) -> Lead | None:
         op, written = writers[0]
         is_selection = op.name in _SELECTIONS and len(op.inputs) > 1
         empty = (operand for operand in op.inputs if operand.numel == 0)
-        source = op.inputs[-1] if is_selection else next(empty, next(iter(op.inputs), None))
+        # A layer's bias may be its first operand, but says nothing of how many rows it was given.
+        first = min(op.inputs, key=_is_weight, default=None)
+        source = op.inputs[-1] if is_selection else next(empty, first)
         shrinks = source is None or (source.numel > written.numel and len(source.size) <= len(written.size))
         hop = Hop(op, written, None, "shape", "selects" if is_selection else "has shape")
         if source is None:

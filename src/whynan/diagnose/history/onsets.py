@@ -78,7 +78,19 @@ def _start_of(capture: Capture, growth: Difference) -> int:
         is_still_low = reading.loss is not None and abs(reading.loss) < _STILL_LOW * level
         if has_leapt and is_still_low and reading.step > growth.then_step:
             return reading.step
-    return growth.then_step
+    return _raise_before(capture, growth.then_step) or growth.then_step
+
+
+def _raise_before(capture: Capture, step: int) -> int | None:
+    """The step that brought the rate to what it is at `step`, if that doubled it and the loss has crept up since."""
+    readings = [reading for reading in capture.readings() if reading.step <= step and reading.loss is not None]
+    rate = readings[-1].learning_rate if readings else None
+    at_rate = list(itertools.takewhile(lambda reading: reading.learning_rate == rate, reversed(readings)))
+    before = readings[: len(readings) - len(at_rate)][-RECENT_UPDATES:]
+    if rate is None or not before or not rate >= 2 * (before[-1].learning_rate or math.inf) > 0:
+        return None
+    then, since = (statistics.median(abs(each.loss or 0) for each in part) for part in (before, at_rate))
+    return at_rate[-1].step if since > 2 * then else None
 
 
 def _with_negative_rate(capture: Capture, start: int) -> Onset | None:

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from whynan.backend.tensors import non_finite
+from whynan.capture.batches import Fetch
 from whynan.diagnose.diagnosis import Culprits, Diagnosis
 from whynan.records import Sample
-from whynan.trace.axes import Axes, Label, MicroBatch
+from whynan.trace.axes import Axes, Label
 from whynan.trace.elements import comparable
-from whynan.trace.graph import Point, Trace, Value, batch_part
+from whynan.trace.graph import BatchInput, Point, Trace, Value, batch_part
+from whynan.trace.slicing import Link
 from whynan.trace.trail import Trail
 
 # A sample this many times larger than the typical one carries the overflow.
@@ -23,7 +25,7 @@ _BATCHES_IN_TABLE = 10
 
 def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
     source, birth = diagnosis.first_bad, diagnosis.blame.birth
-    if source is None or diagnosis.chain is None:
+    if source is None or diagnosis.chain is None or leftover_batch(diagnosis) is not None:
         return None
     links = diagnosis.chain.links
     if diagnosis.state is not None and diagnosis.blame.arrived is not None:
@@ -45,11 +47,15 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
         is_met = (
             birth is not None and diagnosis.blame.arrived is not None and diagnosis.blame.arrived.memory.held is None
         )
-        return None if is_met and lookup_in(diagnosis) is None else found
+        if is_met and lookup_in(diagnosis) is None:
+            return None
+        return found._replace(is_by_position=_is_picked_at_random(diagnosis, found))
     trace, seed = diagnosis.trace, found.batch.seed
     of_batch = {id(other.value.memory) for other in trace.seeds if other.shares_batch_with(seed)}
     upstream = list(trace.upstream_of(birth.point.op.inputs))
     depends_on_batch = any(id(value.memory) in of_batch for value in upstream)
+    if not depends_on_batch and _is_left_by_another_batch(seed, upstream, links):
+        return None
     # An operator that has no tensor from the batch may still have been given its numbers, such as lengths.
     writers = (op for value in upstream for op, _ in trace.writers_of(value))
     is_drawn = not depends_on_batch and any(op.traits.is_random for op in writers)
@@ -64,6 +70,37 @@ def attribute(diagnosis: Diagnosis, axes: Axes) -> Culprits | None:
     if is_everywhere and not is_drawn and _owes_nothing_to_batch(diagnosis, of_batch):
         return None  # Some gave NaN and others an infinity, which tells them apart by chance.
     return found._replace(is_by_position=is_drawn)
+
+
+def leftover_batch(diagnosis: Diagnosis) -> Fetch | None:
+    """The batch, if the fault is that it has a single item where the loader's others have several."""
+    trail = diagnosis.upstream.trail
+    part = batch_part(trail.leaf.value) if trail.leaf is not None and trail.leaf.sought == "shape" else None
+    if diagnosis.cause != "empty-reduction" or part is None or any(hop.kind == "selects" for hop in trail.hops):
+        return None
+    fetch, past = part.fetch, part.fetch.notes.inputs.fields.get(part.name)
+    if past is None or not isinstance(fetch.indices, list) or len(fetch.indices) != 1:
+        return None
+    usual_shape, _ = max(past.layouts, key=past.layouts.__getitem__, default=((), None))
+    has_one_row = trail.leaf is not None and trail.leaf.value.size[:1] == (1,)
+    return fetch if has_one_row and tuple(usual_shape[:1]) > (1,) else None
+
+
+def _is_picked_at_random(diagnosis: Diagnosis, found: Culprits) -> bool:
+    """From a table, as a diffusion's time step picks from its schedule. The loader's item has no say in that."""
+    trace, links = diagnosis.trace, [] if diagnosis.chain is None else diagnosis.chain.links
+    if not links or not found.batch.seed.from_loader:
+        return False
+    upstream = list(trace.upstream_of(links[-1].point.op.inputs))
+    is_drawn = any(op.traits.is_random for value in upstream for op, _ in trace.writers_of(value))
+    return is_drawn and all(batch_part(value) is None for value in upstream)
+
+
+def _is_left_by_another_batch(seed: BatchInput, upstream: list[Value], downstream: list[Link]) -> bool:
+    """As a running average is that was updated after the last step. The samples of `seed` only read it."""
+    is_from_another_fetch = seed.from_loader and any(batch_part(value) is not None for value in upstream)
+    earlier = (link.point.value.memory for link in downstream if link.point.op.index < seed.value.time)
+    return is_from_another_fetch or any(memory.is_leaf and memory.held is None for memory in earlier)
 
 
 def _is_of_the_code(diagnosis: Diagnosis, everyone: Culprits, of_batch: set[int]) -> bool:
@@ -149,11 +186,11 @@ def _ids(label: Label, mask: Tensor) -> set[int]:
     return set(label.ids[rows.cpu().numpy()].tolist())
 
 
-def dataset_indices(trace: Trace, group: MicroBatch) -> list[int | str | None]:
+def dataset_indices(trace: Trace, culprits: Culprits) -> list[int | str | None]:
     """For each position: the item of the dataset, or the row of a tensor that the batch was indexed from."""
-    seed = group.seed
+    group, seed = culprits.batch, culprits.batch.seed
     if seed.from_loader:
-        indices = seed.group.indices
+        indices = culprits.reordered_keys or seed.group.indices
         indices = indices.tolist() if hasattr(indices, "tolist") else indices
         keys = indices if isinstance(indices, list | tuple) else [indices]
         dataset = seed.group.loader.dataset()
@@ -192,5 +229,5 @@ def item_of(dataset: Any, key: Any) -> int | str | None:
 
 
 def as_records(trace: Trace, culprits: Culprits) -> tuple[Sample, ...]:
-    indices = [None] * culprits.batch.size if culprits.is_by_position else dataset_indices(trace, culprits.batch)
+    indices = [None] * culprits.batch.size if culprits.is_by_position else dataset_indices(trace, culprits)
     return tuple(Sample(position=position, dataset_index=indices[position]) for position in culprits.positions)

@@ -75,8 +75,11 @@ def loader_seed(diagnosis: Diagnosis) -> BatchInput | None:
     from_loader = {id(seed.value.memory): seed for seed in trace.seeds if seed.from_loader}
     if not from_loader:
         return None
-    if (arrived := diagnosis.blame.arrived) is not None and id(arrived.memory) in from_loader:
-        return from_loader[id(arrived.memory)]
+    # Where the batches of two loaders are joined, the guilty value came with one of them.
+    leaf = diagnosis.upstream.trail.leaf
+    for guilty in (diagnosis.blame.arrived, None if leaf is None or leaf.sought == "value" else leaf.value):
+        if guilty is not None and id(guilty.memory) in from_loader:
+            return from_loader[id(guilty.memory)]
     time = _past_an_evaluation(trace, _time_of(diagnosis))
     calls = [seed for seed in trace.seeds if not seed.from_loader and seed.value.time <= time]
     of_call = [seed.value for seed in calls if seed.shares_batch_with(calls[-1])]

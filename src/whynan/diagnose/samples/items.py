@@ -42,7 +42,7 @@ def records(diagnosis: Diagnosis, fetched: Refetched | None) -> tuple[Sample, ..
             item, files = fetched.items[position], tuple(dict.fromkeys(fetched.files.get(position, ())))[:_FILES]
         if seed.from_loader and sample.dataset_index is None:
             sample = replace(sample, dataset_index=datasets.row_holding(seed.group, list(row.values())))
-        keys = seed.group.indices if seed.from_loader else None
+        keys = (diagnosis.culprits.reordered_keys or seed.group.indices) if seed.from_loader else None
         key = keys[position] if isinstance(keys, list | tuple) and len(keys) == size else None
         strings = seed.group.strings if seed.from_loader else string_columns(batch)
         row_with_strings = row | {name: column[position] for name, column in strings.items() if len(column) == size}
@@ -141,7 +141,7 @@ def oddity(diagnosis: Diagnosis, fetched: Refetched | None) -> Oddity | None:
     """A field in which each culprit is constant or non-finite, and no other sample of the batch is."""
     if diagnosis.culprits is None or diagnosis.cause == "kernel":
         return None
-    (_, size), positions, is_by_position = diagnosis.culprits
+    (_, size), positions, is_by_position, _ = diagnosis.culprits
     if is_by_position or len(positions) == size > 1:
         return None
     for name, tensor in batch_fields.at_birth(diagnosis)[1]:

@@ -53,6 +53,14 @@ def behind_operand(reader: Op, value: Value) -> Iterator[Sighting]:
             return
 
 
+def behind_divisor(division: Op) -> Iterator[Sighting]:
+    """The lines that compute a divisor which is a Python number."""
+    script = script_at(division.where.site) if division.where.library is None else None
+    for divisor in [] if script is None else expressions.operands_at(script.site, division.name)[1:2]:
+        assert script is not None
+        yield from nearest(_computing(script, divisor))
+
+
 def nearest(sightings: Iterable[Sighting], most: int = _LINES) -> Iterator[Sighting]:
     """The first few. Further back, the source no longer tells which operand matters."""
     lines = 0

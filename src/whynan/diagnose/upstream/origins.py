@@ -31,6 +31,8 @@ _FROM_OUTSIDE = ("tensor", "as_tensor", "asarray", "from_numpy", "Tensor", "Floa
 
 
 def follow(capture: Capture, blame: Blame) -> Upstream:
+    if blame.is_of_plain_number and blame.birth is not None:
+        return Upstream(sightings=tuple(by_source.behind_divisor(blame.birth.point.op)))
     lead = _first_lead(blame)
     if lead is None or blame.trace is None or blame.birth is None:
         return Upstream()

@@ -90,7 +90,8 @@ def for_samples(situation: Situation) -> Iterator[Proposal]:
         return
     is_by_index = fetch is not None and isinstance(fetch.indices, list) and all(type(i) is int for i in fetch.indices)
     if fetch is not None and is_by_index and has_items and not fetch.loader.is_gone:
-        known = {fetch.indices[record.position] for record in records}
+        dataset = fetch.loader.dataset()
+        known = {index for index in fetch.indices if str(item_of(dataset, index)) in listed}
         findings = _search(fetch, fails, deadline)
         if not findings.failing.isdisjoint(_in_other_batches(diagnosis, fetch)):
             proposal.experiment = None

@@ -25,6 +25,9 @@ from whynan.source.user_file import UserFile, script_at
 def for_birth(situation: Situation) -> Iterator[Proposal]:
     diagnosis = situation.diagnosis
     blame = diagnosis.blame
+    if upstream.masks_whole_batch(diagnosis):
+        yield upstream.no_guard(diagnosis, phrase("all masked"))
+        return
     written = WrittenCalls(blame.trace or diagnosis.trace)
     # No trial reaches a line that ran before this step, or one inside NumPy.
     is_replayed = blame.birth is not None and blame.trace is diagnosis.trace
@@ -61,7 +64,9 @@ def _was_born_infinite(diagnosis: Diagnosis) -> bool:
 def _in_numpy(diagnosis: Diagnosis, script: UserFile, call: WrittenCall, written: WrittenCalls) -> Iterator[Proposal]:
     """Its operands were not seen, so only a result that shows them to be exactly 0 gets a guard."""
     if call.name == "div" and diagnosis.cause == "zero-division":
-        yield from rewriting(Rewrite(script, call, 1, "numpy.where({0} == 0, 1, {0})"), written, "guards")
+        # x / 1 may dwarf the healthy quotients, so x / 0 becomes 0.
+        filling = "numpy.inf" if _was_born_infinite(diagnosis) else "1"
+        yield from rewriting(Rewrite(script, call, 1, f"numpy.where({{0}} == 0, {filling}, {{0}})"), written, "guards")
     elif call.name in ("log", "log2", "log10") and diagnosis.blame.number == -math.inf:
         yield from rewriting(Rewrite(script, call, 0, "numpy.maximum({0}, 1e-12)"), written, "guards")
 

@@ -23,6 +23,7 @@ from whynan.source.expressions import WrittenCall
 from whynan.source.settings.setting import number_text
 from whynan.source.syntax import callee
 from whynan.source.user_file import UserFile
+from whynan.trace.graph import Trace, Value
 from whynan.trace.reach import born_mask
 
 POSITIVE = ("log", "log2", "log10", "sqrt", "rsqrt", "pow", "reciprocal")
@@ -43,6 +44,7 @@ _MEANS = (
 )
 _ADDING_UP = ("add", "mul", "div", "sum", "mean", "stack", "cat", "to_copy", "clone")
 _KEYWORDS_OF_A_PLAIN_MEAN = {"ignore_index", "label_smoothing", "beta", "pos_weight", "reduction"}
+_FAR_ABOVE_ONE = 8.0
 _SUMMED = {"reduction": '"sum"'}
 
 
@@ -60,6 +62,10 @@ def rewriting(
 ) -> Iterator[Proposal]:
     if rewrite.is_possible:
         yield replace(running(rewrite.script, written, rewrite.edits()), effect=effect, remark=remark, family=family)
+
+
+def _is_source(trace: Trace, value: Value) -> bool:
+    return not any(op.inputs for op, _ in trace.writers_of(value))
 
 
 class Guards:
@@ -94,6 +100,8 @@ class Guards:
             yield from self._wrap(0, masked, "cures", phrase("masks input"))
         if cause == "inf-arithmetic":
             yield from self._for_infinities()
+        elif self._diagnosis.blame.is_of_plain_number:
+            return  # It has no `clamp`, and the mistake is in whatever computes it.
         elif (advice := self._if_far_outside()) is not None:
             yield advice
         elif (name == "div" or name in POSITIVE) and upstream.is_infinite_target(diagnosis):
@@ -146,15 +154,21 @@ class Guards:
         is_constant = name.startswith("log") and is_whole and (diagnosis.cause == "underflow" or is_from_exp)
         is_derivative = diagnosis.cause == "singular-gradient"
         effect: FixEffect = "cures" if is_derivative else "guards"
-        for template, family in self._templates_for_zeros():
+        is_one_too_small = name == "div" and self._would_one_stand_out()
+        for template, family in [] if is_one_too_small else self._templates_for_zeros():
             for guard in self._wrap(self._guarded, template, effect, None, family):
                 if is_constant:
                     guard = replace(guard, effect="hides", remark=phrase("as constant"), is_patch=False)
                 yield guard
-        if name == "div" and self._is_infinite_term():
-            # With 1 for a divisor the term is a bare sum, which can outweigh the rest of the batch.
-            vanishing = '{0}.masked_fill({0} == 0, float("inf"))'
-            yield from self._wrap(1, vanishing, effect, phrase("zero quotient"), "ones")
+        # With 1 for a divisor a term of the loss is a bare sum, which can outweigh the rest of the batch.
+        if is_one_too_small or (name == "div" and self._is_infinite_term()):
+            filling = "where({0} != 0" if self._values.is_integer else "masked_fill({0} == 0"
+            yield from self._wrap(1, f'{{0}}.{filling}, float("inf"))', effect, phrase("zero quotient"), "ones")
+
+    def _would_one_stand_out(self) -> bool:
+        """Whether x / 1 would dwarf the healthy quotients, as the weight of a class with no samples would."""
+        is_infinite = math.isinf(self._diagnosis.blame.number or 0) and self._point.op.where.node is None
+        return is_infinite and self._values.typical_size > _FAR_ABOVE_ONE and not self._is_under_a_log()
 
     def _is_infinite_term(self) -> bool:
         """Whether x / 0 is only scaled and added up on its way into the loss, so that 0 in its place leaves it out."""
@@ -183,7 +197,21 @@ class Guards:
         if values.are_whole_numbers:
             ones.append(("{0}.clamp(min=1)", "ones"))  # For an operand that cannot be written twice.
         # An epsilon would turn x / 0 into a huge number.
-        return ones + clamps if math.isnan(self._diagnosis.blame.number or 0) else ones
+        if not math.isnan(self._diagnosis.blame.number or 0):
+            return ones
+        can_be_one = Rewrite(self._script, self._call, self._guarded, ones[0][0]).is_possible
+        return ones if can_be_one and self._may_divide_more_than_zero() else ones + clamps
+
+    def _may_divide_more_than_zero(self) -> bool:
+        """The numerator has a source that the divisor lacks, as under fixed statistics. Next time it need not be 0."""
+        trace, op = self._diagnosis.blame.trace, self._point.op
+        if trace is None or op.name != "div" or len(op.inputs) != 2 or op.where.node is not None:
+            return False
+        top, bottom = (
+            {id(value.memory) for value in trace.upstream_of([operand]) if _is_source(trace, value)}
+            for operand in op.inputs
+        )
+        return not top <= bottom
 
     def _is_under_a_log(self) -> bool:
         """There a huge quotient is harmless, and a small one would be the opposite of the truth."""

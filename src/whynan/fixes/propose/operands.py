@@ -62,9 +62,14 @@ class OperandValues:
     def are_whole_numbers(self) -> bool:
         return len(self._sizes) > 0 and bool((self._all % 1 == 0).all())
 
+    @property
+    def typical_size(self) -> float:
+        """Of those that are not 0. Without any, 0."""
+        return float(self._sizes.median()) if len(self._sizes) else 0.0
+
     def far_outside(self, low: float, high: float) -> Excess | None:
         """None if rounding can explain every value outside these bounds."""
-        scale = max(self._largest_term, abs(low), float(self._sizes.median()) if len(self._sizes) else 0.0)
+        scale = max(self._largest_term, abs(low), self.typical_size)
         beyond = torch.maximum(low - self._failing, self._failing - high)
         is_outside = beyond > _ROUNDINGS * torch.finfo(self.dtype).eps * scale
         if not is_outside.any():

@@ -14,6 +14,7 @@ import torch
 from whynan.backend import optimizers
 from whynan.backend.operators import CTC_LOSSES
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.samples import attribution
 from whynan.fixes.change import Change
 from whynan.fixes.phrases import Phrase, phrase
 from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
@@ -22,7 +23,7 @@ from whynan.source import expressions, syntax
 from whynan.source.places import place_of
 from whynan.source.settings.setting import Scalar, number_text
 from whynan.source.syntax import argument, callee, is_literal
-from whynan.source.user_file import UserFile, call_at
+from whynan.source.user_file import UserFile, call_at, script_at
 from whynan.support.sites import Site
 
 # What Transformers' Trainer calls the settings of the optimizer that it builds. It has no others.
@@ -189,3 +190,17 @@ def for_kernel(situation: Situation) -> Iterator[Proposal]:
     name = "kernel" if birth is None else birth.point.op.label
     call = name if birth is None or birth.point.op.is_native else f"torch.ops.{name}"
     yield Proposal(phrase("check kernel", call=call), phrase("any call"))
+
+
+def for_leftover_batch(situation: Situation) -> Iterator[Proposal]:
+    """Not in evaluation, whose score would then leave that item out."""
+    diagnosis = situation.diagnosis
+    fetch = attribution.leftover_batch(diagnosis)
+    script = None if fetch is None or diagnosis.capture.alarm.symptom.is_in_evaluation else script_at(fetch.notes.site)
+    call = None if script is None else syntax.node_at(script.site)
+    if script is None or not isinstance(call, ast.Call) or syntax.callee(call) != "DataLoader":
+        return
+    # A batch sampler refuses the keyword, and `**options` may hold it already.
+    if {keyword.arg for keyword in call.keywords}.isdisjoint(("batch_sampler", None)):
+        edit = script.replace(call, script.with_keywords(call, {"drop_last": "True"}))
+        yield Proposal(phrase("drop last"), phrase("one item left"), placed(script, edit), is_at_origin=True)

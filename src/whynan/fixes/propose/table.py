@@ -30,6 +30,7 @@ PROPOSERS: tuple[tuple[Proposer, set[CauseName]], ...] = (
     (tensors.for_zero_weight, _OF_FAULTS - _ARRIVED_BAD),
     (settings.for_modules, _OF_FAULTS),
     (upstream.for_setting, _OF_FAULTS - _ARRIVED_BAD - {"kernel"}),
+    (settings.for_leftover_batch, {"empty-reduction"}),
     (settings.for_optimizer, _OF_FAULTS),
     (training.for_updates, _OF_FAULTS | {"bad-update"}),
     (expressions.for_amplifier, {"near-singularity"}),

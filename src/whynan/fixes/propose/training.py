@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from whynan.diagnose.diagnosis import Diagnosis
+from whynan.diagnose.facts import Onset
 from whynan.diagnose.history.onsets import RECENT_UPDATES
 from whynan.fixes.phrases import joined, phrase
 from whynan.fixes.proposals import Placed, Proposal, Situation, changing, placed
@@ -60,7 +61,7 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
     if isinstance(alarm.optimizer, torch.optim.LBFGS) and alarm.optimizer.defaults["line_search_fn"] is None:
         yield from optimizer_keyword(situation, "line_search_fn", "strong_wolfe")
         return
-    if onset is not None and kind == "schedule" and (mends := list(_for_growing_schedule(diagnosis, onset.factor))):
+    if onset is not None and kind == "schedule" and (mends := list(_for_growing_schedule(situation, onset))):
         # From a lower rate it would grow just as far, only later.
         yield from mends
         return
@@ -78,15 +79,25 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         yield from list(_own_clipping(situation)) or [Proposal(phrase("clip"), edits=_clipped(diagnosis))]
 
 
-def _for_growing_schedule(diagnosis: Diagnosis, factor: float) -> Iterator[Proposal]:
+def _for_growing_schedule(situation: Situation, onset: Onset) -> Iterator[Proposal]:
     """Where a setting is the factor by which the rate grows. 10 is easily written for 0.1, but 999 may be 0.999."""
-    for setting in filter(None, (sighting.setting for sighting in diagnosis.details.settings)):
-        if isinstance(setting.value, int | float) and math.isclose(setting.value, factor, rel_tol=1e-5):
-            if setting.value in _INVERTED_DECAYS:
-                proposal = changing([(setting, 1 / setting.value)])
-                yield replace(proposal, summary=phrase("decay", change=proposal.summary))
-            else:
-                yield upstream.other_value_for(setting, phrase("multiplies rate", number=factor))
+
+    def is_factor(value: Scalar) -> bool:
+        return isinstance(value, int | float) and math.isclose(value, onset.factor, rel_tol=1e-5)
+
+    named = (sighting.setting for sighting in situation.diagnosis.details.settings)
+    settings = [setting for setting in named if setting is not None and is_factor(setting.value)]
+    if not settings and (built := call_at(onset.schedule)) is not None:
+        # The number may stand in the call itself, with no name for a report to show.
+        script, call = built
+        given = argument(call, "gamma", 2 if callee(call).endswith("StepLR") else 1)
+        settings = [] if given is None else list(situation.project.settings_behind(script, given, is_factor))
+    for setting in settings:
+        if isinstance(setting.value, int | float) and setting.value in _INVERTED_DECAYS:
+            proposal = changing([(setting, 1 / setting.value)])
+            yield replace(proposal, summary=phrase("decay", change=proposal.summary))
+        elif setting.key:
+            yield upstream.other_value_for(setting, phrase("multiplies rate", number=onset.factor))
 
 
 def _step_statement(diagnosis: Diagnosis) -> tuple[UserFile, ast.stmt, str] | None:

@@ -13,6 +13,7 @@ from whynan.fixes.proposals import Proposal, Situation
 from whynan.source.places import place_of
 from whynan.source.settings.setting import InFile, Setting
 from whynan.source.syntax import callee, node_at
+from whynan.trace.reach import born_mask
 
 _SELECTIONS = ("index", "gather", "index_select")
 _LOSSES = ("_loss", "cross_entropy", "with_logits")
@@ -27,6 +28,15 @@ def no_guard(diagnosis: Diagnosis, figures: Phrase | None) -> Proposal:
         place = place_of(origins[-1].site)
         summary = phrase("mistake upstream from", file=place.file, line=place.line)
     return Proposal(summary, figures, is_at_origin=True)
+
+
+def masks_whole_batch(diagnosis: Diagnosis) -> bool:
+    """One sample may be all padding. If every sample is masked throughout, the mask itself is wrong."""
+    birth, batch = diagnosis.blame.birth, diagnosis.details.batch
+    if diagnosis.blame.mask is None or birth is None or birth.point.value.data is None or batch is None:
+        return False
+    sizes = [batch.size] if batch.size is not None else [field.shape[0] for field in batch.fields[:1] if field.shape]
+    return "softmax" in birth.point.op.name and max(sizes, default=0) > 1 and bool(born_mask(birth.point).all())
 
 
 def mistaken_setting(diagnosis: Diagnosis) -> Setting | None:
