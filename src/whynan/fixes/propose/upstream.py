@@ -31,7 +31,9 @@ def no_guard(diagnosis: Diagnosis, figures: Phrase | None) -> Proposal:
 
 
 def masks_whole_batch(diagnosis: Diagnosis) -> bool:
-    """One sample may be all padding. If every sample is masked throughout, the mask itself is wrong."""
+    """One sample may be all padding. If every sample is, before any step has gone well, the mask itself is wrong."""
+    if diagnosis.capture.alarm.step:
+        return False
     birth, batch = diagnosis.blame.birth, diagnosis.details.batch
     if diagnosis.blame.mask is None or birth is None or birth.point.value.data is None or batch is None:
         return False
