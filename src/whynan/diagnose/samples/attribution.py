@@ -89,10 +89,12 @@ def leftover_batch(diagnosis: Diagnosis) -> Fetch | None:
 def _is_picked_at_random(diagnosis: Diagnosis, found: Culprits) -> bool:
     """From a table, as a diffusion's time step picks from its schedule. The loader's item has no say in that."""
     trace, links = diagnosis.trace, [] if diagnosis.chain is None else diagnosis.chain.links
-    if not links or not found.batch.seed.from_loader:
+    if not links or diagnosis.blame.birth is None or not found.batch.seed.from_loader:
         return False
     upstream = list(trace.upstream_of(links[-1].point.op.inputs))
-    is_drawn = any(op.traits.is_random for value in upstream for op, _ in trace.writers_of(value))
+    writers = (op for value in upstream for op, _ in trace.writers_of(value))
+    # The table itself may have been drawn, at set-up.
+    is_drawn = any(op.traits.is_random and op.where.phase == "forward" for op in writers)
     return is_drawn and all(batch_part(value) is None for value in upstream)
 
 
