@@ -21,7 +21,7 @@ def test_each_parameter_gets_its_own_move_and_weight(kind):
     first.grad, last.grad = torch.full_like(first, 0.5), torch.full_like(last, -4.0)
     optimizer, moves = torch.optim.SGD([first, frozen, last], 1.0), Moves()
 
-    moves.begin(optimizer, step=0, number=0, is_notable=True)
+    moves.begin(optimizer, step=0, number=0, is_notable=True, copies={})
     optimizer.step()
     moves.finish(optimizer, was_made=True)
 

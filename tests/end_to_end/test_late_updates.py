@@ -76,6 +76,71 @@ def test_the_first_bad_step_is_diagnosed_and_the_state_is_that_before_it(cause, 
     assert (saved["step"], saved["random"]["cuda:0"]) == (5, before["random"])
 
 
+def with_optimizer(methods, fault):
+    own = "class Own(torch.optim.AdamW):\n" + textwrap.indent(textwrap.dedent(methods), "    ") + "\nopt = Own("
+    return LOOP.replace("opt = torch.optim.AdamW(", own).replace("FAULT", fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause", "weights"),
+    [
+        (FAULTS["zero-division"], "not fused", "zero-division", "intact"),
+        (FAULTS["domain"], "not fused", "domain", "intact"),
+        (FAULTS["singular-gradient"], "not fused", "singular-gradient", "restored"),
+        ("net(x * (1 if step != 5 else 1e25)).mean()", "not fused", "overflow", "restored"),
+        (FAULTS["zero-division"], "scaler, not fused", "zero-division", "intact"),
+    ],
+)
+def test_another_class_of_optimizer_gets_one_wait(fault, kind, cause, weights, tmp_path, cuda_variables):
+    write_script(tmp_path, with_optimizer("pass", fault))
+    options = {"cwd": tmp_path, "variables": cuda_variables}
+    stopped = run_whynan("--fix-seconds=0", "train.py", kind, 9, "stopped.pt", **options)
+    (report,) = reports_in(tmp_path)
+    assert (stopped.returncode, report["iteration"], report["cause"], report["weights"]) == (3, 5, cause, weights)
+    assert report["replay"] != "inexact"
+
+    unwatched = run_python("train.py", kind, 5, "before.pt", **options)
+    own_waits, waits = (int(run.stdout.splitlines()[4].split()[1]) for run in (unwatched, stopped))
+    assert waits == own_waits + 1
+    before, saved = (plain(torch.load(path, "cpu")) for path in (tmp_path / "before.pt", report["resume"]["state"]))
+    assert (before["model"], before["optimizer"]) == (saved["model"], saved["optimizer"])
+
+
+def test_an_optimizer_that_cleans_its_gradients_is_left_to_run(tmp_path, cuda_variables):
+    cleaning = """
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.grad.nan_to_num_(0, 0, 0)
+            super().step()
+    """
+    write_script(tmp_path, with_optimizer(cleaning, FAULTS["singular-gradient"]))
+    for run, name in ((run_python, "plain.pt"), (run_whynan, "watched.pt")):
+        assert run("train.py", "not fused", 9, name, cwd=tmp_path, variables=cuda_variables).returncode == 0
+    assert plain(torch.load(tmp_path / "plain.pt", "cpu")) == plain(torch.load(tmp_path / "watched.pt", "cpu"))
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("gradient", ["weight.grad", "weight.grad.nan_to_num(0, 0, 0)"])
+def test_an_optimizer_that_dies_halfway_has_its_writes_undone(gradient, device, tmp_path, cuda_variables):
+    dying = f"""
+        @torch.no_grad()
+        def step(self):
+            for weight in reversed(self.param_groups[0]["params"]):
+                weight.sub_({gradient}, alpha=0.01)
+                if not weight.grad.isfinite().all():
+                    raise ValueError("a gradient is NaN")
+    """
+    source = with_optimizer(dying, FAULTS["singular-gradient"])
+    write_script(tmp_path, source.replace(".cuda()", f".to('{device}')").replace('"cuda"', f'"{device}"'))
+    options = {"cwd": tmp_path, "variables": cuda_variables}
+    done = run_whynan("--fix-seconds=0", "train.py", "not fused", 9, "out.pt", **options)
+    (report,) = reports_in(tmp_path)
+    assert (done.returncode, report["cause"], report["weights"]) == (3, "singular-gradient", "restored")
+    run_python("train.py", "not fused", 5, "before.pt", **options)
+    before, saved = (plain(torch.load(path, "cpu")) for path in (tmp_path / "before.pt", report["resume"]["state"]))
+    assert before["model"] == saved["model"]
+
+
 def test_a_fault_in_the_last_step_is_not_lost(tmp_path, cuda_variables):
     write_script(tmp_path, LOOP.replace("FAULT", FAULTS["zero-division"]).partition("finally")[0] + "finally: pass")
     done = run_whynan("--fix-seconds=0", "train.py", "plain", 6, cwd=tmp_path, variables=cuda_variables)

@@ -31,6 +31,7 @@ GUARDS = {
     "end_call",
     "_end",
     "_leave",
+    "_leave_after_error",
     "pause",
     "resume",
     "hide_frame",

@@ -100,6 +100,12 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def has_new_parameters(optimizer: Any) -> bool:
+    """Whether its next step allocates state."""
+    is_stateful = bool(optimizer.state) or "eps" in optimizer.defaults
+    return is_stateful and any(p.grad is not None and p not in optimizer.state for p in parameters_of(optimizer))
+
+
 def updated_tensors(optimizer: Any) -> list[Tensor]:
     """Whatever its step may write to: the weights and the state, taken apart where they are quantized."""
     tensors = [*parameters_of(optimizer), *tensors_in(list(optimizer.state.values()))]

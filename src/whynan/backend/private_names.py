@@ -70,7 +70,8 @@ TABLE = (
     NeededNames(
         "updates",
         "torch/optim/optimizer.py",
-        "_global_optimizer_pre_hooks _global_optimizer_post_hooks _optimizer_step_pre_hooks _optimizer_step_post_hooks",
+        "_global_optimizer_pre_hooks _global_optimizer_post_hooks _optimizer_step_pre_hooks "
+        "_optimizer_step_post_hooks hooked",
     ),
     NeededNames("updates", "torch/amp/grad_scaler.py", "_scale _growth_tracker _per_optimizer_states found_inf"),
     NeededNames(

@@ -407,6 +407,11 @@ def table_holding(module: torch.nn.Module, name: str) -> dict[str, Any]:
     return next((attributes[table] for table in _TABLES if name in attributes.get(table, ())), attributes)
 
 
+def runs_step_hooks(optimizer: Any) -> bool:
+    """A wrapper that never calls `Optimizer.__init__` does not."""
+    return bool(getattr(type(optimizer).step, "hooked", False))
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks) or len(_optimizer_module._global_optimizer_pre_hooks) > 1
 

@@ -56,14 +56,15 @@ class Moves:
             has_risen, self._high_rate = has_risen or rate > self._high_rate, RATE_RISE * rate
         return has_risen
 
-    def begin(self, optimizer: Any, step: int, number: int, is_notable: bool) -> None:
+    def begin(self, optimizer: Any, step: int, number: int, is_notable: bool, copies: dict[int, Tensor]) -> None:
+        """`copies` holds, by id, the earlier values of parameters that have moved already."""
         parameters = optimizers.parameters_of(optimizer)
         stepped = [at for at, parameter in enumerate(parameters) if _can_sample(parameter)]
         device = parameters[stepped[0]].device if stepped else None
         positions = tuple(at for at in stepped if parameters[at].device == device)
         if positions:
             rates = tuple(optimizers.rate_of(group) for group in optimizer.param_groups)
-            before = _samples([parameters[at] for at in positions])
+            before = _samples([copies.get(id(parameters[at]), parameters[at]) for at in positions])
             self.pending = (
                 Move(step, number, calling_site(), rates, positions, before),
                 self._notable if is_notable else self._latest,

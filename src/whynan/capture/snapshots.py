@@ -59,6 +59,13 @@ class UpdateSnapshot:
             (tensor, tensor.detach().to("cpu" if to_host else tensor.device, copy=True)) for tensor in tensors
         ]
 
+    def move_to_host(self) -> bool:
+        """Returns whether there was room."""
+        on_cards = [values for _, values in self.values if not values.is_cpu]
+        moved = _if_room(on_cards, True, lambda: [(tensor, values.cpu()) for tensor, values in self.values])
+        self.values = moved or self.values
+        return moved is not None
+
     def restore(self) -> None:
         for tensor, values in self.values:
             write_quietly(tensor, values)

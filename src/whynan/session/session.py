@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from traceback import walk_tb
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -143,6 +143,9 @@ class Session:
             alarm = watcher.alarm(Crash(error=errors[-1] if errors else None), site=site, tentative=True)
         elif errors and _has_at_hand(errors[-1], has_nan):
             alarm = watcher.alarm(Crash(error=errors[-1], is_unexplained=True), site=site, tentative=True)
+        if alarm is not None and (broken := watcher.pending.broken) is not None:
+            weights: Literal["moved", "overwritten"] = "moved" if broken.before is None else "overwritten"
+            alarm = dataclasses.replace(alarm, snapshot=broken.before, weights=weights)
         if alarm is None or self._respond(alarm) is Answer.HARMLESS:
             self._attachment.updates.at_exit()
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from whynan.backend.late_scalars import LateScalars
 from whynan.backend.random_marks import RandomMarks, mark_all
 from whynan.backend.structures import Slot
 from whynan.backend.tensors import PendingScalar
 from whynan.capture.alarms import Alarm
+from whynan.capture.snapshots import UpdateSnapshot
 
 Loss = tuple[Slot | None, PendingScalar]
 _LOSSES_KEPT = 4096
@@ -20,6 +22,12 @@ class FailedOwnTest(NamedTuple):
     gives_up: bool
 
 
+class BrokenUpdate(NamedTuple):
+    """The optimizer raised an error, perhaps after it had moved some of the weights."""
+
+    before: UpdateSnapshot | None
+
+
 class PendingUpdate:
     """Backward passes add losses. Clearing the gradients sets them aside, and an update's check uses them up."""
 
@@ -28,11 +36,15 @@ class PendingUpdate:
         self.losses: list[Loss] = []
         # The same, after the script cleared some gradients, which need not be the ones that it goes on to apply.
         self.cleared_losses: list[Loss] = []
+        # For an update that is judged after it is made: each pass's losses, on their way to the host.
+        self.wants_losses_ahead = False
+        self.losses_sent: list[LateScalars] = []
         # What the script's clipping found since the last backward pass.
         self._norms_before_clipping: list[PendingScalar] = []
         # The last number that the script read from a tensor.
         self.last_reading = 0.0
         self.failed_test: FailedOwnTest | None = None
+        self.broken: BrokenUpdate | None = None
         # As of the last update; or if a pass over a loader has begun or ended since, as of that.
         self.random_at_start: RandomMarks | None = None
         self._random_after_backward: RandomMarks | None = None
@@ -46,6 +58,12 @@ class PendingUpdate:
 
     def add_losses(self, losses: list[Loss]) -> None:
         self.losses, self.cleared_losses = self.losses[-_LOSSES_KEPT:] + losses, []
+
+    def ask_for_losses_ahead(self) -> None:
+        self.wants_losses_ahead = True
+
+    def note_losses_sent(self, sent: LateScalars) -> None:
+        self.losses_sent = [*self.losses_sent[-_LOSSES_KEPT:], sent]
 
     def replace_losses(self, losses: list[Loss]) -> None:
         self.losses = losses
@@ -93,5 +111,9 @@ class PendingUpdate:
         failed, self.failed_test = self.failed_test, None
         return failed
 
+    def note_broken_update(self, before: UpdateSnapshot | None) -> None:
+        self.broken = BrokenUpdate(before)
+
     def end_update(self) -> None:
-        self.cleared_losses, self.failed_test = [], None
+        self.cleared_losses, self.losses_sent = [], []
+        self.failed_test = self.broken = None

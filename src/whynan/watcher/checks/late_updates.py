@@ -49,21 +49,13 @@ class LateUpdate(NamedTuple):
 
 def is_routine(watcher: Watcher, side: SideChecks, update: Update) -> bool:
     """Whether it is an ordinary update on one card, at whose fault the run would stop. Only then can a check wait."""
-    optimizer, notes, tape, pending = update.optimizer, update.notes, watcher.tapes.current, watcher.pending
+    notes, tape, pending = update.notes, watcher.tapes.current, watcher.pending
     if notes.is_on_host or not (pending.losses and can_be_read_late(pending.losses[0][1])):
         return False
-    is_ordinary = not (
-        notes.skips or notes.is_narrow or notes.is_sharded or update.engine or len(watcher.optimizers) > 1
-    )
+    is_ordinary = not (notes.skips or notes.is_sharded or update.engine or len(watcher.optimizers) > 1)
     has_more = tape.written or tape.output_flags or side.suspect or pending.failed_test or update.closure_calls > 1
     is_stopped_plainly = watcher.settings.on_fault == "stop" and not (watcher.is_demanding or watcher.looks_for_spikes)
-    return (
-        is_ordinary
-        and is_stopped_plainly
-        and not has_more
-        and notes.is_on_one_device
-        and optimizers.is_trusted(optimizer)
-    )
+    return is_ordinary and is_stopped_plainly and not has_more and notes.is_on_one_device
 
 
 def begin(watcher: Watcher, side: SideChecks, update: Update) -> LateUpdate | None:

@@ -164,6 +164,7 @@ class LightUpdates(Updates):
         self.catch_up()
         self._check_buffers()
         for optimizer, notes in self.notes.items():
-            if notes.steps:
-                update_results.check(self.side, Update(optimizer, notes))
+            update = Update(optimizer, notes)
+            if notes.steps and not update_results.is_finite(self.side, update):
+                update_results.raise_for_result(self.side, update)
         super().at_exit()

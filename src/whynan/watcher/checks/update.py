@@ -32,13 +32,24 @@ class Update:
     is_skipped: bool = False
     # For an update that is judged one step late: on the device, whether the optimizer has to leave it out.
     gate: Tensor | None = None
-    # Readings that arrive with the wait that the scaler makes anyway.
+    # Readings that arrive with a wait that is made anyway: the scaler's, or that for the update's result.
     awaited: LateScalars | None = None
+    is_ahead_of_check: bool = False
     # Whether the gradients were measured with the scaler's factor in them.
     is_scaled: bool = False
 
     def __init__(self, optimizer: Any, notes: OptimizerNotes, scaler: Any = None, engine: Any = None) -> None:
         self.optimizer, self.notes, self.scaler, self.engine = optimizer, notes, scaler, engine
+
+    @property
+    def needs_check_afterwards(self) -> bool:
+        return (self.check_afterwards or self.doubt is not None) and not self.is_skipped
+
+    def weights_before(self) -> dict[int, Tensor]:
+        """By id, the copies of those that it has moved already."""
+        if self.snapshot is None or not self.is_ahead_of_check:
+            return {}
+        return {id(tensor): copy for tensor, copy in self.snapshot.values}
 
     def snapshot_on_host(self) -> UpdateSnapshot | None:
         return snapshot_if_room(self.optimizer, to_host=True)

@@ -19,6 +19,7 @@ from whynan.backend.tensors import (
 from whynan.capture.alarms import Alarm, Answer
 from whynan.capture.snapshots import snapshot_if_room
 from whynan.capture.symptoms import BadOptimizerState, BadUpdate
+from whynan.watcher.checks.risky_updates import is_risky
 from whynan.watcher.checks.side_checks import SideChecks
 from whynan.watcher.checks.update import Update
 
@@ -29,7 +30,7 @@ def prepare(side: SideChecks, update: Update, squared_norm: float, reviewing: bo
     """Decide whether the update's result needs a look, and keep the weights safe from it. An alarm foretells it."""
     optimizer, notes = update.optimizer, update.notes
     is_calm = squared_norm < optimizers.SAFE_SQUARED_NORM
-    is_always_risky = notes.is_narrow or not optimizers.is_trusted(optimizer)
+    is_always_risky = is_risky(update)
     thorough = side.watcher.counts.is_thorough
     if is_calm and not (is_always_risky or reviewing or thorough):
         return None
@@ -42,7 +43,7 @@ def prepare(side: SideChecks, update: Update, squared_norm: float, reviewing: bo
         return None
     can_try = trial_updates.is_possible(optimizer) and not notes.is_sharded and update.engine is None
     # A first update allocates the state, for which a copy on the device might leave no room.
-    is_growing = _has_new_parameters(optimizer) or not notes.steps
+    is_growing = optimizers.has_new_parameters(optimizer) or not notes.steps
     if thorough or notes.is_cheap_to_copy() or not can_try or (is_always_risky and not is_growing):
         to_host = thorough or (is_growing and not notes.is_cheap_to_copy())
         update.snapshot = snapshot_if_room(optimizer, to_host)
@@ -89,17 +90,19 @@ def tolerate_masks(side: SideChecks, optimizer: Any) -> None:
                 side.tolerate(parameter)
 
 
-def check(side: SideChecks, update: Update) -> None:
-    """On a device this is a second wait. Any later, and the script could have saved the bad weights."""
+def is_finite(side: SideChecks, update: Update) -> bool:
+    """On a device this waits. Any later, and the script could have saved the bad weights."""
     optimizer = update.optimizer
-    stepped = [p for p in parameters_of(optimizer) if p.grad is not None or p in optimizer.state]
     is_whole = update.notes.steps % _STEPS_BETWEEN_WHOLE_TABLES == 0 or side.watcher.counts.is_thorough
     looked_at = []
-    for parameter in stepped:
+    for parameter in _stepped(optimizer):
         tensors = [parameter, *(tensor for _, tensor in optimizers.state_tensors(optimizer, parameter))]
         looked_at += tensors if is_whole else _touched_rows(parameter, tensors)
-    if not all_finite(read_scalars([side.parameter_norms(looked_at)])[0]):
-        _raise_for_result(side, update, stepped)
+    return all_finite(read_scalars([side.parameter_norms(looked_at)])[0])
+
+
+def _stepped(optimizer: Any) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.grad is not None or p in optimizer.state]
 
 
 def _touched_rows(parameter: Tensor, tensors: list[Tensor]) -> list[Tensor]:
@@ -110,7 +113,8 @@ def _touched_rows(parameter: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     return [t.detach()[rows] if t.shape == parameter.shape and not t.is_sparse else t for t in tensors]
 
 
-def _raise_for_result(side: SideChecks, update: Update, parameters: list[Tensor]) -> None:
+def raise_for_result(side: SideChecks, update: Update) -> None:
+    parameters = _stepped(update.optimizer)
     harmed: list[tuple[Tensor, str | None, Tensor]] = [(p, None, p) for p in parameters if side.is_harmed(p)] or [
         (p, key, tensor)
         for p in parameters
@@ -129,8 +133,3 @@ def _raise_for_result(side: SideChecks, update: Update, parameters: list[Tensor]
     if side.watcher.respond(alarm) is Answer.HARMLESS:
         for _, _, tensor in harmed:
             side.tolerate(tensor)
-
-
-def _has_new_parameters(optimizer: Any) -> bool:
-    is_stateful = bool(optimizer.state) or "eps" in optimizer.defaults
-    return is_stateful and any(p.grad is not None and p not in optimizer.state for p in parameters_of(optimizer))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from whynan.backend import optimizers, torch_compat
+from whynan.backend.device_asserts import has_lost_device
+from whynan.backend.free_memory import is_out_of_memory
 from whynan.backend.late_scalars import LateScalars
 from whynan.backend.optimizers import parameters_of
 from whynan.backend.tensors import (
@@ -30,7 +33,7 @@ from whynan.capture.tape import Tape
 from whynan.source.places import place_of
 from whynan.support.messages import say
 from whynan.support.sites import calling_site
-from whynan.watcher.checks import late_updates, readings, update_results
+from whynan.watcher.checks import late_updates, readings, risky_updates, update_results
 from whynan.watcher.checks.backward_updates import BackwardUpdates
 from whynan.watcher.checks.late_updates import LateUpdate
 from whynan.watcher.checks.outputs import Outputs, is_alarming
@@ -125,18 +128,26 @@ class Updates:
         """Leave the readings on their way, if that spares a wait for the card. Returns whether it did."""
         if self.watcher.settings.light or not late_updates.is_routine(self.watcher, self.side, update):
             return False
-        if optimizers.is_fused(update.optimizer):
+        is_risky = risky_updates.is_risky(update)
+        if optimizers.is_fused(update.optimizer) and not is_risky:
             self._late = late_updates.begin(self.watcher, self.side, update)
             return self._late is not None
         if update.scaler is not None:
+            can_wait = torch_compat.runs_step_hooks(update.optimizer)
+        else:
+            can_wait = is_risky and risky_updates.begin(self.watcher, update)
+        if can_wait:
             update.awaited = LateScalars(readings.measure(self.side, self.outputs, update, []))
         return update.awaited is not None
 
-    def judge_after_scalers_wait(self, update: Update) -> None:
-        """The scaler has read its own flag, so the readings are here. The weights are still untouched."""
+    def judge_awaited(self, update: Update) -> None:
+        """There has been a wait for the card, so the readings are here."""
         awaited, update.awaited = update.awaited, None
         if awaited is not None:
-            self._judge_readings(update, Readings(*awaited.read()), [], reviewing=False)
+            read = Readings(*awaited.read())
+            if update.is_ahead_of_check and not all_finite([*read.squared_norms, *read.side_checks]):
+                risky_updates.keep_weights_for_replay(self.watcher, update)
+            self._judge_readings(update, read, [], reviewing=False)
 
     def _judge_readings(self, update: Update, read: Readings, others: list[Any], reviewing: bool) -> None:
         watcher, notes, losses, squared_norm = self.watcher, update.notes, read.losses, sum(read.squared_norms)
@@ -198,7 +209,7 @@ class Updates:
         notes, (step, _, squared_norm, rate, _, _) = update.notes, self.watcher.history.updates[-1]
         is_notable = notes.moves.is_notable(notes.steps, squared_norm, rate) or is_new
         if (is_notable or is_wanted) and not (notes.is_sharded or self.watcher.settings.light):
-            notes.moves.begin(update.optimizer, step, notes.steps, is_notable)
+            notes.moves.begin(update.optimizer, step, notes.steps, is_notable, update.weights_before())
 
     def judge_engines_skip(self, update: Update, scale: float | None) -> None:
         """The engine found a non-finite gradient on some rank, and has cleared them all."""
@@ -294,6 +305,9 @@ class Updates:
         is_gradient = alarm.symptom.is_in_gradients
         if is_gradient and scales:
             return self._count_skip(notes, alarm)
+        if update.is_ahead_of_check:
+            update.doubt = alarm
+            return None
         searches = optimizer.param_groups[0].get("line_search_fn") is not None and update.closure_calls > 1
         may_cope = searches or (is_gradient and not optimizers.is_well_known(optimizer))
         if not may_cope or notes.is_sharded or update.engine is not None or watcher.settings.on_fault == "skip":
@@ -343,12 +357,29 @@ class Updates:
 
     def next_closure_call(self, update: Update) -> None:
         """The optimizer has moved the weights and wants the loss again, as L-BFGS does."""
+        self.judge_awaited(update)
+        update.is_ahead_of_check = False
         self.watcher.start_new_tape()
         self.watcher.tapes.current.is_inside_update = True
 
+    def _judge_result(self, update: Update) -> None:
+        is_finite = update_results.is_finite(self.side, update)
+        self.judge_awaited(update)
+        if not is_finite:
+            update_results.raise_for_result(self.side, update)
+
+    def judge_broken(self, update: Update) -> None:
+        """The optimizer has raised an error, perhaps after it moved some of the weights."""
+        error = sys.exc_info()[1]
+        can_read_weights = isinstance(error, Exception) and not (is_out_of_memory(error) or has_lost_device(error))
+        if update.needs_check_afterwards and can_read_weights:
+            self._judge_result(update)
+            update.notes.moves.pending = None
+            risky_updates.keep_for_a_crash(self.watcher, update)
+
     def finish(self, update: Update) -> None:
-        if (update.check_afterwards or update.doubt is not None) and not update.is_skipped:
-            update_results.check(self.side, update)
+        if update.needs_check_afterwards:
+            self._judge_result(update)
         if update.notes.moves.pending is not None:
             update.notes.moves.finish(update.optimizer, not update.is_skipped)
         if update.engine is None:
@@ -427,4 +458,6 @@ def _during(update: Update, alarm: Alarm) -> Alarm:
     if update.engine is not None:
         # An engine that has decided to step cannot be kept from it on all its ranks.
         can_skip = update.is_skipped
+    if update.is_ahead_of_check:
+        alarm = dataclasses.replace(alarm, snapshot=update.snapshot, weights="overwritten")
     return dataclasses.replace(alarm, updater=update.optimizer, engine=update.engine, can_skip=can_skip)

@@ -111,6 +111,13 @@ class UpdateHooks:
             if update.depth is not None and self.watcher.listener.listening in (BUSY, RETIRED):
                 self.watcher.listener.resume(update.depth)
 
+    def _leave_after_error(self) -> None:
+        try:
+            if self._running is not None:
+                self._fail_open(self.updates.judge_broken, self._running)
+        finally:
+            self._leave()
+
     def _recover(self) -> None:
         """A step that raised never reached its post-hook. Its frame has left the stack."""
         frame: FrameType | None = sys._getframe()
@@ -151,7 +158,7 @@ class UpdateHooks:
             if running.gate is not None:
                 with self.watcher.fail_open:
                     late_updates.close_gate(running)
-            elif running.awaited is not None:
+            elif running.awaited is not None and running.scaler is not None:
                 self._judge_inside_scaler(running)
         update = None
         try:
@@ -176,7 +183,7 @@ class UpdateHooks:
 
     def _judge_inside_scaler(self, update: Update) -> None:
         try:
-            self._fail_open(self.updates.judge_after_scalers_wait, update)
+            self._fail_open(self.updates.judge_awaited, update)
         except BaseException:
             if update.is_scaled:
                 # A script that catches the stop never reaches `scaler.update`, and its next gradients are scaled.
@@ -238,7 +245,7 @@ class UpdateHooks:
                 for _ in range(2):
                     frame = frame and frame.f_back
                 if frame is running.frame:
-                    self._leave()
+                    self._leave_after_error()
             if watcher.listener.is_untaped or watcher.listener.listening != get_ident():
                 return original(*args)
             depth = watcher.listener.pause()
@@ -274,7 +281,7 @@ class UpdateHooks:
             except BaseException as error:
                 hide_frame(error)
                 if update is not None:
-                    self._leave()
+                    self._leave_after_error()
                 raise
             finally:
                 del frame
@@ -336,6 +343,7 @@ for _method in (
     UpdateHooks._begin,
     UpdateHooks._end,
     UpdateHooks._recover,
+    UpdateHooks._leave_after_error,
     UpdateHooks._judge_inside_scaler,
 ):
     torch_compat.hide_from_compiler(_method, callees_too=True)

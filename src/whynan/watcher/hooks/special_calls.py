@@ -24,6 +24,7 @@ from whynan.capture.batches import BatchPart
 from whynan.capture.provenance import Allocation, Write
 from whynan.capture.tape import Held, Tape
 from whynan.support.sites import user_site
+from whynan.watcher.checks import risky_updates
 from whynan.watcher.checks.own_tests import OwnTests
 from whynan.watcher.hooks.recorder import Recorder
 
@@ -245,6 +246,8 @@ class SpecialCalls:
                 if root.numel() == 1:
                     losses.append((recorder.slot_of(root), pending_scalar(root)))
         watcher.pending.add_losses(losses)
+        if watcher.pending.wants_losses_ahead:
+            risky_updates.send_ahead(watcher, losses)
         in_backward = recorder.updates.in_backward
         if in_backward.is_in_use:
             in_backward.before_backward()
