@@ -158,6 +158,25 @@ def test_after_a_divergence_the_later_checkpoints_are_spoiled_and_never_resumed(
     assert "goes on from step 20" in run_whynan("resume", cwd=tmp_path).stderr
 
 
+def test_a_checkpoint_that_brings_a_negative_variance_is_not_called_good(tmp_path):
+    source = """
+        import torch
+        net = torch.nn.Linear(4, 1)
+        opt = torch.optim.Adam(net.parameters())
+        saved = torch.load("last.pt")
+        net.load_state_dict(saved["model"]), opt.load_state_dict(saved["optimizer"])
+        net(torch.ones(2, 4)).sum().backward(), opt.step()
+    """
+    net = torch.nn.Linear(4, 1)
+    opt = torch.optim.Adam(net.parameters())
+    net(torch.ones(2, 4)).sum().backward(), opt.step()
+    opt.state[net.bias]["exp_avg_sq"].fill_(-1)
+    torch.save({"model": net.state_dict(), "optimizer": opt.state_dict(), "step": 1}, tmp_path / "last.pt")
+    report, screen = fail(tmp_path, source, "--fix-seconds=0")
+    assert (report["cause"], report["resume"]["checkpoint"]) == ("domain", None)
+    assert "Do not go on from last.pt" in screen and "computes `opt`" not in screen
+
+
 OVER_A_LOADER = """
 import torch
 class Rows(torch.utils.data.Dataset):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,13 @@ _MARKS = ("trainer_state.json", "random_states_0.pkl", ".metadata")
 _OPTIMIZERS_IN_TURN, _MOST_LISTED = 8, 50
 
 
-def of_job(watcher: Watcher, report: Report, optimizer: Any, steps_ahead: int) -> list[Checkpoint]:
-    """Oldest first. `optimizer` is the failing model's. `steps_ahead` updates have been counted since the fault."""
+def of_job(
+    watcher: Watcher, report: Report, optimizer: Any, steps_ahead: int, guilty_files: Iterable[str]
+) -> list[Checkpoint]:
+    """Oldest first. `optimizer` is the failing model's. `steps_ahead` updates have been counted since the fault.
+
+    The trail of the fault ends at `guilty_files`.
+    """
     now, last_good = outline.symptom_step(report) + steps_ahead, _last_good_step(report)
     in_turn = {update[5] for update in list(watcher.history.updates)[-_OPTIMIZERS_IN_TURN:]}
     updates = {notes.serial: notes.steps for _, notes in watcher.optimizers.items() if notes.serial in in_turn}
@@ -31,6 +36,7 @@ def of_job(watcher: Watcher, report: Report, optimizer: Any, steps_ahead: int) -
         if load.file is not None and not load.step and os.path.exists(load.file.path):
             steps[whole_checkpoint(os.path.abspath(load.file.path))] = at_start
             has_loaded_bad_values |= bool(load.bad_keys)
+    loaded = set(steps)
     own = watcher.optimizers.get(optimizer)
     # The report counts this one's updates, unless it has taken the model over from another.
     counter = None if own is None or own.earlier_steps or watcher.counts.counts_passes else own.serial
@@ -43,7 +49,10 @@ def of_job(watcher: Watcher, report: Report, optimizer: Any, steps_ahead: int) -
             serial, updates_then = counter or written.optimizer, dict(written.updates)
             if serial in updates and serial in updates_then:
                 steps[whole_checkpoint(path)] = now - updates[serial] + updates_then[serial]
-    if report.cause == "bad-state" and has_loaded_bad_values:
+    # A finite value can be as bad, such as a negative variance. Under the user's own root, the code may be wrong.
+    is_impossible = report.cause == "domain" and report.birth.library is not None
+    is_from_checkpoint = any(whole_checkpoint(os.path.abspath(path)) in loaded for path in guilty_files)
+    if (report.cause == "bad-state" and has_loaded_bad_values) or (is_impossible and is_from_checkpoint):
         last_good = -1
     found = [Checkpoint(path=path, iteration=step, is_spoiled=step > last_good) for path, step in steps.items()]
     return sorted(found, key=lambda each: each.iteration)[-_MOST_LISTED:]

@@ -62,7 +62,10 @@ class Saving:
 
     def _as_writer(self, folder: Path, report: Report) -> Resume:
         optimizer = optimizer_behind(self._watcher, self._response.alarm)
-        found = checkpoints.of_job(self._watcher, report, optimizer, self._steps_ahead)
+        diagnosis = self._response.diagnosis
+        sightings = () if diagnosis is None else diagnosis.upstream.sightings
+        guilty_files = [each.file for each in sightings if each.file and each.role == "origin"]
+        found = checkpoints.of_job(self._watcher, report, optimizer, self._steps_ahead, guilty_files)
         resume = _with_checkpoints(found, outline.symptom_step(report))
         resume = dataclasses.replace(resume, not_saved=self._reason_not_to(report))
         self._leave_notes(folder, has_framework=False)

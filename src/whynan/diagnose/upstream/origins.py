@@ -145,6 +145,8 @@ def of_leaf(capture: Capture, leaf: Lead, reader: Site | None = None) -> Iterato
 def _is_from_outside_torch(capture: Capture, value: Value, reader: Site | None) -> bool:
     site = leaf_tensors.made_at(capture, value, leaf_tensors.owner_of(capture, value))
     storage = value.memory.storage()
+    if capture.provenance.file_of_storage(storage) is not None:
+        return False  # The trail has ended at that file.
     if site is None and storage is not None and not storage.resizable():
         return True  # NumPy owns its memory.
     if (site := site or reader) is None:
