@@ -118,7 +118,7 @@ def _where_the_rate_is_set(program, file, line):
 
 @claim(r"[Ss]amples? NUMBER(?:, \d+)*(?: and \d+ more)? of the batch")
 def _that_sample_is_at_fault(program, position):
-    return program.design.source == "data" and _number(position) == program.design.position
+    return program.design.source == "data" and _number(position) == program.design.position_in_batch
 
 
 @claim(r"Every sample|--on-fault skip|whynan scan|leave out (?:item|sample)")
@@ -197,7 +197,7 @@ def _the_loss_was_bad(program, _):
 
 @claim(r"With gradients off")
 def _it_was_evaluated(program):
-    return program.design.age == "evaluation"
+    return program.design.age == "evaluation" or program.design.can_show_in_validation
 
 
 @claim(r"`level` is NUMBER(?: in NUMBER of NUMBER places)?\.")

@@ -101,6 +101,11 @@ def batches(split):
         yield {"x": torch.tensor(table[:, :-1]), "level": torch.tensor(table[:, -1:]), "keys": names}  # @arrival
 """,
 }
+_REVERSING = """
+def last_first(items):
+    return torch.utils.data.default_collate(items[::-1])  # @arrival
+
+"""
 IN_DICTS = ("dicts", "iterable", "generator")
 _FIRST_NUMBER = 400
 
@@ -111,7 +116,10 @@ def files_of(design):
         files, definitions, call, mark = at_site(design.site, design.mechanism.ahead.format(lib="np"), "levels")
         preparing = indented(f"levels = {call}{mark}", 1)
     header = _HEADER.format(definitions=definitions, size=design.batch_size, preparing=preparing)
-    return files | {"data.py": header + _BODIES[design.data]}
+    body = _BODIES[design.data]
+    if design.beside == "reordering collate":
+        body = _REVERSING + body.replace(", BATCH_SIZE", ", BATCH_SIZE, collate_fn=last_first")
+    return files | {"data.py": header + body}
 
 
 def bad_item(design):
@@ -130,6 +138,7 @@ def write_items(design, folder, is_fixed):
     mechanism, chance = design.mechanism, np.random.default_rng(design.seed)
     per_step = design.batch_size * design.micro_batches
     steps = {"train": design.last_step - design.resumed_at, "validation": 3, "first leg": design.resumed_at}
+    steps |= {"held out": 1} if design.beside == "validation" else {}
     for split, count in steps.items():
         # An even number, for the two halves of a concatenation.
         table = chance.normal(size=((count + count % 2) * per_step, 9)).astype(np.float32)

@@ -1,12 +1,12 @@
 """Cross a mechanism with independent ways of packaging it."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from generated.mechanisms import MECHANISMS, Mechanism
 
 SETTINGS = ("literal", "default", "flag", "configuration file")
-AXES = {
+_FIRST_DRAWN = {
     "site": ("inline", "outside modules", "helper", "nested module", "hook", "lambda", "library"),
     "route": ("direct", "buffer", "parameter", "attribute", "NumPy", "cache", "moving average", "checkpoint"),
     # Whether the expression runs where the model uses the level, or earlier, so that the bad value takes the route.
@@ -16,6 +16,17 @@ AXES = {
     "loop": ("plain", "accumulation", "scaler", "two optimizers", "by hand", "Lightning", "Trainer", "Accelerate"),
     "age": ("first step", "early", "long untaped", "resumed", "evaluation"),
 }
+# What else the program does, with no part in the fault. It is drawn last, so a new value leaves a seed's others alone.
+BESIDE = (
+    "nothing",
+    "validation",
+    "second loader",
+    "carried state",
+    "reordering collate",
+    "target network",
+    "NumPy mask",
+)
+AXES = {**_FIRST_DRAWN, "beside": BESIDE}
 _WITHOUT_LOADER = ("tensors", "generator")
 _IN_STATE_DICT = ("parameter", "moving average", "checkpoint")
 
@@ -40,6 +51,7 @@ class Design:
     micro_batch: int
     key: str
     variant: int
+    beside: str = "nothing"
 
     @property
     def by_axis(self):
@@ -58,6 +70,17 @@ class Design:
         return 2 if self.loop == "accumulation" else 1
 
     @property
+    def position_in_batch(self):
+        """Of the bad item, as the model gets it. A ragged batch never gets that far."""
+        is_reversed = self.beside == "reordering collate" and self.mechanism.cause != "ragged-batch"
+        return self.batch_size - 1 - self.position if is_reversed else self.position
+
+    @property
+    def can_show_in_validation(self):
+        """Weights that an update has spoiled meet that first."""
+        return self.beside == "validation" and self.mechanism.cause == "divergence"
+
+    @property
     def iteration(self):
         return self.resumed_at + self.updates
 
@@ -73,7 +96,7 @@ def draw(seed):
     source_kind = chance.choice(mechanism.sources)
     is_ahead = bool(mechanism.ahead) and source_kind != "checkpoint" and chance.random() < 0.6
     while True:
-        chosen = {axis: chance.choice(values) for axis, values in AXES.items()}
+        chosen = {axis: chance.choice(values) for axis, values in _FIRST_DRAWN.items()}
         chosen["source"] = chance.choice(SETTINGS) if source_kind == "setting" else source_kind
         chosen["born"] = "ahead" if is_ahead else "at its use"
         updates = {"first step": 0, "long untaped": chance.randrange(14, 20)}.get(chosen["age"], chance.randrange(2, 9))
@@ -91,7 +114,9 @@ def draw(seed):
             variant=chance.randrange(3),
         )
         if not any(_conflicts(design)):
-            return design
+            has_collate = design.data not in _WITHOUT_LOADER
+            possible = [value for value in BESIDE if has_collate or value != "reordering collate"]
+            return replace(design, beside=chance.choice(possible))
 
 
 def _conflicts(design):

@@ -1,5 +1,7 @@
 """Write a program's train.py: its settings, its loop, and what makes the run old or resumed."""
 
+from typing import NamedTuple
+
 from generated.data_code import IN_DICTS
 from generated.model_code import indented
 
@@ -12,7 +14,7 @@ import torch
 import yaml
 
 import model as models
-from data import batches
+from data import BATCH_SIZE, batches
 
 IS_FIRST_LEG = "FIRST_LEG" in os.environ
 SPLIT, LAST_STEP = ("first leg", {resumed_at}) if IS_FIRST_LEG else ("train", {last_step})
@@ -21,12 +23,14 @@ torch.manual_seed({seed})
 model = models.Net({argument})
 {loading}
 loss_average, delays = torch.zeros(4), [float(os.environ.get("SLOW_START", 0))]
+{beside.building}
 
 
 def loss_of(batch, is_late):
     x, level = {unpacking}  # @arrival
     {wrapping}
-    return ({prediction} - x[:, :1]).square().mean()  # @loss
+{beside.before_model}
+    return ({prediction} - x[:, :1]).square().mean(){beside.term}  # @loss
 
 
 def make_optimizer(weights{default}):{default_mark}
@@ -157,6 +161,42 @@ _AVERAGING = "model.average.levels.mul_(0.5).add_(model.schedule.levels, alpha=0
 _NEVER = 10**6
 
 
+class Beside(NamedTuple):
+    """The code for one value of that axis."""
+
+    building: str = ""
+    before_model: str = ""
+    term: str = ""
+    after_update: str = ""
+
+
+_VALIDATING = """model.eval()
+with torch.no_grad():
+    scores = [loss_of(batch, False).item() for batch in batches("held out")]  # @arrival
+model.train()"""
+_FOLLOWING = """with torch.no_grad():
+    for slow, fast in zip(target.parameters(), model.head.parameters()):
+        slow.lerp_(fast, 0.01)"""
+_BESIDE = {
+    "validation": Beside(after_update=_VALIDATING),
+    "second loader": Beside(
+        "unlabelled = iter(torch.utils.data.DataLoader(torch.randn(999, 8), BATCH_SIZE))",
+        "    extra = model.head(next(unlabelled))  # @layer",
+        " + 0.01 * extra.square().mean()",
+    ),
+    "carried state": Beside(
+        'memory = {"state": torch.zeros(BATCH_SIZE, 8)}',
+        '    x = x + 0.1 * memory["state"]\n    memory["state"] = x.tanh().detach()',
+    ),
+    "target network": Beside(
+        "target = copy.deepcopy(model.head).requires_grad_(False)",
+        "    x = x + 0.01 * target(x).tanh()  # @layer",
+        after_update=_FOLLOWING,
+    ),
+    "NumPy mask": Beside(before_model="    x = x * torch.from_numpy(abs(x.numpy()) < 2)"),
+}
+
+
 def files_and_arguments(design, value):
     """`value` is that of the setting."""
     mechanism = design.mechanism
@@ -165,6 +205,8 @@ def files_and_arguments(design, value):
     loading = ['model.schedule.load_state_dict(torch.load("released.pt"))  # @load'] * (design.source == "checkpoint")
     loading += ["model.average = copy.deepcopy(model.schedule)"] * (design.route == "moving average")
     after_update = [_AVERAGING] * (design.route == "moving average") + [_BUSY] * (design.age == "long untaped")
+    beside = _BESIDE.get(design.beside, Beside())
+    after_update += filter(None, [beside.after_update])
     optimizer, schedule = _optimizer_and_schedule(design, setting)
     is_outside = design.site == "outside modules"
     start = _START.format(
@@ -172,6 +214,7 @@ def files_and_arguments(design, value):
         last_step=design.last_step,
         settings=settings,
         seed=design.seed,
+        beside=beside,
         argument="None" if mechanism.is_of_updates else "" if is_default else setting,
         loading="\n".join(loading),
         unpacking='batch["x"], batch["level"]' if design.data in IN_DICTS else "batch",

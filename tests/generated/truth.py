@@ -74,7 +74,7 @@ def mistakes_in(program, report, screen):
         "cause": report["cause"] == design.mechanism.cause,
         "phase": phase in (None, report["phase"]),
         "iteration": iteration_of(design) in (None, report["iteration"]),
-        "stage": report["stage"] == stage,
+        "stage": report["stage"] == stage or design.can_show_in_validation,
         "screen": screens.rows_of(screen) <= screens.MOST_ROWS,
         **_samples(design, report, screen),
         **_upstream(program, report, screen),
@@ -92,7 +92,7 @@ def _samples(design, report, screen):
     place = data_code.bad_item(design)[1]
     has_row = [sample["dataset_index"] for sample in report["samples"]] == [place]
     return {
-        "samples": [sample["position"] for sample in report["samples"]] == [design.position],
+        "samples": [sample["position"] for sample in report["samples"]] == [design.position_in_batch],
         "name": has_row if design.data == "tensors" else data_code.name_of(place) in screen,
     }
 

@@ -245,3 +245,20 @@ def test_a_run_that_was_said_to_go_on_says_why_it_stops_after_all(tmp_path):
     assert done.returncode == 3 and not (tmp_path / "last.pt").exists()
     assert "does not recur" not in done.stderr
     assert "Training goes on" in done.stderr and "the run stops here. A non-finite value reached" in done.stderr
+
+
+def test_a_divergence_that_shows_in_evaluation_stops_the_run_before_its_next_checkpoint(tmp_path):
+    body = """
+        torch.manual_seed(0)
+        net, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), torch.randn(8, 4)
+        optimizer = torch.optim.SGD(net.parameters(), 9.0)
+        for step in range(20):
+            update(net(x).square().mean(), optimizer)
+            with torch.no_grad():
+                print(net(x).square().mean().item())
+            print("saving")
+    """
+    done = run_whynan("--fix-seconds=0", script(tmp_path, body), cwd=tmp_path)
+    (report,) = reports_in(tmp_path)
+    assert (done.returncode, report["cause"], report["stage"]) == (3, "divergence", "evaluation")
+    assert "Training goes on" not in done.stderr and "inf" not in done.stdout

@@ -224,9 +224,7 @@ class Responder:
             if not is_in_step:
                 response.policy = "stop"
                 response.refusal = "the other ranks did not see this fault and would make the update, so the run stops."
-        guilty = None if response.diagnosis is None else response.diagnosis.blame.state
-        is_of_weight = response.fails_the_run and guilty is not None and guilty.is_parameter and is_bad(guilty.tensor)
-        if is_of_weight or (response.is_certain and response.fails_the_run and recovery.has_spoiled_buffer(alarm)):
+        if response.is_certain and response.fails_the_run and _is_model_spoiled(response):
             # It is no fault of evaluation alone, and the next checkpoint would hold it.
             response.policy, response.fails_the_run = "stop", False
         if response.is_certain and response.ends_the_run:
@@ -356,3 +354,9 @@ class Responder:
         ):
             afterwards.callback(random.setstate, random.getstate())
             yield
+
+
+def _is_model_spoiled(response: Response) -> bool:
+    guilty = None if response.diagnosis is None else response.diagnosis.blame.state
+    has_bad_weight = guilty is not None and guilty.is_parameter and is_bad(guilty.tensor)
+    return has_bad_weight or response.report.cause == "divergence" or recovery.has_spoiled_buffer(response.alarm)

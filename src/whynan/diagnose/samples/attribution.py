@@ -198,12 +198,22 @@ def dataset_indices(trace: Trace, culprits: Culprits) -> list[int | str | None]:
         dataset = seed.group.loader.dataset()
         is_known = len(keys) == group.size and dataset is not None
         return [item_of(dataset, key) for key in keys] if is_known else [None] * group.size
-    for op, written in trace.writers_of(seed.value)[:1]:
+    own = _rows_in_table(trace, seed.value, group.size)
+    if own[0] is not None:
+        return own
+    # The script has computed that input, but may have taken another straight from its table.
+    others = (each.value for each in trace.seeds if each.shares_batch_with(seed))
+    known = {tuple(rows) for value in others if (rows := _rows_in_table(trace, value, group.size))[0] is not None}
+    return list(known.pop()) if len(known) == 1 else own
+
+
+def _rows_in_table(trace: Trace, batch: Value, size: int) -> list[int | str | None]:
+    for op, written in trace.writers_of(batch)[:1]:
         rows = op.inputs[-1].data if op.name in ("index", "index_select") and len(op.inputs) == 2 else None
-        is_row_choice = rows is not None and rows.shape == (group.size,) and written.size[1:] == op.inputs[0].size[1:]
+        is_row_choice = rows is not None and rows.shape == (size,) and written.size[1:] == op.inputs[0].size[1:]
         if rows is not None and is_row_choice and op.inputs[-1].dtype.itemsize > 1:
             return list(rows.tolist())
-    return _rows_of_slice(trace, seed.value, group.size)
+    return _rows_of_slice(trace, batch, size)
 
 
 def _rows_of_slice(trace: Trace, batch: Value, size: int) -> list[int | str | None]:
