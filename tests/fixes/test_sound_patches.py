@@ -332,3 +332,23 @@ def test_a_wider_dtype_is_tried_on_the_weights_that_the_run_drew(tmp_path):
     body = f"update(net(t.ones(3)).sum() + net.weight[(net.weight - {first}).abs() > 1e-4][2:].mean())"
     (wide,) = (fix for fix in fixes_for(tmp_path, body) if fix.summary == "float64")
     assert wide.outcome == "no help"
+
+
+def test_a_negative_power_of_a_count_gets_no_epsilon(tmp_path):
+    """It would scale that node's edges by 10,000."""
+    body = """
+        degree = t.tensor([[1.0, 1, 0], [0, 0, 0], [1, 1, 1]]).sum(1)
+        update((net(t.ones(3, 3)) * degree.pow(-0.5)[:, None]).mean())
+    """
+    patches = [fix for fix in fixes_for(tmp_path, body) if fix.is_patch]
+    assert "degree.clamp(min=1).pow(-0.5)" in patches[0].summary
+    assert not any("e-" in fix.summary for fix in patches)
+
+
+def test_the_floor_under_a_density_lies_below_any_healthy_one(tmp_path):
+    body = """
+        distance = net(t.ones(4, 3)).square() + t.tensor([[1.0], [2.0], [3.0], [200.0]])
+        update(-(0.5 * (-distance).exp() + 0.5 * (-2 * distance).exp()).log().mean())
+    """
+    guards = [fix.summary for fix in fixes_for(tmp_path, body) if "clamp" in fix.summary]
+    assert guards and all("clamp(min=1e-37)" in summary for summary in guards)

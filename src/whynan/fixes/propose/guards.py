@@ -45,6 +45,8 @@ _MEANS = (
 _ADDING_UP = ("add", "mul", "div", "sum", "mean", "stack", "cat", "to_copy", "clone")
 _KEYWORDS_OF_A_PLAIN_MEAN = {"ignore_index", "label_smoothing", "beta", "pos_weight", "reduction"}
 _FAR_ABOVE_ONE = 8.0
+# A healthy exponential can be of any size, so a higher floor would change some healthy step.
+_SMALLEST_PROBABILITY = 1e-37
 _SUMMED = {"reduction": '"sum"'}
 
 
@@ -83,6 +85,11 @@ class Guards:
     def _values(self) -> OperandValues:
         earlier = self._situation.healthy.earlier_operands(self._script.site, self._call.name, self._guarded)
         return OperandValues(self._diagnosis, earlier)
+
+    @property
+    def _is_from_exp(self) -> bool:
+        """It can be too small even for float64, and then the trail cannot say what it would have been."""
+        return any(hop.op.name == "exp" and hop.sought == "zero" for hop in self._diagnosis.upstream.trail.hops)
 
     def _wrap(
         self, operand: int | None, template: str, effect: FixEffect, remark: Phrase | None = None, family: str = ""
@@ -149,9 +156,7 @@ class Guards:
             safe = "{0}.where({0} != 0, 1.0)" if diagnosis.blame.sought == "zero" else "{0}.where({0} > 0, 1.0)"
             yield from self._wrap(self._guarded, safe, "cures", phrase("masks input"))
         is_whole = point.value.data is not None and point.op.where.node is None and bool(born_mask(point).all())
-        # An exponential can be too small even for float64, and then the trail cannot say what it would have been.
-        is_from_exp = any(hop.op.name == "exp" and hop.sought == "zero" for hop in diagnosis.upstream.trail.hops)
-        is_constant = name.startswith("log") and is_whole and (diagnosis.cause == "underflow" or is_from_exp)
+        is_constant = name.startswith("log") and is_whole and (diagnosis.cause == "underflow" or self._is_from_exp)
         is_derivative = diagnosis.cause == "singular-gradient"
         effect: FixEffect = "cures" if is_derivative else "guards"
         is_one_too_small = name == "div" and self._would_one_stand_out()
@@ -181,7 +186,11 @@ class Guards:
     def _templates_for_zeros(self) -> list[tuple[str, str]]:
         """Each with its family. No epsilon is added, since that would change every healthy value."""
         name, values = self._call.name, self._values
+        if name == "pow" and self._point.op.where.node is None and math.isinf(self._diagnosis.blame.number or 0):
+            name = "rsqrt"  # The exponent is negative.
         sizes = values.epsilons(1e-12 if "sqrt" in name else 1e-8)
+        if name.startswith("log") and self._is_from_exp and self._dtype is not torch.float16:
+            sizes = [_SMALLEST_PROBABILITY]
         clamps = [(f"{{0}}.clamp(min={number_text(size)})", "clamp") for size in sizes]
         ones = [("{0}.masked_fill({0} == 0, 1)", "ones")]
         if name in ("sqrt", "pow"):
