@@ -158,6 +158,73 @@ def test_after_a_divergence_the_later_checkpoints_are_spoiled_and_never_resumed(
     assert "goes on from step 20" in run_whynan("resume", cwd=tmp_path).stderr
 
 
+WITH_A_SCHEDULE = """
+import os, torch
+from torch.optim.lr_scheduler import LinearLR, MultiStepLR, SequentialLR
+torch.manual_seed(0)
+net, first = torch.nn.Linear(4, 1), 0
+opt = torch.optim.SGD(net.parameters(), {rate}, momentum={momentum})
+schedule = {schedule}
+parts = {order}
+if os.path.exists("last.pt"):
+    saved = torch.load("last.pt", weights_only=False)
+    for part, state in zip(parts, saved["parts"]):
+        part.load_state_dict(state)
+    first = saved["step"]
+for step in range(first, 60):
+    x = torch.randn(32, 4)
+    loss = (net(x) - x[:, :1]).square().mean() / (step != {failing})
+    opt.zero_grad(), loss.backward(), opt.step()
+    print(step, f"{{opt.param_groups[0]['lr']:.6g}}", opt.param_groups[0]["momentum"])
+    if schedule is not None:
+        schedule.step()
+    if step == 19 and not first:
+        torch.save({{"parts": [part.state_dict() for part in parts], "step": 20}}, "last.pt")
+"""
+_STEPPED = "MultiStepLR(opt, [10, 30], {})"
+_WARMED = "SequentialLR(opt, [LinearLR(opt, 0.1), MultiStepLR(opt, [3, 25], {})], [5])"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"schedule": "None", "order": "net, opt"}, {"rate": 0.002, "momentum": 0.8}),
+        ({}, {"rate": 0.002}),
+        ({}, {"schedule": _STEPPED.format(0.5)}),
+        ({"order": "schedule, opt, net"}, {"schedule": "MultiStepLR(opt, [5, 40], 0.5)", "rate": 0.02}),
+        ({"schedule": _WARMED.format(2)}, {"schedule": _WARMED.format(0.5)}),
+    ],
+    ids=["no schedule", "rate", "factor", "all, loaded in another order", "nested"],
+)
+def test_a_scripts_own_checkpoint_undoes_no_change_to_its_rate_or_schedule(before, after, tmp_path):
+    before = {"rate": 0.01, "momentum": 0.5, "schedule": _STEPPED.format(2), "order": "net, opt, schedule"} | before
+    fail(tmp_path, WITH_A_SCHEDULE.format(**before, failing=25), "--fix-seconds=0")
+    write_script(tmp_path, WITH_A_SCHEDULE.format(**before | after, failing=-1))
+    resumed = run_whynan("resume", cwd=tmp_path)
+    (tmp_path / "last.pt").unlink()
+    assert resumed.stdout.splitlines() == run_python("train.py", cwd=tmp_path).stdout.splitlines()[20:]
+    assert "the script's settings stand in place of the checkpoint's" in resumed.stderr
+
+
+def test_a_setting_that_has_not_changed_since_the_failure_comes_from_the_checkpoint(tmp_path):
+    """As for a script that is resumed with its flags left at their defaults."""
+    blanks = {"momentum": 0.5, "schedule": _STEPPED.format(0.5), "order": "net, opt, schedule"}
+    run_python(write_script(tmp_path, WITH_A_SCHEDULE.format(**blanks, rate=0.002, failing=-1)), cwd=tmp_path)
+    fail(tmp_path, WITH_A_SCHEDULE.format(**blanks, rate=0.01, failing=25), "--fix-seconds=0")
+    write_script(tmp_path, WITH_A_SCHEDULE.format(**blanks, rate=0.01, failing=-1))
+    resumed = run_whynan("resume", cwd=tmp_path)
+    assert resumed.stdout.startswith("20 0.001 ") and "in place of" not in resumed.stderr
+
+
+def test_a_fault_that_a_resume_misses_is_checked_from_the_beginning(tmp_path):
+    blanks = {"rate": 0.01, "momentum": 0.5, "schedule": "None", "order": "net, opt", "failing": -1}
+    faulty = "(net(x).square() * (step != 25 or first > 0)).sqrt().mean()"
+    source = WITH_A_SCHEDULE.format(**blanks).replace("(net(x) - x[:, :1]).square().mean() / (step != -1)", faulty)
+    fail(tmp_path, source)
+    checked = run_whynan("fix", "--check", cwd=tmp_path)
+    assert checked.returncode == 0 and "with its checkpoints hidden" in checked.stderr, checked.stderr
+
+
 def test_a_checkpoint_that_brings_a_negative_variance_is_not_called_good(tmp_path):
     source = """
         import torch

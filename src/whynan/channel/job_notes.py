@@ -22,8 +22,8 @@ class JobNotes(NamedTuple):
     has_framework: bool = False
     # From the first update to the fault.
     seconds: float = 0.0
-    # The first rate of each optimizer.
-    given_rates: tuple[float, ...] = ()
+    # Those of all its optimizers and schedulers, such as "lr is 0.1".
+    given_settings: tuple[str, ...] = ()
     # By path: the job's code and configuration, and the files of the samples at fault.
     fingerprints: tuple[tuple[str, str], ...] = ()
 

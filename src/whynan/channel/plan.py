@@ -36,10 +36,11 @@ class Jump(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """The checkpoint that the job's trainer is to resume from, and the rates that the failed job was given."""
+    """The checkpoint that the job's trainer is to resume from, and the settings that the failed job was given."""
 
+    # Empty for a script that resumes by itself.
     checkpoint: str
-    given_rates: tuple[float, ...]
+    given_settings: tuple[str, ...]
 
 
 class Plan(NamedTuple):

@@ -74,9 +74,11 @@ class WatchedProcess:
 
             Jumper(watcher, plan.jump, self._folder).arm()
         if plan.handover is not None:
-            from whynan.resuming.handover import Giver
+            from whynan.resuming.handover import Giver, SettingsKeeper
 
-            Giver(plan.handover).arm()
+            SettingsKeeper(plan.handover.given_settings).arm()
+            if plan.handover.checkpoint:
+                Giver(plan.handover.checkpoint).arm()
         if plan.survey_steps is not None:
             from whynan.child import survey
 

@@ -32,7 +32,12 @@ def rerun_incident(
     rerun_file.create_key()  # One that the job made would vanish with its other writes.
     # A value that was made before the failing step is not seen from there.
     may_jump = from_step >= report.step - 1 and not set(report.unseen_kinds) & {"earlier step for rerun", "untaped"}
+    loaded: list[str] | None = None
     for start in starts.for_rehearsal(folder, report, may_jump):
+        if loaded is not None and start.would_repeat(loaded):
+            break
+        if loaded is not None:
+            say("the fault did not recur from there.")
         say(start.described())
         last_step = None if start.jump is None else report.symptom.step + _STEPS_PAST_A_JUMP
         with rehearsal.run(start.applied_to(plan)._replace(last_step=last_step), settings) as (
@@ -40,11 +45,9 @@ def rerun_incident(
             scratch,
             log,
         ):
-            has_fault = marks.is_left(scratch, marks.FAULT)
+            has_fault, loaded = marks.is_left(scratch, marks.FAULT), marks.loaded(scratch)
         if has_fault or status < 0:
             break
-        if start.jump is not None or start.handover is not None:
-            say("the fault did not recur from there.")
     if status > 0 and not has_fault:
         say(f"the command failed with status {status}, and no non-finite value was seen to cause that.")
     elif status == 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -40,8 +39,10 @@ def resume_job(incident: Path, request: Options) -> int:
     # Its variables are those of now: the job may be on another node, or have been mended through one.
     job = Job(request.command or failed.job.command, failed.job.folder, failed.job.hash_seed)
     if not (request.is_forced or _has_changed(report, notes, failed.job, job, request.settings)):
-        say("nothing has changed in the job's code, settings or command, so it would meet the same fault.")
-        say(f"to mend it: whynan fix --check --apply {named}. If the data or the machine has changed, add --force.")
+        say("nothing has changed in the job's code, settings or command.")
+        if outline.candidates(report):
+            say(f"to mend it: whynan fix --check --apply {named}")
+        say("if you have mended the data, or the machine has changed, add --force.")
         return _REFUSED
     state = starts.saved_state(incident, report)
     saved = None if state is None else Checkpoint(path=str(state), iteration=outline.symptom_step(report))
@@ -52,13 +53,15 @@ def resume_job(incident: Path, request: Options) -> int:
             return _REFUSED
     else:
         rehearsal = Rehearsal(job, incident, request.allows_unfenced)
-        start = _own_start(report, Checker(failed._replace(job=job), rehearsal, report.rank, 0.0), saved)
+        checker = Checker(failed._replace(job=job), rehearsal, report.rank, 0.0)
+        checker.start = checker.start._replace(handover=starts.by_itself(notes))
+        start = _own_start(report, checker, saved)
         if start is None:
             return _REFUSED
     say(f"the job goes on from step {start.iteration}, with {starts.shown(start.path)}.")
     settings = request.settings
     settings = settings if settings.spikes else failed.watching_like_the_run(settings)
-    handover = Handover(start.path, notes.given_rates) if notes.trainer else None
+    handover = Handover(start.path, notes.given_settings) if notes.trainer else starts.by_itself(notes)
     return launcher.launch_plan(Plan(job, handover=handover), settings)
 
 
@@ -76,13 +79,10 @@ def _own_start(report: Report, checker: Checker, saved: Checkpoint | None) -> Ch
     checker.rehearsal.announce("running the job up to its first update, to see where it starts.")
     run = checker.run(Patch(Path(checker.failed.job.folder), True), 0, 0)
     known = [*report.resume.checkpoints, *filter(None, [saved])]
-    loaded = [each for each in known if any(_is_part_of(path, each.path) for path in run.loaded)]
+    loaded = [each for each in known if any(starts.is_part_of(path, each.path) for path in run.loaded)]
     if spoiled := next((each for each in loaded if each.is_spoiled), None):
-        good = starts.last_good(report)
-        instead = (
-            "None of its checkpoints is good" if good is None else f"The last good one is {starts.shown(good.path)}"
-        )
-        say(f"the job would resume from {starts.shown(spoiled.path)}, which is spoiled. Move that away. {instead}.")
+        instead = _in_place_of_spoiled(report)
+        say(f"the job would resume from {starts.shown(spoiled.path)}, which is spoiled. Move that away. {instead}")
     elif run.fault is not None or run.failure:
         say(
             printable(
@@ -97,8 +97,14 @@ def _own_start(report: Report, checker: Checker, saved: Checkpoint | None) -> Ch
     return None
 
 
-def _is_part_of(path: str, checkpoint: str) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(checkpoint))
+def _in_place_of_spoiled(report: Report) -> str:
+    if (good := starts.last_good(report)) is not None:
+        return f"The last good one is {starts.shown(good.path)}."
+    onset = "" if report.onset is None else f" from step {report.onset.iteration} or before"
+    return (
+        f"This run wrote and loaded no good one. Look for an earlier run's{onset}, and keep a copy: "
+        "a job that starts anew may write over it."
+    )
 
 
 def _say_how_to_load(report: Report, saved: Checkpoint | None) -> None:
@@ -110,4 +116,4 @@ def _say_how_to_load(report: Report, saved: Checkpoint | None) -> None:
     elif (good := starts.last_good(report)) is not None:
         say(f"have it load {starts.shown(good.path)}, and go on from step {good.iteration}.")
     else:
-        say("there is no saved state and no good checkpoint, so it has to start anew.")
+        say("there is no saved state, and this run wrote and loaded no good checkpoint.")

@@ -34,6 +34,8 @@ class Start(NamedTuple):
     seconds: float = 0.0
     # The failed run's steps that lie before a checkpoint. The new run's count begins there.
     steps_left_out: int = 0
+    # Nothing else tells it from the start before it.
+    only_hides_more: bool = False
 
     def applied_to(self, plan: Plan) -> Plan:
         def counted(step: int | None) -> int | None:
@@ -41,6 +43,10 @@ class Start(NamedTuple):
 
         plan = plan._replace(thorough_from=counted(plan.thorough_from), onset_step=counted(plan.onset_step))
         return plan._replace(jump=self.jump, handover=self.handover, hidden_files=self.hidden)
+
+    def would_repeat(self, loaded: list[str]) -> bool:
+        """`loaded` are the files that the run from the start before this one read."""
+        return self.only_hides_more and not any(is_part_of(path, each) for path in loaded for each in self.hidden)
 
     def described(self) -> str:
         if self.seconds < _LONG_WAIT_SECONDS:
@@ -74,6 +80,10 @@ def last_good(report: Report) -> Checkpoint | None:
     return next((each for each in good if "://" in each.path or os.path.exists(each.path)), None)
 
 
+def is_part_of(path: str, checkpoint: str) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(checkpoint))
+
+
 def shown(path: str | Path) -> str:
     return printable(store.shown_path(Path(path)), 1000)
 
@@ -93,8 +103,19 @@ def for_rehearsal(incident: Path, report: Report, may_jump: bool) -> list[Start]
     of_this_run = iteration - outline.iteration_at(report, 0)
     back = of_this_run if checkpoint is None else iteration - checkpoint.iteration
     if notes.trainer and checkpoint is not None and step > _FEW_STEPS:
-        handover, seconds = Handover(checkpoint.path, notes.given_rates), notes.seconds * back / max(of_this_run, 1)
+        handover, seconds = Handover(checkpoint.path, notes.given_settings), notes.seconds * back / max(of_this_run, 1)
         words = f"from the checkpoint {shown(checkpoint.path)}"
         found.append(Start(words, None, handover, spoiled, seconds, steps_left_out=max(0, step - back)))
     words = "from the beginning" + ", or from where it resumes by itself" * bool(report.resume.checkpoints)
-    return [*found, Start(words, hidden=spoiled, seconds=notes.seconds)]
+    found.append(Start(words, None, by_itself(notes), spoiled, notes.seconds))
+    # A resume may shuffle anew, and so miss the fault that the run met without one.
+    if checkpoint is not None and of_this_run == iteration and not report.counts_from_resume:
+        every = tuple(each.path for each in report.resume.checkpoints)
+        words = "from the beginning, with its checkpoints hidden"
+        found.append(Start(words, hidden=every, seconds=notes.seconds, only_hides_more=True))
+    return found
+
+
+def by_itself(notes: JobNotes) -> Handover | None:
+    """For a script that finds its own checkpoint."""
+    return Handover("", notes.given_settings) if notes.given_settings else None

@@ -1,20 +1,21 @@
-"""Give a trainer a checkpoint to resume from, as if the script had named it."""
+"""Give a trainer a checkpoint as if the script had named it, and keep any checkpoint from undoing a patch."""
 
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from whynan.backend import torch_compat, world
 from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
-from whynan.channel.plan import Handover
+from whynan.resuming import own_settings
 from whynan.resuming.own_settings import OwnSettings
 from whynan.support.import_hooks import when_imported
 from whynan.support.messages import say
@@ -30,10 +31,9 @@ _ENTRIES = {
 class Giver:
     """Acts on the first call only. A later one trains another stage, or another model."""
 
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
-        self._entries, self._loading = Patches(), Patches()
-        self._own: list[OwnSettings] = []
+    def __init__(self, checkpoint: str) -> None:
+        self._checkpoint = checkpoint
+        self._entries = Patches()
 
     def arm(self) -> None:
         for module in _ENTRIES:
@@ -47,37 +47,58 @@ class Giver:
         def train(*args: Any, **kwargs: Any) -> Any:
             self._entries.undo()
             call = inspect.signature(original).bind(*args, **kwargs)
-            call.arguments[parameter] = self._handover.checkpoint
-            self._keep_own_settings()
+            call.arguments[parameter] = self._checkpoint
             with OWN_FRAME_HIDDEN:
                 return original(*call.args, **call.kwargs)
 
         return train
 
-    def _keep_own_settings(self) -> None:
-        def noting_settings(original: Any) -> Any:
-            def load(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-                given = [rate_of({"lr": group.get("initial_lr", group["lr"])}) for group in optimizer.param_groups]
-                referrers = gc.get_objects() if "initial_lr" in optimizer.param_groups[0] else []
-                schedulers = [
-                    each
-                    for each in referrers
-                    if issubclass(type(each), LRScheduler) and vars(each).get("optimizer") is optimizer
-                ]
-                self._own.append(OwnSettings([optimizer, *schedulers], given[0] not in self._handover.given_rates))
-                return original(optimizer, *args, **kwargs)
 
-            return load
+class SettingsKeeper:
+    """Until the first update, lets no load undo a setting that has changed since the job failed."""
 
-        self._loading.wrap(torch.optim.Optimizer, "load_state_dict", noting_settings)
-        torch_compat.register_step_pre_hook(self._before_update)
+    def __init__(self, of_failed_job: Collection[str]) -> None:
+        self._of_failed_job = of_failed_job
+        self._patches = Patches()
+        self._own: dict[Any, OwnSettings] = {}
+        self._is_loading = self._is_over = False
 
-    def _before_update(self, *_: Any) -> None:
-        if torch.compiler.is_dynamo_compiling() or not self._own:
+    def arm(self) -> None:
+        kinds = [
+            each for each in vars(lr_scheduler).values() if isinstance(each, type) and issubclass(each, LRScheduler)
+        ]
+        for kind in (torch.optim.Optimizer, *kinds):
+            if "load_state_dict" in vars(kind):
+                self._patches.wrap(kind, "load_state_dict", self._keeping)
+        torch_compat.register_step_post_hook(self._after_update)
+
+    def _keeping(self, original: Any) -> Any:
+        def load_state_dict(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            optimizer = own_settings.optimizer_of(owner) if isinstance(owner, LRScheduler) else owner
+            # One scheduler may load others.
+            if self._is_loading or not hasattr(optimizer, "param_groups"):
+                return original(owner, *args, **kwargs)
+            own = self._own.get(optimizer)
+            # Accelerate loads an optimizer's own state back into it, perhaps before it has a scheduler.
+            if own is None or not own.schedulers:
+                own = self._own[optimizer] = OwnSettings(optimizer, self._of_failed_job)
+            self._is_loading = True
+            try:
+                result = original(owner, *args, **kwargs)
+                changes = dict.fromkeys(own.put_back())
+            finally:
+                self._is_loading = False
+            if changes and not world.own_rank():
+                say(f"the script's settings stand in place of the checkpoint's: {'; '.join(changes)}.")
+            return result
+
+        return load_state_dict
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_dynamo_compiling() or self._is_over:
             return
-        self._loading.undo()
-        own, self._own = self._own, []
-        differences = {name: pair for settings in own for name, pair in settings.put_back().items()}
-        changes = ", ".join(f"{name} is {new}, and not {old}" for name, (old, new) in differences.items())
-        if changes and not world.own_rank():
-            say(f"the script's settings stand in place of the checkpoint's: {changes}.")
+        # torch's distributed checkpoint makes a step at a rate of 0 before it loads, to allocate the state.
+        if any(rate_of(group) != 0 for group in optimizer.param_groups):
+            self._is_over = True
+            self._patches.undo()
+            self._own.clear()

@@ -134,11 +134,11 @@ class Jumper:
 
     def _load(self) -> None:
         assert self._state is not None
-        own = OwnSettings(part.owner for part in self._state.parts)
-        own.add(optimizer for optimizer, _ in self._watcher.optimizers.items())
+        own = [OwnSettings(optimizer) for optimizer, _ in self._watcher.optimizers.items() if optimizer.param_groups]
         with torch_compat.without_function_modes():
             self._state.load(Path(self._jump.state))
-        own.put_back()
+        for settings in own:
+            settings.put_back()
         self._watcher.note_state_replaced(part.owner for part in self._state.parts if part.key.startswith("model"))
 
     def _fed(self, fetch: Fetch, batch: Any) -> tuple[Fetch, Any]:

@@ -174,8 +174,8 @@ class Saving:
             if isinstance(framework, frameworks.TrainerState | frameworks.LightningState)
             else "",
             seconds=self._response.began - (self._watcher.counts.began or self._response.began),
-            given_rates=tuple(
-                filter(None, (rate for _, notes in self._watcher.optimizers.items() for rate in notes.given_rates[:1]))
+            given_settings=tuple(
+                text for _, notes in self._watcher.optimizers.items() for text in notes.given_settings
             ),
             fingerprints=job_notes.fingerprints_of(paths),
         )

@@ -32,6 +32,8 @@ class OptimizerNotes:
         self.thread: int | None = None
         self.group_sites: list[Site | None] = []
         self.given_rates: list[float | None] = []
+        # With those of its schedulers.
+        self.given_settings: set[str] = set()
         self.steps = 0
         # The updates that its parameters had before it: under another optimizer, or according to a checkpoint.
         self.earlier_steps = 0

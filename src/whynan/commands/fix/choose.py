@@ -123,7 +123,10 @@ def _checked(
     checker.rehearsal.announce(f"running {checker.rehearsal.shown_command} again as it is, {purpose}.")
     plan = checker.failed.plan_in_full(report, checker.failed.from_step) if looks_again else None
     # A patch to what ran at set-up would be overwritten by the saved state, and a rerun has to see the steps before.
+    loaded: list[str] = []
     for checker.start in starts.for_rehearsal(folder, report, may_jump=not looks_again):
+        if checker.start.would_repeat(loaded):
+            continue
         say(f"  {checker.start.described()}")
         run = checker.run(unchanged, report.symptom.step + steps, fix_seconds if looks_again else 0, plan)
         if run.fault is not None and is_same_fault(report, run.fault, is_strict=run.has_jumped):
@@ -131,6 +134,7 @@ def _checked(
         other = "" if run.fault is None else f"it fails in another way: {_with_place(run.fault)}"
         say(f"  {printable(other or run.failure, 300) or 'the fault did not recur.'}")
         say_where_log_is(run.log, "  ")
+        loaded = run.loaded
     else:
         say("so no patch can be judged, and nothing was changed.")
         if run.log.refusals:

@@ -14,6 +14,7 @@ from whynan.backend import torch_compat
 from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches, hide_frame
 from whynan.backend.torch_compat import current_node
+from whynan.capture import given_settings
 from whynan.support.sites import calling_site
 from whynan.watcher.checks import late_updates
 from whynan.watcher.checks.update import Update
@@ -303,7 +304,9 @@ class UpdateHooks:
                     notes = self.updates.notes_of(optimizer)
                     notes.group_sites.append(calling_site())
                     own = param_group if isinstance(param_group, dict) else {}
-                    notes.given_rates.append(rate_of(getattr(optimizer, "defaults", {}) | own))
+                    group = getattr(optimizer, "defaults", {}) | own
+                    notes.given_rates.append(rate_of(group))
+                    notes.given_settings |= given_settings.as_texts(given_settings.of_group(group))
                     notes.needs_review = True
             with OWN_FRAME_HIDDEN:
                 original(optimizer, param_group)

@@ -32,7 +32,7 @@ from whynan.backend.tensors import (
     storage_of,
 )
 from whynan.backend.torch_compat import weak_reference
-from whynan.capture import step_counts
+from whynan.capture import given_settings, step_counts
 from whynan.capture.frameworks import calling_framework
 from whynan.capture.provenance import Allocation, CastOverflow, Load, LoadedFile, building_site
 from whynan.channel import marks
@@ -145,6 +145,7 @@ class SetupHooks:
         optimizer = vars(args[0].optimizer).get("optimizer", args[0].optimizer)
         if (notes := self.watcher.optimizers.get(optimizer)) is not None:
             notes.schedulers.append(weakref.ref(args[0]))
+            notes.given_settings |= given_settings.as_texts(given_settings.of_scheduler(args[0]))
 
     def _planned_transfer(self, args: tuple[Any, ...], kwargs: Any, _: Any) -> None:
         """A pipeline makes its buffers once, and has other ranks refill them where no mode sees it."""
