@@ -225,6 +225,45 @@ def test_a_fault_that_a_resume_misses_is_checked_from_the_beginning(tmp_path):
     assert checked.returncode == 0 and "with its checkpoints hidden" in checked.stderr, checked.stderr
 
 
+def test_the_checkpoint_undoes_no_patch_in_a_check_either(tmp_path):
+    source = """
+        import os, torch
+        torch.manual_seed(0)
+        table, first = torch.nn.Embedding(4, 1), 0
+        head = torch.nn.Linear(1, 1)
+        opt = torch.optim.Adam([*head.parameters(), table.weight], 0.01, eps=0.0)
+        if os.path.exists("last.pt"):
+            saved = torch.load("last.pt")
+            head.load_state_dict(saved["head"]), opt.load_state_dict(saved["optimizer"])
+            first = 320
+        for step in range(first, 330):
+            table.requires_grad_(step >= 322)
+            loss = (head(table(torch.arange(3))) - torch.randn(3, 1)).square().mean()
+            opt.zero_grad(), loss.backward(), opt.step()
+            if step == 319:
+                torch.save({"head": head.state_dict(), "optimizer": opt.state_dict(), "table": table.weight}, "last.pt")
+    """
+    fail(tmp_path, source)
+    checked = run_whynan("fix", "--check", cwd=tmp_path)
+    assert checked.returncode == 0 and "it resumed by itself" in checked.stderr, checked.stderr
+
+
+def test_each_networks_own_file_is_a_checkpoint(tmp_path):
+    source = """
+        import torch
+        nets = {"encoder": torch.nn.Linear(4, 8), "decoder": torch.nn.Linear(8, 1)}
+        optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets.values()]
+        for step in range(3):
+            (nets["decoder"](nets["encoder"](torch.ones(2, 4))).sum() / (step < 2)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            for name, net in nets.items():
+                torch.save(net.state_dict(), f"{name}.pt")
+    """
+    report, _ = fail(tmp_path, source, "--fix-seconds=0")
+    assert [Path(each["path"]).name for each in report["resume"]["checkpoints"]] == ["encoder.pt", "decoder.pt"]
+
+
 def test_a_checkpoint_that_brings_a_negative_variance_is_not_called_good(tmp_path):
     source = """
         import torch

@@ -204,3 +204,59 @@ def test_a_loss_that_creeps_up_after_the_schedule_raised_the_rate_is_dated_from_
     report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
     assert (report.onset.step, report.onset.reason) == (80, "schedule")
     assert "gamma=0.1" in report.fixes[0].diff
+
+
+def test_a_loss_that_happens_to_rise_just_before_the_rate_does_not_date_the_onset(tmp_path):
+    body = """
+        net = nn.Linear(6, 1)
+        opt = torch.optim.SGD(net.parameters(), 0.2)
+        steps = torch.optim.lr_scheduler.MultiStepLR(opt, [40], gamma=10)
+        for step in range(200):
+            x, y = torch.randn(32, 6), torch.randn(32, 1)
+            loss = (net(x) - y).square().mean()
+            update(loss - loss.detach() + {39: 0.3, 40: 1.0}.get(step, loss.item()))
+            steps.step()
+    """
+    report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
+    assert (report.onset.step, report.onset.reason) == (40, "schedule")
+
+
+def test_a_weight_decay_that_makes_the_weights_grow_is_named_and_no_state_of_them_is_called_good(tmp_path):
+    body = """
+        net = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 1))
+        opt = torch.optim.AdamW(net.parameters(), 0.005)
+        for step in range(60):
+            opt.param_groups[0]["weight_decay"] = 5e3 if step >= 30 else 1e-4  # HERE
+            fit(*draw())
+    """
+    report = diagnose_script(script_with(tmp_path, body), fix_seconds=30)
+    assert (report.onset.reason, report.weights) == ("weight decay", "diverged")
+    assert "# HERE" in report.onset.place.source and "multiplied the weights by -24" in screen_of(report)
+    assert report.fixes[0].summary.startswith("lower the weight decay of 5,000")
+    assert not any(fix.is_patch for fix in report.fixes)
+
+
+@pytest.mark.parametrize(
+    "optimizers",
+    [
+        "[SGD(body.parameters(), 0.001), SGD(head.parameters(), 2.0)]",
+        "[SGD([{'params': body.parameters()}, {'params': head.parameters(), 'lr': 2.0}], 0.001)]",
+    ],
+    ids=["optimizer", "group"],
+)
+def test_a_gradual_divergence_is_laid_to_the_rate_of_the_part_that_moved_most(optimizers, tmp_path):
+    body = f"""
+        from torch.optim import SGD
+        body, head = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6, elementwise_affine=False)), nn.Linear(6, 1)
+        optimizers = {optimizers}
+        ramps = [torch.optim.lr_scheduler.LambdaLR(each, lambda step: min(step + 1, 100) / 100) for each in optimizers]
+        for step in range(400):
+            x, y = draw(256)
+            body.zero_grad(), head.zero_grad()
+            (head(body(x)) - y).square().mean().backward()
+            for each in (*optimizers, *ramps):
+                each.step()
+    """
+    onset = diagnose_script(script_with(tmp_path, body)).onset
+    assert onset.learning_rate == pytest.approx(2.0 * min(onset.iteration + 1, 100) / 100)
+    assert onset.reason == "rate"

@@ -31,6 +31,8 @@ def as_text(name: str, value: Any) -> str:
 
 def shown(value: Any) -> str:
     """A scheduler keeps its milestones in a `Counter`."""
+    if isinstance(value, float):
+        return f"{value:.12g}"
     return str(sorted(value) if isinstance(value, Mapping) else value)
 
 

@@ -115,5 +115,6 @@ def _say_how_to_load(report: Report, saved: Checkpoint | None) -> None:
         print("", *(f"    {printable(line, 2000)}" for line in lines), "", sep="\n", file=sys.stderr)
     elif (good := starts.last_good(report)) is not None:
         say(f"have it load {starts.shown(good.path)}, and go on from step {good.iteration}.")
+        say("if it has a flag for that, give the command with it: whynan resume -- COMMAND")
     else:
         say("there is no saved state, and this run wrote and loaded no good checkpoint.")

@@ -82,6 +82,7 @@ PHRASES: dict[PhraseKind, str] = {
     "common to items": "mend what the failing items have in common, or the code that takes them",
     "one shape": "pad or crop the items to one shape, or batch them by shape",
     "mend write": "mend the write at {file}:{line}, or the settings that it reads",
+    "lower decay": "lower the weight decay of {number}, which {file}:{line} sets",
     "leave out": "leave out {noun} {listed}",
     "all searched": "all {items} were searched",
     "part searched": "{searched:,} of {total:,} items were searched",

@@ -35,6 +35,11 @@ _KINDS: dict[OnsetKind, tuple[str, str, str]] = {
         "{parameter} has reached {number}, far beyond every weight that an optimizer trains. {site} writes to it.",
         "writes to that weight",
     ),
+    "weight decay": (
+        ": its weight decay multiplied the weights by {factor}",
+        "The weight decay is {number}, and an update takes that times the rate off each weight.",
+        "sets the weight decay",
+    ),
     "lost state": (
         ", on loaded weights without the optimizer's state",
         "{site} loaded the weights, but no state was loaded for the optimizer, so its averages started from nothing.",
@@ -117,7 +122,7 @@ def _findings(onset: Onset, clock: Clock) -> Iterator[str]:
     )
     if onset.measured_step is None:
         return
-    measured = clock.iteration_at(onset.measured_step)
+    measured = clock.iteration_at(onset.measured_as)
     update = (
         "That update"
         if onset.measured_step == onset.step

@@ -42,7 +42,7 @@ BlindSpotKind = Literal[
 ]  # fmt: skip
 OnsetKind = Literal[
     "rate", "schedule", "negative rate", "lost state", "restored state", "new optimizer", "unfrozen", "second moment",
-    "coarse moment", "untrained weight",
+    "coarse moment", "untrained weight", "weight decay",
 ]  # fmt: skip
 DifferenceKind = Literal["growth", "layout", "non-finite", "out of range", "constant", "setting"]
 
@@ -209,6 +209,7 @@ class Onset(NamedTuple):
     update_site: Site | None = None
     # The first of the updates that applied the same backward pass, which the user counts as one.
     counted_as: int = 0
+    measured_as: int = 0
     is_gradual: bool = False
     # The parameter, the number and the earlier step that the kind is about.
     name: str = ""

@@ -13,7 +13,7 @@ PhraseKind = Literal[
     "schedule still bad", "mend kernel", "until mended", "any call", "in place of", "argument", "in optimizer",
     "last rate", "check kernel", "not on meta", "random start", "earlier steps", "just restored", "without state",
     "load state", "never decays", "clip", "warm up", "lower rate", "lower rate than", "harmless item", "too many",
-    "beyond the item", "common to items", "one shape", "mend write",
+    "beyond the item", "common to items", "one shape", "mend write", "lower decay",
     "leave out", "all searched", "part searched", "trial", "unreached expression", "spoiled before", "next birth",
     "wild loss", "wild norm", "wild beside another", "other samples", "previous batch", "set key", "set literal",
     "change flag", "add flag", "drop flag", "and so on", "changes healthy", "mistake upstream", "mistake upstream from",

@@ -98,7 +98,7 @@ def for_rehearsal(incident: Path, report: Report, may_jump: bool) -> list[Start]
     if may_jump and state is not None and is_of_one_step and step > _FEW_STEPS:
         jump = Jump(STEPS_BEFORE_A_JUMP, step, iteration, str(incident.absolute()), str(state), notes.has_framework)
         words = f"at the failure: after {STEPS_BEFORE_A_JUMP} steps it is given the state that was saved"
-        found.append(Start(words, jump))
+        found.append(Start(words, jump, by_itself(notes)))
     spoiled = tuple(each.path for each in report.resume.checkpoints if each.is_spoiled)
     of_this_run = iteration - outline.iteration_at(report, 0)
     back = of_this_run if checkpoint is None else iteration - checkpoint.iteration

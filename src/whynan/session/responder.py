@@ -254,6 +254,8 @@ class Responder:
         is_weight_guilty = diagnosis is not None and diagnosis.upstream.ends_at_trained_weight
         is_spoiled = report.onset is not None or (report.cause == "overflow" and is_weight_guilty)
         weights = recovery.described_weights(alarm, response.policy != "continue", is_spoiled)
+        if weights == "restored" and report.onset is not None and report.onset.step < report.step:
+            weights = "diverged"  # Only the last of the harmful updates is undone.
         guilty = None if diagnosis is None else diagnosis.blame.state
         if weights == "intact" and guilty is not None and is_bad(guilty.tensor):
             weights = "non-finite"

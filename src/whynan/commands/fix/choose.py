@@ -137,6 +137,11 @@ def _checked(
         loaded = run.loaded
     else:
         say("so no patch can be judged, and nothing was changed.")
+        if missed := next((path for path in checker.start.hidden if Path(path).name in run.failure), None):
+            say(
+                f"{starts.shown(missed)} was hidden from the job, so that it would start before the harm. Move that "
+                "away, with whatever else tells the job to resume, and check again."
+            )
         if run.log.refusals:
             say("if a shell script makes that write, start the Python command in it with whynan, and check that run.")
         return None
@@ -167,8 +172,11 @@ def _checked(
     else:
         _say_how_it_went(run.fault, baseline, healed)
         _say_command(healed.patch, checker.failed)
-        if request.applies and healed.patch.files and outline.saved_work(report) and not healed.patch.arguments:
-            say(f"to go on with the job: whynan resume {named}")
+        if outline.saved_work(report) and (request.applies or not healed.patch.files):
+            job = checker.failed.job
+            command = healed.patch.command_for(job.command) if healed.patch.arguments else None
+            new_command = "" if command is None else f" -- {shown_command(job._replace(command=command))}"
+            say(f"to go on with the job: whynan resume {named}{new_command}")
     return None if healed is None else healed.patch
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Difference, Moved, Onset
 from whynan.diagnose.history import changes
 from whynan.diagnose.upstream import leaf_tensors, origins
+from whynan.records import Reading
 from whynan.source import syntax
 
 # Something that happened more updates ago than this is not what made an update special.
@@ -30,7 +31,7 @@ _OVERSIZED = 5.0
 _SMALL_MOVE = 0.1
 # An adaptive optimizer moves a weight by about the rate at most, unless its average of squares is too low.
 _BEYOND_RATE = 2.5
-_LEAP, _STILL_LOW = 20.0, 100.0
+_LEAP, _STILL_LOW, _NOISE = 20.0, 100.0, 2.0
 _FAR_BEYOND_RATE = _FAR_BEYOND_TRAINED = 100.0
 # Raw pixels, counts and prices stay below this.
 _HUGE = 1e4
@@ -66,19 +67,46 @@ def of_divergence(diagnosis: Diagnosis) -> Onset | None:
     if are_moves_small and _is_large_without_training(diagnosis):
         return None
     trainer = next((seen for seen in capture.optimizers if seen.optimizer is capture.alarm.optimizer), None)
-    first = next((move for seen, move in measured if seen is trainer), None)
-    return _onset(capture, trainer, start, first)._replace(is_gradual=True)
+    mover, first = _largest_first_move(capture, trainer, measured)
+    if mover is not None and mover is not trainer:
+        start = next((past.step for past in _updates_of(capture, mover) if past.step >= start), start)
+    return _onset(capture, mover, start, first)._replace(is_gradual=True)
+
+
+def _largest_first_move(
+    capture: Capture, trainer: SeenOptimizer | None, measured: list[tuple[SeenOptimizer, Move]]
+) -> tuple[SeenOptimizer | None, Move | None]:
+    """Where several optimizers apply one backward pass, that of the one which moved its weights most."""
+    mover = trainer
+    for own in (move for seen, move in measured if seen is trainer and len(capture.optimizers) > 1):
+        of_that_pass = [(seen, move) for seen, move in measured if _counted_as(capture, move.step) == own.step]
+        if len(of_that_pass) > 1:
+            mover, _ = max(of_that_pass, key=lambda pair: _size_of(_moved(capture, *pair)[0]))
+            break
+    return mover, next((move for seen, move in measured if seen is mover), None)
 
 
 def _start_of(capture: Capture, growth: Difference) -> int:
     """A noisy loss may happen to rise just before the rate leaps, which is then where the trouble begins."""
-    level = growth.then if isinstance(growth.then, float) else 0.0
-    for before, reading in itertools.pairwise(capture.readings()):
+    level, readings = growth.then if isinstance(growth.then, float) else 0.0, capture.readings()
+    for before, reading in itertools.pairwise(readings):
         has_leapt = (reading.learning_rate or 0) > _LEAP * (before.learning_rate or math.inf) > 0
         is_still_low = reading.loss is not None and abs(reading.loss) < _STILL_LOW * level
         if has_leapt and is_still_low and reading.step > growth.then_step:
             return reading.step
-    return _raise_before(capture, growth.then_step) or growth.then_step
+    return _raise_just_after(readings, growth.then_step) or _raise_before(capture, growth.then_step) or growth.then_step
+
+
+def _raise_just_after(readings: Sequence[Reading], step: int) -> int | None:
+    """The step at which a steady rate was more than doubled, if the loss was still within its noise then."""
+    earlier = [reading for reading in readings if reading.step <= step and reading.loss is not None][-RECENT_UPDATES:]
+    rates = {reading.learning_rate or 0 for reading in earlier}
+    if not rates or not 0 < max(rates) < RATE_RISE * min(rates):
+        return None
+    usual = _NOISE * max(abs(reading.loss or 0) for reading in earlier)
+    later = (reading for reading in readings if reading.step > step and reading.loss is not None)
+    calm = itertools.takewhile(lambda reading: abs(reading.loss or 0) <= usual, later)
+    return next((reading.step for reading in calm if (reading.learning_rate or 0) > RATE_RISE * max(rates)), None)
 
 
 def _raise_before(capture: Capture, step: int) -> int | None:
@@ -206,6 +234,7 @@ def _onset(capture: Capture, seen: SeenOptimizer | None, step: int, move: Move |
     number = seen.steps - 1 - sum(step < past.step < capture.alarm.step for past in updates)
     risen = list(_after_rise(capture, seen, plain, [past for past in updates if past.step <= step]))
     reasons = (
+        _with_growing_decay(capture, seen, plain, moved),
         _after_unfreezing(capture, seen, plain, move, moved),
         # A warm-up rises too, so only a leap of the rate counts for more than a resume just before it.
         (onset for onset in risen if (onset.rate or 0) > _LEAP * onset.number > 0),
@@ -226,6 +255,8 @@ def _plain_onset(capture: Capture, seen: SeenOptimizer, step: int, move: Move | 
     rates = [past.learning_rate for past in _updates_of(capture, seen) if past.step <= step]
     is_measured = move is not None and move.step == step
     group, rate = (moved[0].group, moved[0].rate) if is_measured else (0, rates[-1] if rates else None)
+    if not is_measured and moved and rate is not None and (ratio := _fixed_ratio(seen, moved[0].group)) is not None:
+        group, rate = moved[0].group, rate * ratio
     site = next(iter(seen.group_sites[group:] or seen.group_sites), None) or capture.alarm.site
     schedule = capture.provenance.schedulers.get(seen.optimizer)
     is_as_given = rate is not None and rate in seen.given_rates[group : group + 1]
@@ -240,13 +271,32 @@ def _plain_onset(capture: Capture, seen: SeenOptimizer, step: int, move: Move | 
         optimizer=seen.optimizer,
         update_site=None if move is None else move.site,
         counted_as=_counted_as(capture, step),
+        measured_as=0 if move is None else _counted_as(capture, move.step),
         schedule=schedule,
     )
+
+
+def _fixed_ratio(seen: SeenOptimizer, group: int) -> float | None:
+    """Of a group's rate to the first group's, if it was the same in every measured update."""
+    pairs = [(move.rates[group], move.rates[0]) for move in seen.moves if group < len(move.rates)]
+    ratios = [own / first for own, first in pairs if own is not None and first]
+    is_fixed = len(ratios) == len(seen.moves) > 1 and math.isclose(min(ratios), max(ratios), rel_tol=1e-6)
+    return ratios[0] if is_fixed else None
 
 
 def _counted_as(capture: Capture, step: int) -> int:
     with_loss = (past.step for past in map(PastUpdate._make, capture.history.updates) if past.loss is not None)
     return max((other for other in with_loss if other <= step), default=step)
+
+
+def _with_growing_decay(capture: Capture, seen: SeenOptimizer, plain: Onset, moved: list[Moved]) -> Iterator[Onset]:
+    """Only the present decay is known, so the measured move has to bear it out."""
+    for largest in sorted(moved, key=lambda each: each.weight)[-1:]:
+        decay = seen.optimizer.param_groups[largest.group].get("weight_decay")
+        share = decay * (largest.rate or 0) if isinstance(decay, int | float) else 0
+        if share > 2 and math.isclose(largest.change, share * largest.weight, rel_tol=0.3):
+            site = syntax.sole_store_under("weight_decay", capture.alarm.site) or plain.site
+            yield plain._replace(kind="weight decay", site=site, number=float(decay), factor=1 - share)
 
 
 def _after_resume(capture: Capture, seen: SeenOptimizer, plain: Onset, number: int) -> Iterator[Onset]:
@@ -282,13 +332,17 @@ def _after_unfreezing(
 def _after_rise(capture: Capture, seen: SeenOptimizer, plain: Onset, earlier: list[PastUpdate]) -> Iterator[Onset]:
     group = plain.moved[0].group if plain.moved and plain.measured_step == plain.step else 0
     rates = [(past.step, past.learning_rate) for past in earlier[-RECENT_UPDATES:]]
+    if not group and rates and rates[-1][1] and plain.rate:
+        # The history has the first group's rate, of which the guilty group's may be a fixed multiple.
+        multiple = plain.rate / rates[-1][1]
+        rates = [(step, rate and rate * multiple) for step, rate in rates]
     if group:
         rates = [(m.step, m.rates[group]) for m in seen.moves if m.step <= plain.step and group < len(m.rates)]
     known = [(rate, -step) for step, rate in rates[-RECENT_UPDATES:] if rate is not None]
     if known and plain.rate is not None and plain.rate > RATE_RISE * max(min(known)[0], 0):
         site = syntax.sole_store_under("lr", capture.alarm.site) or plain.schedule
         low, step = min(known)
-        before = next(rate for rate, _ in reversed(known) if rate != plain.rate)
+        before = next(rate for rate, _ in reversed(known) if not math.isclose(rate, plain.rate))
         risen = plain._replace(kind="schedule", site=site or plain.site, rate_site=site, number=low)
         yield risen._replace(then_step=_counted_as(capture, -step), factor=plain.rate / before if before else math.nan)
 

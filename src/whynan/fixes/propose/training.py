@@ -51,6 +51,10 @@ def _proposals(situation: Situation) -> Iterator[Proposal]:
         place = place_of(onset.site)
         yield Proposal(phrase("mend write", file=place.file, line=place.line))
         return
+    if onset is not None and onset.kind == "weight decay":
+        place = place_of(onset.site)
+        yield Proposal(phrase("lower decay", number=onset.number, file=place.file, line=place.line))
+        return
     restored, kind = diagnosis.capture.provenance.optimizer_loads.get(diagnosis.optimizer), onset and onset.kind
     is_recent = restored is not None and (kind == "restored state" or alarm.step - restored.step <= RECENT_UPDATES)
     if restored is not None and is_recent:

@@ -83,14 +83,12 @@ class SavingHooks:
     def _note_if_checkpoint(self, saved: Any, path: str | os.PathLike[str]) -> None:
         """By the shapes in it, since a script may copy its weights to the host first."""
         with torch_compat.without_function_modes():
-            weights = [
-                weight for optimizer, _ in self._watcher.optimizers.items() for weight in parameters_of(optimizer)
-            ]
-            weights = weights or [weight for tape in self._watcher.tapes.all() for weight in tape.written_parameters()]
-            largest = max(weights, key=torch.numel, default=None)
-            paths = [
-                name for name, tensor in tensors_by_path(saved) if largest is not None and tensor.shape == largest.shape
-            ]
+            trained = [parameters_of(optimizer) for optimizer, _ in self._watcher.optimizers.items()]
+            by_hand = [weight for tape in self._watcher.tapes.all() for weight in tape.written_parameters()]
+            largest = [max(weights, key=torch.numel) for weights in trained or [by_hand] if weights]
+            # Each network may have a file of its own. A lone number's shape, as of a temperature, tells nothing.
+            shapes = {weight.shape for weight in largest if weight.dim() > 1} or {weight.shape for weight in largest}
+            paths = [name for name, tensor in tensors_by_path(saved) if tensor.shape in shapes]
         if paths:
             self._note_checkpoint(path, has_weights=not all(map(_IN_OPTIMIZER_STATE.search, paths)))
 

@@ -69,7 +69,9 @@ class SetupHooks:
         patches.on_undo(registration.register_module_module_registration_hook(self._module_assigned).remove)
         noting(torch, "autocast_increment_nesting", self._entered_autocast)
         noting(torch.amp.GradScaler, "__init__", self._built_scaler)
-        noting(torch.optim.lr_scheduler.LRScheduler, "__init__", self._built_scheduler)
+        # The two that hold other schedulers do not call their base class.
+        for kind in ("LRScheduler", "SequentialLR", "ChainedScheduler"):
+            noting(getattr(torch.optim.lr_scheduler, kind), "__init__", self._built_scheduler)
         paused(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
         noting(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", self._hooked)
         if torch.distributed.is_available():
