@@ -21,6 +21,11 @@ def pytest_addoption(parser):
     parser.addoption("--cases", action="append", metavar="FOLDER", help="grade the cases in this folder")
 
 
+def pytest_configure(config):
+    if sys.platform == "linux" and not hasattr(config, "workerinput"):
+        fast_start.share_servers()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
 from pathlib import Path
 
 from fast_start.server import READ_AT_START, is_plain_python, variables_read_at_start
@@ -29,7 +30,8 @@ _NOTE_OF_PROGRESS = re.compile(r"whynan: .* s into the diagnosis\)\n")
 _FRAMEWORK = re.compile(rb"^\s*(from|import) (lightning|transformers|accelerate|diffusers|peft)\b", re.MULTILINE)
 # A variable for programs on a real card. Some imports start its driver, which does not survive a fork.
 NEVER_FORK = "FAST_START_OFF"
-_starting = threading.Lock()
+_SHARED_FOLDER, _LIFELINE = "FAST_START_FOLDER", "lifeline"
+_starting, _servers = threading.Lock(), []
 
 
 def run(command, cwd, environment, stdin="", timeout=240, merges_streams=False, is_real=False):
@@ -114,18 +116,41 @@ def _uses_a_framework(folder):
 
 
 @functools.cache
-def _server(variables, with_frameworks):
-    """Its address. It ends when this process does, which closes its input."""
+def share_servers():
+    """With the processes that this one starts, such as pytest's workers. The servers end when this process does."""
     folder = tempfile.TemporaryDirectory(prefix="fast-start-")
-    address = os.path.join(folder.name, "socket")
+    os.mkfifo(lifeline := os.path.join(folder.name, _LIFELINE))
+    os.open(lifeline, os.O_RDWR)
+    atexit.register(folder.cleanup)
+    os.environ[_SHARED_FOLDER] = folder.name
+
+
+@functools.cache
+def _server(variables, with_frameworks):
+    """Its address. Whichever process needs it first starts it."""
+    import fcntl
+
+    if not os.path.isdir(os.environ.get(_SHARED_FOLDER, "")):
+        share_servers()
+    shared = Path(os.environ[_SHARED_FOLDER])
+    folder = shared / f"{zlib.crc32(repr((sys.executable, sorted(variables), with_frameworks)).encode()):x}"
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "socket").exists():
+            _start_server(folder, shared / _LIFELINE, variables, with_frameworks)
+    return str(folder / "socket")
+
+
+def _start_server(folder, lifeline, variables, with_frameworks):
     environment = {name: value for name, value in os.environ.items() if not name.startswith((*READ_AT_START, "WHYNAN"))}
-    server = subprocess.Popen(
-        [sys.executable, "-c", _BOOT, address, "frameworks" if with_frameworks else ""],
-        env=environment | dict(variables) | {"OMP_NUM_THREADS": "1"},
-        cwd=folder.name,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    atexit.register(lambda: (server.communicate(), folder.cleanup()))
+    with open(lifeline, "rb") as open_until_the_end:
+        server = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(folder / "socket"), "frameworks" if with_frameworks else ""],
+            env=environment | dict(variables) | {"OMP_NUM_THREADS": "1"},
+            cwd=folder,
+            stdin=open_until_the_end,
+            stdout=subprocess.PIPE,
+        )
+    _servers.append(server)
     assert b"ready\n" in iter(server.stdout.readline, b""), "the fork server did not start"
-    return address
