@@ -260,3 +260,16 @@ def test_a_gradual_divergence_is_laid_to_the_rate_of_the_part_that_moved_most(op
     onset = diagnose_script(script_with(tmp_path, body)).onset
     assert onset.learning_rate == pytest.approx(2.0 * min(onset.iteration + 1, 100) / 100)
     assert onset.reason == "rate"
+
+
+def test_a_loss_with_a_sign_that_starts_near_zero_has_not_diverged():
+    def train():
+        weight = torch.nn.Parameter(torch.tensor(1e-5))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for divisor in (1.0, 1.0, 0.0):
+            optimizer.zero_grad()
+            (weight / torch.tensor(divisor)).backward()
+            optimizer.step()
+
+    report = diagnose(train)
+    assert (report.cause, report.onset, report.weights) == ("zero-division", None, "intact")

@@ -39,6 +39,8 @@ def growth(history: tuple[Reading, ...], step: int, name: str = "loss") -> Diffe
     starts = range(max(1, len(values) - _WINDOW))
     lowest = min(statistics.median_low(values[start : start + _WINDOW]) for start in starts)
     lowest = max(min(lowest, values[0]) if len(values) <= _WINDOW else lowest, 1e-12)
+    if any((getattr(reading, name) or 0) < 0 for reading in earlier):
+        lowest = max(lowest, 1.0)  # A loss that has a sign, as a critic's has, is near 0 by chance.
     if values[-1] < _GROWTH * lowest or values[-1] < _GROWTH_FROM_START * values[0]:
         return None
     start, level = series[_start_of_growth(values, lowest)]
