@@ -15,7 +15,7 @@ ONCE_MISSED = {
     153475328: "a loss that is high only on the steps that a scaler skips",
     153475437: "a batch that is changed between an update by hand and the model",
     387731057: "the rows of a table, where the model's first input is computed",
-    387731116: "a divergence that shows first in validation",
+    777575075: "a divergence that shows first in validation, under two optimizers",
 }
 SEEDS = (*range(1000, 1000 + len(MECHANISMS)), *ONCE_MISSED)
 

@@ -95,7 +95,9 @@ class Capture:
         """The updates of the alarm's optimizer. Two optimizers have two losses, which do not belong on one curve."""
         updates = list(map(PastUpdate._make, self.history.updates))
         own = (seen.serial for seen in self.optimizers if seen.optimizer is self.alarm.optimizer)
-        serial = next(own, updates[-1].optimizer_serial if updates else 0)
+        # Of optimizers that apply one backward pass, only the first is noted with its loss.
+        with_loss = [update for update in updates if update.loss is not None] or updates
+        serial = next(own, with_loss[-1].optimizer_serial if updates else 0)
         return tuple(update.as_reading() for update in updates if update.optimizer_serial == serial)
 
     def trainer_of(self, parameter: Tensor | None) -> tuple[int, Site | None]:

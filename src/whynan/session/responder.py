@@ -361,4 +361,4 @@ class Responder:
 def _is_model_spoiled(response: Response) -> bool:
     guilty = None if response.diagnosis is None else response.diagnosis.blame.state
     has_bad_weight = guilty is not None and guilty.is_parameter and is_bad(guilty.tensor)
-    return has_bad_weight or response.report.cause == "divergence" or recovery.has_spoiled_buffer(response.alarm)
+    return has_bad_weight or response.report.onset is not None or recovery.has_spoiled_buffer(response.alarm)
