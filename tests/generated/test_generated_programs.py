@@ -16,6 +16,7 @@ ONCE_MISSED = {
     153475437: "a batch that is changed between an update by hand and the model",
     387731057: "the rows of a table, where the model's first input is computed",
     777575075: "a divergence that shows first in validation, under two optimizers",
+    649112703: "an averaged buffer that every sample meets, though only some then give NaN",
 }
 SEEDS = (*range(1000, 1000 + len(MECHANISMS)), *ONCE_MISSED)
 

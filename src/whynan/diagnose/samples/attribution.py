@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 from whynan.backend.tensors import non_finite
 from whynan.capture.batches import Fetch
 from whynan.diagnose.diagnosis import Culprits, Diagnosis
+from whynan.diagnose.upstream import leaf_tensors
 from whynan.records import Sample
 from whynan.trace.axes import Axes, Label
 from whynan.trace.elements import comparable
@@ -120,7 +121,9 @@ def _owes_nothing_to_batch(diagnosis: Diagnosis, of_batch: set[int]) -> bool:
     is_from_python = bool(trail.hops) and trail.hops[-1].op.name == "lift_fresh"
     sources = [] if operand is None else list(trace.upstream_of([operand.value]))
     # A tensor that the script handed in may be a part of the sample that no loader gave.
-    is_given = any(id(value.memory) in of_batch or value.memory.held is not None for value in sources)
+    handed_in = (value for value in sources if value.memory.held is not None)
+    is_given = any(leaf_tensors.owner_of(diagnosis.capture, value) is None for value in handed_in)
+    is_given |= any(id(value.memory) in of_batch for value in sources)
     return operand is not None and not is_from_python and not is_given
 
 
