@@ -155,11 +155,12 @@ def test_a_patched_rate_is_not_undone_by_the_checkpoint(tmp_path):
         job(LIGHTNING.replace("CALLBACKS", "callbacks=[every]")) + "print(trainer.optimizers[0].param_groups[0]['lr'])"
     )
     fail(tmp_path, source, "out", flags=["--fix-seconds=0"])
-    mended = source.replace("/ share", "").replace("0.01", "0.002").replace("optimizer, 3", "optimizer, 100")
+    mended = source.replace("/ share", "").replace("0.01", "0.002").replace("optimizer, 3", "optimizer, 14")
     write_script(tmp_path, mended)
     resumed = succeed(run_whynan, "resume", cwd=tmp_path)
-    assert float(resumed.stdout.split()[-1]) == pytest.approx(0.002 * 0.1**3)
-    assert "step_size is 100, and not 3" in resumed.stderr
+    # After all 32 steps, as if the new schedule had run from the first.
+    assert float(resumed.stdout.split()[-1]) == pytest.approx(0.002 * 0.1 ** (32 // 14))
+    assert "step_size is 14, and not 3" in resumed.stderr
 
 
 @pytest.mark.slow

@@ -206,6 +206,18 @@ def test_a_scripts_own_checkpoint_undoes_no_change_to_its_rate_or_schedule(befor
     assert "the script's settings stand in place of the checkpoint's" in resumed.stderr
 
 
+def test_a_patch_that_the_scripts_own_checkpoint_would_undo_is_not_written(tmp_path):
+    blanks = {"rate": 0.01, "momentum": 0.5, "order": "net, opt, schedule", "failing": -1}
+    fail(tmp_path, WITH_A_SCHEDULE.format(**blanks, schedule="MultiStepLR(opt, [20], 1000.0)"))
+    before = (tmp_path / "train.py").read_text()
+    checked = run_whynan("fix", "--check", "--apply", cwd=tmp_path)
+    assert checked.returncode == 1 and (tmp_path / "train.py").read_text() == before
+    assert "yes: the job ran to its end" in checked.stderr and "make the change yourself" in checked.stderr
+    shown = run_whynan("fix", "--check", cwd=tmp_path)
+    assert shown.returncode == 0 and shown.stdout.startswith("--- a/train.py")
+    assert "except under `whynan resume`" in shown.stderr
+
+
 def test_a_setting_that_has_not_changed_since_the_failure_comes_from_the_checkpoint(tmp_path):
     """As for a script that is resumed with its flags left at their defaults."""
     blanks = {"momentum": 0.5, "schedule": _STEPPED.format(0.5), "order": "net, opt, schedule"}

@@ -14,6 +14,8 @@ UNCAUGHT = "uncaught"
 WENT_ON = "went-on"
 # A rehearsal was given the saved state.
 JUMPED = "jumped"
+# A checkpoint that the job loaded would have undone a change to its settings.
+KEPT_SETTINGS = "kept-settings"
 # How a watched process ended.
 ENDED_WELL, ENDED_BADLY = "ended-well", "ended-badly"
 # Holds the id of the process that printed the report (0 if more may follow it), and a line that points to it.

@@ -76,7 +76,7 @@ class WatchedProcess:
         if plan.handover is not None:
             from whynan.resuming.handover import Giver, SettingsKeeper
 
-            SettingsKeeper(plan.handover.given_settings).arm()
+            SettingsKeeper(plan.handover.given_settings, self._folder).arm()
             if plan.handover.checkpoint:
                 Giver(plan.handover.checkpoint).arm()
         if plan.survey_steps is not None:

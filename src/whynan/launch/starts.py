@@ -37,6 +37,10 @@ class Start(NamedTuple):
     # Nothing else tells it from the start before it.
     only_hides_more: bool = False
 
+    @property
+    def hands_a_checkpoint(self) -> bool:
+        return self.handover is not None and bool(self.handover.checkpoint)
+
     def applied_to(self, plan: Plan) -> Plan:
         def counted(step: int | None) -> int | None:
             return step and max(0, step - self.steps_left_out)

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from whynan.backend import torch_compat, world
 from whynan.backend.optimizers import rate_of
 from whynan.backend.patches import OWN_FRAME_HIDDEN, Patches
+from whynan.channel import marks
 from whynan.resuming import own_settings
 from whynan.resuming.own_settings import OwnSettings
 from whynan.support.import_hooks import when_imported
@@ -57,8 +58,8 @@ class Giver:
 class SettingsKeeper:
     """Until the first update, lets no load undo a setting that has changed since the job failed."""
 
-    def __init__(self, of_failed_job: Collection[str]) -> None:
-        self._of_failed_job = of_failed_job
+    def __init__(self, of_failed_job: Collection[str], run_folder: str) -> None:
+        self._of_failed_job, self._run_folder = of_failed_job, run_folder
         self._patches = Patches()
         self._own: dict[Any, OwnSettings] = {}
         self._is_loading = self._is_over = False
@@ -88,6 +89,8 @@ class SettingsKeeper:
                 changes = dict.fromkeys(own.put_back())
             finally:
                 self._is_loading = False
+            if changes:
+                marks.leave(self._run_folder, marks.KEPT_SETTINGS)
             if changes and not world.own_rank():
                 say(f"the script's settings stand in place of the checkpoint's: {'; '.join(changes)}.")
             return result

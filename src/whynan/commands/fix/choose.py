@@ -171,13 +171,30 @@ def _checked(
         say(f"no patch healed the run, so nothing was changed. {_other_ways(report)}")
     else:
         _say_how_it_went(run.fault, baseline, healed)
-        _say_command(healed.patch, checker.failed)
-        if outline.saved_work(report) and (request.applies or not healed.patch.files):
-            job = checker.failed.job
-            command = healed.patch.command_for(job.command) if healed.patch.arguments else None
-            new_command = "" if command is None else f" -- {shown_command(job._replace(command=command))}"
-            say(f"to go on with the job: whynan resume {named}{new_command}")
-    return None if healed is None else healed.patch
+        return _handed_out(report, healed, checker, request, named)
+    return None
+
+
+def _handed_out(report: Report, healed: Healed, checker: Checker, request: Request, named: str) -> Patch | None:
+    """Says how to go on with a patch that passed. None if it is not to be written."""
+    patch, job = healed.patch, checker.failed.job
+    command = patch.command_for(job.command) if patch.arguments else None
+    new_command = "" if command is None else f" -- {shown_command(job._replace(command=command))}"
+    resume = f"whynan resume {named}{new_command}"
+    if not healed.run.has_kept_settings:
+        _say_command(patch, checker.failed)
+        if outline.saved_work(report) and (request.applies or not patch.files):
+            say(f"to go on with the job: {resume}")
+        return patch
+    say("the job's checkpoint holds the old settings. Loading it undoes this patch, except under `whynan resume`.")
+    # A scheduler may start the job's own command again, which would fail as before and save over its good checkpoints.
+    if request.applies and patch.files and not checker.start.hands_a_checkpoint:
+        say("the job loads it by itself, so the patch would not mend its own command, and nothing was changed.")
+        say(printable(f"make the change yourself: {'; '.join(map(outline.fix_title, healed.fixes))}", 1000))
+        say(f"then go on with: {resume}")
+        return None
+    say(f"with the patch in place, go on with: {resume}")
+    return patch
 
 
 def _with_place(report: Report) -> str:

@@ -44,6 +44,8 @@ class CheckedRun:
     ended_well: bool = False
     fault: Report | None = None
     has_jumped: bool = False
+    # A checkpoint brought old settings, and whynan put the patched ones back.
+    has_kept_settings: bool = False
     # The files that it read tensors from before it began to train.
     loaded: list[str] = field(default_factory=list)
     # The patched files that no process read.
@@ -105,6 +107,7 @@ class Checker:
             run = CheckedRun(status, log, losses.readings, losses.steps, was_stopped, was_watched)
             run.ended_well = marks.is_left(scratch, marks.ENDED_WELL) and not marks.is_left(scratch, marks.ENDED_BADLY)
             run.has_jumped, run.loaded = marks.is_left(scratch, marks.JUMPED), marks.loaded(scratch)
+            run.has_kept_settings = marks.is_left(scratch, marks.KEPT_SETTINGS)
             run.unused = [path for at, path in enumerate(patched) if not marks.is_left(scratch, marks.was_read(at))]
             if any(Path(scratch).glob("*/report.json")):
                 run.fault = store.read_report(store.locate(None, Path(scratch)))
