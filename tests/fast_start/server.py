@@ -6,6 +6,7 @@ import ctypes
 import gc
 import importlib
 import importlib.machinery
+import importlib.util
 import io
 import json
 import linecache
@@ -117,7 +118,9 @@ class PreloadedWhynan:
 def serve(address, with_frameworks):
     variables = variables_read_at_start(os.environ)
     for name in f"{PRELOADED} {FRAMEWORKS if with_frameworks else ''}".split():
-        importlib.import_module(name)
+        # An environment of tests/stacks has only some of the frameworks.
+        if importlib.util.find_spec(name.partition(".")[0]) is not None:
+            importlib.import_module(name)
     whynan = PreloadedWhynan()
     preloaded = Preloaded(variables, whynan)
     gc.collect()
