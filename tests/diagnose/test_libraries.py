@@ -1,10 +1,12 @@
 """A birth inside a library shows the library's line, and leads back to the user's setting."""
 
+import dataclasses
 import sys
 
 import pytest
 
 from scripts import install, report_of, screen_of
+from whynan.report import terminal
 
 LIBRARY = """
     import torch
@@ -24,6 +26,14 @@ LIBRARY = """
                 spread = (scores - scores).abs().sum()
                 scores = scores / spread
             scores.sum().backward()
+            optimizer.step()
+
+    def learn_from(play, model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for day in range(4):
+            rewards = play(day)
+            advantages = torch.tensor(rewards - rewards.mean())
+            (model(torch.ones(2, 2)).sum(1) * advantages).sum().backward()
             optimizer.step()
 
     def attend(scores, hidden):
@@ -56,6 +66,8 @@ def test_a_loss_outside_any_module(tmp_path):
         "sets `whiten=True`",
     ]
     assert screen_of(report).count("trainer.train(") == 1
+    crowded = dataclasses.replace(report, detail="word " * 300)
+    assert "inside fitting.py:16  scores / spread\n" in terminal.as_text(crowded)
 
 
 def test_the_trail_leaves_the_library_for_the_line_that_built_the_mask(tmp_path):
@@ -93,3 +105,15 @@ def test_of_two_masks_the_one_that_comes_from_the_numpy_batch_is_named(tmp_path)
     """,
     )
     assert any("padding =" in stop.source and stop.role == "origin" for stop in report.trail)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_librarys_sum_of_infinities_in_numpy_is_traced_to_the_first_of_them(tmp_path):
+    body = """
+        import fitting
+        def play(day):
+            return numpy.log(numpy.array([1.0, abs(day - 2)]))
+        fitting.learn_from(play, nn.Linear(2, 2))
+    """
+    report = report_of(tmp_path, body)
+    assert (report.birth.function, report.cause) == ("play", "domain")

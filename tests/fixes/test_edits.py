@@ -92,6 +92,34 @@ def test_leaving_out_a_sample_is_not_called_no_help_when_the_next_one_takes_its_
     assert "no help" not in [fix.outcome for fix in report.fixes if fix.summary.startswith("leave out")]
 
 
+def test_leaving_out_a_sample_reaches_the_batch_under_another_class(tmp_path):
+    body = """
+        class Typed(t.Tensor):
+            pass
+        x[2] = float("nan")
+        for v in DataLoader(x, batch_size=6):
+            count = v.new_ones(()) * len(v)
+            update(net(v.as_subclass(Typed).as_subclass(t.Tensor)).mean() / count)
+    """
+    report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
+    (left_out,) = (fix for fix in report.fixes if fix.summary.startswith("leave out"))
+    assert (left_out.summary, left_out.helped) == ("leave out item 2", True)
+
+
+def test_an_item_that_looks_up_a_spoiled_weight_is_not_to_be_left_out(tmp_path):
+    body = """
+        net = nn.Embedding(12, 3).requires_grad_(False)
+        head = nn.Linear(3, 1)
+        opt = t.optim.SGD(head.parameters(), 0.1)
+        net.weight.data[7] = float("nan")
+        for tokens in DataLoader(t.arange(12), batch_size=4):
+            update(head(net(tokens)).mean())
+    """
+    report = report_for(tmp_path, LINEAR + textwrap.dedent(body))
+    assert report.cause == "bad-state" and report.samples
+    assert not any(fix.items for fix in report.fixes)
+
+
 def test_the_screen_and_the_page_give_an_edit_with_its_place(tmp_path):
     report = report_for(tmp_path, LINEAR + "update(-net(x).softmax(1).log().mean())")
     on_page = html.unescape(re.sub("<[^>]+>", "", page.render(report, files=Patch(tmp_path, False))))

@@ -142,6 +142,11 @@ def test_a_small_number_stays_a_number_in_yaml(tmp_path):
     assert (tmp_path / "job.yaml").read_text() == "optim:\n  lr: 0.000005\n"
 
 
+def test_the_range_that_a_rate_is_drawn_from_is_not_taken_for_the_rate(tmp_path):
+    fix = first_fix(tmp_path, "import random\nrate = random.Random(0).uniform(0.001, 6.0)", "rate")
+    assert fix.summary.startswith("a lower learning rate than 5") and not fix.is_patch
+
+
 def test_a_rate_whose_source_is_not_found_is_not_written_over(tmp_path, monkeypatch):
     monkeypatch.setenv("PACE", "5.0")
     fix = first_fix(tmp_path, "import os", "float(os.environ['PACE'])")

@@ -45,6 +45,12 @@ def inside(library: Place, width: int) -> list[Text]:
     return [title, *source(library, width)]
 
 
+def inside_in_one_line(library: Place, width: int) -> Text:
+    place = clean(f"{os.path.basename(library.file)}:{library.line}")
+    line = Text.assemble("  inside ", (place, "bold"), clean(f"  {library.expression or library.source.strip()}"))
+    return line if line.cell_len <= width else line[: width - 3] + "..."
+
+
 def source(place: Place, width: int) -> Iterator[Text]:
     if place.source.strip():
         line, start, end = _fitted(place, width - len(_SOURCE_INDENT))

@@ -39,6 +39,8 @@ class Piece(NamedTuple):
     need: Need
     lines: list[Text]
     title: str = ""
+    # Shown in their place if they get no room.
+    in_brief: tuple[Text, ...] = ()
 
 
 def verdict(report: Report, width: int) -> list[Text]:
@@ -48,7 +50,8 @@ def verdict(report: Report, width: int) -> list[Text]:
         with_it = [parts[other] for other in sorted({*chosen, number})]
         if parts[number].need is Need.ALWAYS or _rows(_drawn(with_it), width) <= _VERDICT_ROWS:
             chosen.add(number)
-    return _drawn([parts[number] for number in sorted(chosen)])
+    shown = (part if at in chosen else part._replace(lines=list(part.in_brief)) for at, part in enumerate(parts))
+    return _drawn([part for part in shown if part.lines])
 
 
 def _rows(lines: list[Text], width: int) -> int:
@@ -73,7 +76,9 @@ def _of_the_birth(report: Report, width: int) -> Iterator[Piece]:
     birth, onset = report.birth, report.onset
     yield Piece(Need.ALWAYS, [layout.headline(report), BLANK, *layout.birth(birth, width, with_operator=False)])
     if birth.library is not None and outline.is_library_line(birth.library):
-        yield Piece(Need.CAVEAT, layout.inside(birth.library, width))
+        # The user's own line may be no more than `trainer.train()`.
+        in_brief = layout.inside_in_one_line(birth.library, width)
+        yield Piece(Need.CAVEAT, layout.inside(birth.library, width), in_brief=(in_brief,))
     yield said(Need.ALWAYS, " ".join(filter(None, (report.detail, outline.samples(report)))))
     findings = () if onset is None else onset.findings
     for finding in findings:

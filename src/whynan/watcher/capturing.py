@@ -13,12 +13,15 @@ from torch import Tensor
 
 from whynan.backend import torch_compat
 from whynan.backend.module_names import Names
+from whynan.backend.tensors import has_storage, place_in_memory
 from whynan.capture import step_counts
 from whynan.capture.alarms import Alarm
+from whynan.capture.batches import BatchPart
 from whynan.capture.capture import Capture
 from whynan.capture.clock import Clock
 from whynan.capture.frameworks import logged_step
 from whynan.capture.history import STEPS_KEPT, PastUpdate
+from whynan.capture.tape import Tape
 from whynan.watcher.state import Watcher
 
 
@@ -26,6 +29,8 @@ def capture_of(watcher: Watcher, alarm: Alarm) -> Capture:
     counts, tapes, provenance = watcher.counts, watcher.tapes, watcher.provenance
     if watcher.stretches.untaped:
         provenance.forget_overtaken_writes(_tensors_in_reach(watcher))
+    for tape in alarm.tapes:
+        _name_aliases_of_batches(tape)
     return Capture(
         untaped=tuple(dict.fromkeys(stretch.lines for stretch in watcher.stretches.untaped)),
         alarm=alarm,
@@ -46,6 +51,17 @@ def capture_of(watcher: Watcher, alarm: Alarm) -> Capture:
         progress=watcher.progress,
         hooks_routed_to=watcher.listener.hooks_routed_to,
     )
+
+
+def _name_aliases_of_batches(tape: Tape) -> None:
+    """`as_subclass` makes another tensor of a batch's memory unheard. An experiment has to change that one too."""
+    tensors = {slot: tensor for slot, held in tape.held.items() if (tensor := held.fetch()) is not None}
+    places = {slot: place_in_memory(tensor) for slot, tensor in tensors.items() if has_storage(tensor)}
+    sources = ((place, tape.held[slot].source) for slot, place in places.items())
+    parts = {place: source for place, source in sources if isinstance(source, BatchPart)}
+    for slot, place in places.items():
+        if tape.held[slot].source is None and place in parts:
+            tape.held[slot] = tape.held[slot]._replace(source=parts[place])
 
 
 def _tensors_in_reach(watcher: Watcher) -> Iterator[Tensor]:

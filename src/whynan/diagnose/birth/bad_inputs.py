@@ -24,6 +24,12 @@ from whynan.trace.slicing import Link
 from whynan.trace.trail import Lead
 
 _NUMPY_DOMAINS = ("log", "sqrt", "power", "arccos", "arcsin", "arctanh")
+# These make no NaN from finite numbers, so the birth lies before them.
+_NEED_AN_INFINITY = tuple(
+    f"invalid value encountered in {kind}{function}"
+    for kind in ("", "scalar ")
+    for function in ("add", "subtract", "multiply", "reduce", "matmul", "dot")
+)
 
 
 def blame(capture: Capture, value: Value, reader: Link | None, number: float) -> Blame:
@@ -132,6 +138,10 @@ def blame_numpy_behind(capture: Capture, site: Site | None, number: float) -> Bl
     lines = [line and line_key(line) for line in (site, *(sighting.site for sighting in behind))]
     warnings = sorted((warned[line] for line in lines if line in warned), key=list(warned.values()).index)
     phase: Phase = "setup" if warnings and warnings[0].is_at_set_up else "data"
+    if warnings and warnings[0].text.endswith(_NEED_AN_INFINITY):
+        earlier = blame_first_warning(capture, Reason("input", number=number), phase, warnings[0].step)
+        if earlier is not None and earlier.cause != "bad-input":
+            return replace(earlier, number=number)
     found = blame_numpy(warnings, Reason("input", number=number), phase)
     if found is None:
         return None

@@ -63,7 +63,8 @@ def for_samples(situation: Situation) -> Iterator[Proposal]:
     diagnosis = situation.diagnosis
     symptom, reason, culprits = diagnosis.capture.alarm.symptom, diagnosis.blame.reason, diagnosis.culprits
     records = diagnosis.details.samples
-    if not records or (culprits and culprits.is_by_position):
+    # An item that only looks up a spoiled weight is as good as any other.
+    if not records or (culprits and culprits.is_by_position) or diagnosis.cause == "bad-state":
         return
     diagnosis.capture.progress.begin("searching the dataset for more such items")
     deadline = min(situation.deadline, time.monotonic() + _SEARCH_SHARE * situation.seconds)

@@ -207,10 +207,17 @@ def _sources_of_rate(situation: Situation) -> list[list[Setting]]:
     by_group = [giving(rate) for rate in rates]
     if not (by_group and by_group[0]):
         # The rate is computed, so one of its factors has to do.
-        factors = behind(lambda value: isinstance(value, float) and value > 0)
+        is_drawn = any(_is_drawn(script, node) for script, node in expressions)
+        factors = [] if is_drawn else behind(lambda value: isinstance(value, float) and value > 0)
         return [[factor] for factor in factors] or [[setting] for found in by_group for setting in found]
     together = [found[0] for found in by_group if found]
     return [[setting] for setting in by_group[0]] + ([together] if together[1:] else [])
+
+
+def _is_drawn(script: UserFile, rate: ast.expr) -> bool:
+    """A search draws it from a range, and the range's ends are no factors of it."""
+    names = map(callee, ast.walk(scopes.value_or_itself(script.site, rate)))
+    return any(name.startswith("suggest_") or name.endswith("uniform") for name in names)
 
 
 def _first_rates(diagnosis: Diagnosis) -> list[float]:
