@@ -40,3 +40,30 @@ def test_an_error_of_the_stream_itself_is_not_put_down_to_the_items_before_it(wo
     write_script(tmp_path, STREAM.format(broken=5, workers=workers))
     done = run_whynan("train.py", cwd=tmp_path)
     assert (done.returncode, reports_in(tmp_path)) == (1, []) and "a header of the wrong size" in done.stderr
+
+
+TWO_LOADERS = """\
+import torch
+def loader(odd):
+    return torch.utils.data.DataLoader([torch.ones(2 + (at == odd)) for at in range(9)], 3)
+net = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+def validate():
+    for batch in loader({in_validation}):
+        with torch.no_grad():
+            net(batch)
+for batch in loader({in_training}):
+    net(batch).sum().backward(), optimizer.step()
+    with torch.set_grad_enabled({gradients}):
+        validate()
+"""
+
+
+@pytest.mark.parametrize(
+    ("in_training", "in_validation", "gradients", "stage"),
+    [(4, None, False, "training"), (None, 1, False, "evaluation"), (None, 4, True, "evaluation")],
+)
+def test_the_stage_is_that_of_the_loader_which_failed(in_training, in_validation, gradients, stage, tmp_path):
+    source = TWO_LOADERS.format(in_training=in_training, in_validation=in_validation, gradients=gradients)
+    run_whynan(write_script(tmp_path, source), cwd=tmp_path)
+    assert [report["stage"] for report in reports_in(tmp_path)] == [stage]

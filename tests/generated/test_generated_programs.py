@@ -17,6 +17,7 @@ ONCE_MISSED = {
     387731057: "the rows of a table, where the model's first input is computed",
     777575075: "a divergence that shows first in validation, under two optimizers",
     649112703: "an averaged buffer that every sample meets, though only some then give NaN",
+    11752514: "a ragged training batch just after a validation",
 }
 SEEDS = (*range(1000, 1000 + len(MECHANISMS)), *ONCE_MISSED)
 

@@ -56,7 +56,8 @@ def is_born_into_a_cache(design):
 
 def is_fetched_ahead(design):
     """Lightning reads a loader of unknown length one batch ahead, so the crash comes a step early."""
-    return (design.mechanism.cause, design.loop, design.data) == ("ragged-batch", "Lightning", "iterable")
+    is_such_a_loader = (design.mechanism.cause, design.loop, design.data) == ("ragged-batch", "Lightning", "iterable")
+    return is_such_a_loader and design.age != "evaluation"
 
 
 def is_at_set_up(design):

@@ -100,7 +100,8 @@ class Loaders:
     def __init__(self) -> None:
         self.notes: WeakIdMap[LoaderNotes] = WeakIdMap()
         self.iterations: WeakIdMap[Iteration] = WeakIdMap()
-        self.failure: tuple[Fetch, int] | None = None
+        # The last fetch that raised, the id of its error, and whether gradients were on.
+        self.failure: tuple[Fetch, int, bool] | None = None
         # In a rehearsal that starts at the failure: may put another batch in the place of the one that was fetched.
         self.feeder: Callable[[Fetch, Any], tuple[Fetch, Any]] | None = None
 

@@ -283,3 +283,4 @@ class FailedFetch(Crash):
 
     kind = "collate"
     fetch: Fetch
+    had_gradients_on: bool

@@ -125,7 +125,8 @@ class Session:
         )
         alarm = None
         if failure is not None and any(id(link) == failure[1] for link in errors):
-            alarm = watcher.alarm(FailedFetch(fetch=failure[0], error=errors[-1]), site=site, tentative=True)
+            symptom = FailedFetch(fetch=failure[0], error=errors[-1], had_gradients_on=failure[2])
+            alarm = watcher.alarm(symptom, site=site, tentative=True)
         elif any(map(device_asserts.has_lost_device, errors)):
             alarm = watcher.alarm(LostDevice(error=errors[-1]), site=site)
         elif (tested := self._failed_test(errors, has_failed)) is not None:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from whynan.capture import calls
+from whynan.capture.alarms import Alarm
+from whynan.capture.batches import BatchPart
+from whynan.capture.symptoms import FailedFetch
 from whynan.capture.tape import Entry
 from whynan.diagnose.diagnosis import Diagnosis
 from whynan.diagnose.facts import Reason
@@ -14,13 +17,24 @@ def stage_of(diagnosis: Diagnosis) -> Stage:
     capture, symptom = diagnosis.capture, diagnosis.capture.alarm.symptom
     if diagnosis.blame.where.phase == "setup" and not _came_in_a_checkpoint(diagnosis):
         return "setup"
-    entries = map(Entry._make, reversed(capture.alarm.tape.entries))
-    last_call = next((entry for entry in entries if entry.kind == calls.MODULE), None)
     # A teacher that runs without gradients inside a training step is still training.
-    died_without_gradients = symptom.is_fatal and last_call is not None and not last_call.context.grad
-    if not (symptom.is_in_evaluation or died_without_gradients):
+    if not (symptom.is_in_evaluation or (symptom.is_fatal and _died_without_gradients(capture.alarm))):
         return "training"
     return "evaluation" if capture.has_trained else "inference"
+
+
+def _died_without_gradients(alarm: Alarm) -> bool:
+    if isinstance(alarm.symptom, FailedFetch):
+        if not alarm.symptom.had_gradients_on:
+            return True
+        sources = (held.source for held in reversed(alarm.tape.held.values()))
+        last_batch = next((source for source in sources if isinstance(source, BatchPart)), None)
+        # What the model did with another loader's batch, as in a validation just before, says nothing of this one.
+        if last_batch is not None and last_batch.fetch.notes is not alarm.symptom.fetch.notes:
+            return False
+    entries = map(Entry._make, reversed(alarm.tape.entries))
+    last_call = next((entry for entry in entries if entry.kind == calls.MODULE), None)
+    return last_call is not None and not last_call.context.grad
 
 
 def iteration_of(diagnosis: Diagnosis) -> int | None:

@@ -101,7 +101,7 @@ class LoaderHooks:
         return outcome
 
     def _failed(self, fetch: Any, error: Exception) -> None:
-        self.loaders.failure = fetch, id(error)
+        self.loaders.failure = fetch, id(error), torch.is_grad_enabled()
 
     def _delivered(self, fetch: Any, batch: Any) -> Any:
         watcher = self.watcher
