@@ -47,8 +47,8 @@ def inside(library: Place, width: int) -> list[Text]:
 
 def inside_in_one_line(library: Place, width: int) -> Text:
     place = clean(f"{os.path.basename(library.file)}:{library.line}")
-    line = Text.assemble("  inside ", (place, "bold"), clean(f"  {library.expression or library.source.strip()}"))
-    return line if line.cell_len <= width else line[: width - 3] + "..."
+    code = shortened(one_line(library.expression or library.source), max(20, width - len(f"  inside {place}  ")))
+    return Text.assemble("  inside ", (place, "bold"), f"  {code}")
 
 
 def source(place: Place, width: int) -> Iterator[Text]:
